@@ -1,0 +1,330 @@
+"""The scores that both papers report: BLEU, METEOR, ROUGE-L, CIDEr, entity precision and recall.
+
+Each compares generated captions with one or more references, over a whole corpus. BLEU, ROUGE-L
+and CIDEr equal pycocoevalcap 1.2. The functions return fractions; `score` returns them × 100, as
+the papers print them.
+
+    python metrics.py predictions.jsonl     # rows of {"caption": reference, "generation": ...}
+"""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from support import options, pretrained
+from support.console import progress, run_command, say
+from support.english import FUNCTION_WORDS, stem
+from support.readers import read_predictions
+from support.reports import format_scores
+
+ORDERS = 4  # BLEU and CIDEr count n-grams of up to four words
+
+
+class Sentence(NamedTuple):
+    """A caption with its n-grams counted once, for every metric to share."""
+
+    words: list[str]
+    ngrams: list[Counter[str]]  # ngrams[n - 1] counts those of n words
+
+
+Pair = tuple[Sentence, list[Sentence]]  # a generation and its references
+
+
+def normalise(caption: str, cased: bool = False) -> list[str]:
+    """Lower-case, delete punctuation, split on white space.
+
+    >>> normalise("José’s well-earned win.")
+    ['josés', 'wellearned', 'win']
+    """
+    return re.sub(r"[^\w\s]", "", caption if cased else caption.lower()).split()
+
+
+def sentence(caption: str, cased: bool = False) -> Sentence:
+    words = grams = normalise(caption, cased)
+    ngrams = [Counter(words)]
+    for n in range(1, ORDERS):  # each n-gram is a shorter one plus the next word
+        grams = [f"{gram} {word}" for gram, word in zip(grams, words[n:], strict=False)]
+        ngrams.append(Counter(grams))
+    return Sentence(words, ngrams)
+
+
+def pair_up(
+    references: Sequence[str | Sequence[str]], generations: Sequence[str], cased: bool = False
+) -> list[Pair]:
+    """Each generation with its reference, or its list of references."""
+    return [
+        (sentence(generation, cased), [sentence(text, cased) for text in _several(reference)])
+        for reference, generation in zip(references, generations, strict=True)
+    ]
+
+
+def _several(reference: str | Sequence[str]) -> Sequence[str]:
+    return [reference] if isinstance(reference, str) else reference
+
+
+# ---- BLEU (Papineni et al. 2002) ------------------------------------------------------------
+
+
+def bleu(pairs: Sequence[Pair]) -> list[float]:
+    """BLEU-1 to BLEU-4: BLEU-N = BP · (p_1 ⋯ p_N)^(1/N).
+
+    p_n is the share of generated n-grams found in a reference, each counted no more often than
+    one reference has it. The brevity penalty BP = min(1, exp(1 - r/c)) compares total lengths.
+    """
+    found, written = [0] * ORDERS, [0] * ORDERS
+    c = r = 0
+    for generation, references in pairs:
+        length = len(generation.words)
+        c += length
+        r += min((abs(len(ref.words) - length), len(ref.words)) for ref in references)[1]  # closest
+        for n, counts in enumerate(generation.ngrams):
+            allowed = references[0].ngrams[n]
+            for reference in references[1:]:
+                allowed = allowed | reference.ngrams[n]  # the larger of each count
+            found[n] += sum(min(counts[g], allowed[g]) for g in counts.keys() & allowed.keys())
+            written[n] += max(0, length - n)
+    # The two small constants are pycocoevalcap's guard against dividing by zero.
+    precisions = [(f + 1e-15) / (w + 1e-9) for f, w in zip(found, written, strict=True)]
+    brevity = math.exp(min(0, 1 - (r + 1e-9) / (c + 1e-15)))
+    return [brevity * math.prod(precisions[:n]) ** (1 / n) for n in range(1, ORDERS + 1)]
+
+
+# ---- METEOR (Denkowski and Lavie 2014) ------------------------------------------------------
+
+
+def align(generation: Sequence[str], reference: Sequence[str]) -> list[tuple[int, int]]:
+    """Pair words with the same stem, each at most once: exact matches first, and among those the
+    longest runs first, then the nearest, so that the pairs fall into few chunks."""
+    places: dict[str, list[int]] = {}
+    for j, word in enumerate(reference):
+        places.setdefault(stem(word), []).append(j)
+    possible = [(i, j) for i, word in enumerate(generation) for j in places.get(stem(word), ())]
+    before: dict[tuple[int, int], int] = {}  # the run of matches up to a pair, and from it on
+    after: dict[tuple[int, int], int] = {}
+    for (i, j), (k, m) in zip(possible, reversed(possible), strict=True):
+        before[i, j] = before.get((i - 1, j - 1), 0) + 1
+        after[k, m] = after.get((k + 1, m + 1), 0) + 1
+
+    def priority(pair: tuple[int, int]) -> tuple[bool, int, int]:
+        i, j = pair
+        return generation[i] != reference[j], -before[pair] - after[pair], abs(i - j)
+
+    partner: dict[int, int] = {}
+    for i, j in sorted(possible, key=priority):
+        if i not in partner and j not in partner.values():
+            partner[i] = j
+    return sorted(partner.items())
+
+
+def _meteor_counts(generation: list[str], reference: list[str]) -> list[float]:
+    """Weighted matches and length on each side, then the chunks and the plain matches."""
+
+    def weight(word: str) -> float:
+        return 0.25 if word.lower() in FUNCTION_WORDS else 0.75  # 1 - δ and δ
+
+    pairs = align(generation, reference)
+    worth = {(i, j): 1.0 if generation[i] == reference[j] else 0.6 for i, j in pairs}
+    chunks = sum((i - 1, j - 1) not in worth for i, j in pairs)
+    perfect = chunks == 1 and len(pairs) == len(generation) == len(reference)
+    return [
+        sum(weight(generation[i]) * worth[i, j] for i, j in pairs), sum(map(weight, generation)),
+        sum(weight(reference[j]) * worth[i, j] for i, j in pairs), sum(map(weight, reference)),
+        0 if perfect else chunks, len(pairs),
+    ]  # fmt: skip
+
+
+def _meteor_score(counts: Sequence[float]) -> float:
+    found, written, recalled, wanted, chunks, matches = counts
+    if not matches:
+        return 0.0
+    alpha, beta, gamma = 0.85, 0.2, 0.6  # METEOR 1.5's, for English
+    precision, recall = found / written, recalled / wanted
+    f_mean = precision * recall / (alpha * precision + (1 - alpha) * recall)
+    return f_mean * (1 - gamma * math.pow(chunks / matches, beta))
+
+
+def meteor(pairs: Sequence[Pair]) -> float:
+    """METEOR = PR / (αP + (1 - α)R) · (1 - γ (chunks / matches)^β), pooled over the corpus."""
+    # Differs from the paper: no synonyms or paraphrases, so it reads lower than the Java scorer.
+    best = [
+        max((_meteor_counts(generation.words, ref.words) for ref in references), key=_meteor_score)
+        for generation, references in pairs
+    ]
+    return _meteor_score([sum(column) for column in zip(*best, strict=True)])
+
+
+# ---- ROUGE-L (Lin 2004) ---------------------------------------------------------------------
+
+
+def longest_common_subsequence(a: Sequence[str], b: Sequence[str]) -> int:
+    """The usual table, a row at a time, without the words that only one side has."""
+    shared = set(a) & set(b)
+    b = [word for word in b if word in shared]
+    row = [0] * (len(b) + 1)  # row[j]: the answer for b[:j] and the words of a so far
+    for word in filter(shared.__contains__, a):
+        above, row = row, [0]
+        for j, other in enumerate(b):
+            row.append(above[j] + 1 if word == other else max(above[j + 1], row[j]))
+    return row[-1]
+
+
+def rouge_l(pairs: Sequence[Pair], beta: float = 1.2) -> float:
+    """The mean of (1 + β²)PR / (R + β²P), where P and R are the longest common subsequence's
+    share of the generation and of the reference."""
+    total = 0.0
+    for generation, references in pairs:
+        precision = recall = 0.0
+        for reference in references:
+            a, b = generation.words or [""], reference.words or [""]  # two blanks are equal
+            common = longest_common_subsequence(a, b)
+            precision, recall = max(precision, common / len(a)), max(recall, common / len(b))
+        if precision:
+            total += (1 + beta**2) * precision * recall / (recall + beta**2 * precision)
+    return total / len(pairs)
+
+
+# ---- CIDEr (Vedantam et al. 2015) -----------------------------------------------------------
+
+
+def cider_each(pairs: Sequence[Pair], sigma: float = 6.0) -> list[float]:
+    """CIDEr-D for each pair: 10 × the mean, over n and references, of a cosine between tf-idf
+    vectors of n-grams. A rare n-gram, such as a name, counts for most.
+
+    idf(g) = log(images / images whose references have g). The generation's counts are clipped to
+    the reference's, and a Gaussian penalises a difference in length.
+    """
+    scores = [0.0] * len(pairs)
+    for n in range(ORDERS):
+        images: Counter[str] = Counter()
+        for _, references in pairs:
+            images.update({gram for ref in references for gram in ref.ngrams[n]})
+        idf = [math.log(len(pairs) / max(1, count)) for count in range(len(pairs) + 1)]
+        for i, (generation, references) in enumerate(pairs):
+            for reference in references:
+                g, r = generation.ngrams[n], reference.ngrams[n]
+                shared = g.keys() & r.keys()
+                dot = math.fsum(min(g[x], r[x]) * r[x] * idf[images[x]] ** 2 for x in shared)
+                if dot:  # most long n-grams match nothing, and then the norms are not needed
+                    norm_g = math.hypot(*[k * idf[images.get(x, 0)] for x, k in g.items()])
+                    norm_r = math.hypot(*[k * idf[images[x]] for x, k in r.items()])
+                    gap = len(generation.words) - len(reference.words)
+                    cosine = dot / (norm_g * norm_r) * math.exp(-(gap**2) / (2 * sigma**2))
+                    scores[i] += 10 * cosine / (ORDERS * len(references))
+    return scores
+
+
+def cider(pairs: Sequence[Pair]) -> float:
+    return sum(cider_each(pairs)) / max(1, len(pairs))
+
+
+# ---- Named entities (GoodNews §5.2) ---------------------------------------------------------
+
+Mention = tuple[str, str]  # an entity's text and its tag
+
+
+def find_entities(captions: Sequence[str], spacy: str = pretrained.SPACY) -> list[list[Mention]]:
+    """The entities of each caption as printed: case and punctuation are the recogniser's clues."""
+    docs = pretrained.load_spacy(spacy).pipe(captions, batch_size=128)
+    docs = iter(progress(docs, "Finding entities", total=len(captions)))
+    return [[(entity.text, entity.label_) for entity in doc.ents] for doc in docs]
+
+
+def _telling_tokens(name: str) -> set[str]:
+    tokens = re.findall(r"\w+", name)
+    return {t for t in tokens if t.lower() not in FUNCTION_WORDS or t.isupper() and len(t) > 1}
+
+
+def match_entities(generated: Sequence[str], wanted: Sequence[str], partial: bool) -> set[int]:
+    """Which reference entities are matched. Exact: the same characters. Partial: also a shared
+    token that is no stop word. An entity has one partner, so repeating a name earns nothing."""
+    partner: dict[int, int] = {}  # reference entity -> generated entity
+
+    def alike(a: str, b: str) -> bool:
+        return a == b or partial and bool(_telling_tokens(a) & _telling_tokens(b))
+
+    def place(i: int, tried: set[int]) -> bool:
+        """Find i a partner, moving an earlier entity to another if need be."""
+        for j, name in enumerate(wanted):
+            if j not in tried and alike(generated[i], name):
+                tried.add(j)
+                if j not in partner or place(partner[j], tried):
+                    partner[j] = i
+                    return True
+        return False
+
+    for i in range(len(generated)):
+        place(i, set())
+    return set(partner)
+
+
+def entity_scores(
+    references: Sequence[Sequence[Mention]], generations: Sequence[Sequence[Mention]]
+) -> dict[str, Any]:
+    """Precision and recall × 100, pooled over the corpus."""
+    exact: Counter[str] = Counter()
+    wanted: Counter[str] = Counter()
+    partial = written = 0
+    for reference, generation in zip(references, generations, strict=True):
+        names = [text for text, _ in generation], [text for text, _ in reference]
+        exact.update(reference[j][1] for j in match_entities(*names, partial=False))
+        wanted.update(tag for _, tag in reference)
+        partial += len(match_entities(*names, partial=True))
+        written += len(generation)
+    return {
+        "ne_precision": 100 * exact.total() / max(1, written),
+        "ne_recall": 100 * exact.total() / max(1, wanted.total()),
+        "ne_partial_precision": 100 * partial / max(1, written),
+        "ne_partial_recall": 100 * partial / max(1, wanted.total()),
+        "ne_recall_by_tag": {tag: 100 * exact[tag] / count for tag, count in wanted.most_common()},
+    }
+
+
+# ---- All together ---------------------------------------------------------------------------
+
+
+def score(
+    references: Sequence[str | Sequence[str]], generations: Sequence[str], cased: bool = False,
+    spacy: str | None = pretrained.SPACY,
+) -> dict[str, Any]:  # fmt: skip
+    """Every score × 100. Entity scores are left out if `spacy` is None or cannot be had."""
+    pairs = pair_up(references, generations, cased)
+    if not pairs:
+        raise ValueError("There are no captions to score.")
+    if len(pairs) == 1:
+        say("CIDEr of a single pair is 0: each n-gram is in every reference, so its idf is 0.")
+    fractions = {f"bleu{n}": value for n, value in enumerate(bleu(pairs), 1)}
+    fractions |= {"meteor": meteor(pairs), "rouge_l": rouge_l(pairs), "cider": cider(pairs)}
+    scores = {"n": len(pairs)} | {name: 100 * value for name, value in fractions.items()}
+    if not spacy:
+        return scores
+    try:
+        found = iter(find_entities([text for ref in references for text in _several(ref)], spacy))
+    except pretrained.NoSpacy as error:
+        say(f"Entity scores are left out: {error}")
+        return scores
+    wanted = []
+    for reference in references:  # several references want each entity as often as any one has it
+        mentions: Counter[Mention] = Counter()
+        for _ in _several(reference):
+            mentions |= Counter(next(found))
+        wanted.append(list(mentions.elements()))
+    return scores | entity_scores(wanted, find_entities(generations, spacy))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = options.Parser(description=__doc__)
+    parser.add_argument("file", type=Path, help="a table of 'caption' and 'generation'")
+    parser.add_argument("--cased", action="store_true", help="keep the case, as GoodNews does")
+    parser.add_argument("--spacy", default=pretrained.SPACY, help="(default: %(default)s)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    args = parser.parse_args(argv)
+    scores = score(*read_predictions(args.file), args.cased, args.spacy)
+    print(json.dumps(scores) if args.json else format_scores(scores))
+
+
+if __name__ == "__main__":
+    run_command(main)
