@@ -1,0 +1,194 @@
+"""`train`, `eval` and `caption`, written once for every model."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from support import checkpoints, devices, preparing, runs
+from support.console import UserError, say
+from support.files import replacing, write_json
+from support.prepared import Corpus, Parts, Preparation, is_prepared, open_prepared
+from support.reports import Caption
+
+
+class Method(NamedTuple):
+    """A paper's file, as the commands see it."""
+
+    name: str
+    description: str
+    presets: dict[str, Any]  # Configs
+    decoding: Any  # the default of a dataclass, whose fields are eval's own flags
+    fit: Callable[[Any, Corpus], Any]  # (config, corpus) -> what the training split fixes
+    fitted: Any  # the named tuple that `fit` returns
+    model: Callable[[Any, Any], Any]  # (config, fitted) -> nn.Module
+    train: Callable[[Any, Corpus, runs.Run], None]
+    predict: Callable[..., list[Caption]]  # (model, corpus, indices, decoding)
+    prepare: Callable[..., Corpus]  # data.prepare
+    prepare_one: Callable[..., Corpus]  # data.prepare_one
+    score: Callable[..., dict[str, Any]]  # metrics.score
+
+
+def open_corpus(
+    method: Method, data: Path | None, given: dict[str, Any], device: str = "auto",
+    vectors: str = "", prefer_live: bool = False,
+) -> Corpus:  # fmt: skip
+    """The corpus behind --data, or the demo. `given` has the preparation flags that were set."""
+    how = replace(Preparation() if data else preparing.DEMO, **given)
+    if vectors and not os.path.isfile(vectors):
+        raise UserError(f"{vectors} does not exist. Give --vectors a GloVe text file.")
+    if data and is_prepared(data):
+        ready = open_prepared(data)
+        for name in given.keys() - {"features"}:
+            if given[name] != ready.parts.get(name):
+                was = f" with {ready.parts.get(name)}" if ready.parts.get(name) else ""
+                raise UserError(
+                    f"{data} is already prepared{was}, so --{name.replace('_', '-')} "
+                    f"{given[name]} cannot apply. Drop it, or give --data the raw source."
+                )
+        prefer_live &= os.path.isfile(ready.record(0)["image"])  # it may have come without them
+    if how.features == "auto" and prefer_live:
+        how = replace(how, features="live")
+    corpus = method.prepare(data or preparing.demo_source(), None, how, device)
+    if vectors:
+        corpus.use_vectors(Path(vectors))
+    say(preparing.summary(corpus))
+    return corpus
+
+
+def train(
+    method: Method, config: Any, corpus: Corpus, folder: Path, execution: runs.Execution,
+    slow_hint: str = "",
+) -> None:  # fmt: skip
+    """Train in `folder` from wherever it had got to. A finished run is left as it is."""
+    device, name = devices.choose_device(execution.device), corpus.info["name"]
+    if not len(corpus.split("train")):
+        raise UserError(f"{name} has no training samples. Mark some with the split 'train'.")
+    with runs.open_run(folder, method.name, config, corpus, execution) as run:
+        if run.finished:
+            say(f"{folder} has finished, after {len(run.history)} epochs.")
+            return
+        if (count := len(corpus.split("val"))) < 2:
+            say(f"The val split is too small to validate on ({count}), so the last epoch is kept.")
+        fitted = (
+            method.fitted(**run.checkpoint["fitted"])
+            if run.checkpoint
+            else method.fit(config, corpus)
+        )
+        torch.manual_seed(config.seed)
+        model = method.model(config, fitted).to(device)
+        size = sum(parameter.numel() for parameter in model.parameters()) / 1e6
+        verb = f"Resuming at step {run.step:,}" if run.checkpoint else "Training"
+        say(f"{verb} in {folder}: {size:.1f}M parameters, {len(fitted.words):,} words, on {device}")
+        run.slow_hint = slow_hint
+        method.train(model, corpus, run)
+
+
+def load(method: Method, run: str | Path | None = None, device: str = "auto") -> Any:
+    """A run's best model, with the `parts` and the prepared folder, `data`, that it learnt from."""
+    chosen, path = devices.choose_device(device), checkpoints.find(run, method.name)
+    checkpoint = checkpoints.read(path, method.name)
+    config = type(method.presets["paper"])(**checkpoint["config"])
+    model = method.model(config, method.fitted(**checkpoint["fitted"]))
+    model.load_state_dict(checkpoint["weights"])
+    model.parts, model.data = checkpoint["parts"], Path(checkpoint["data"])
+    return model.to(chosen).eval()
+
+
+def _check_parts(model: Any, corpus: Corpus) -> None:
+    needs = bool(model.fitted.image_dim), model.needs_vectors
+    checkpoints.check_parts(model.parts, corpus.parts, corpus.info["name"], *needs)
+
+
+def corpus_for(
+    method: Method, model: Any, data: Path | None, given: dict[str, Any], parts: Parts
+) -> Corpus:
+    """The corpus to evaluate on. A raw source is prepared with the model's own pretrained parts."""
+    if not data and not is_prepared(model.data):
+        raise UserError(f"{model.data}, which this run was trained on, is gone. Give --data.")
+    data = data or model.data
+    if is_prepared(data):
+        uncached = not (data / "features.npy").exists()
+        given = {name: value for name, value in given.items() if name != "spacy"}
+    else:
+        ours = {"spacy": parts["spacy"]}
+        uncached = not model.fitted.image_dim
+        given = ours | {k: parts.get(k) for k in ("resnet", "image_size") if parts.get(k)} | given
+    vectors = parts["vectors"] if model.needs_vectors else ""
+    # One split needs few of the features, so they are not computed for the whole folder.
+    given = {"features": "live" if uncached else "cached"} | given
+    return open_corpus(method, data, given, str(devices.device_of(model)), vectors)
+
+
+def evaluate(
+    method: Method, model: Any, corpus: Corpus, split: str, decoding: Any,
+    shuffle_images: bool = False, cased: bool = False, spacy: str = "",
+) -> tuple[dict[str, Any], list[Caption]]:  # fmt: skip
+    """The scores on a split, and the captions behind them."""
+    _check_parts(model, corpus)
+    indices = corpus.split(split)
+    if len(indices) < 1 + shuffle_images:
+        raise UserError(
+            f"The {split} split of {corpus.info['name']} is too small to score ({len(indices)}). "
+            "Choose another --split."
+        )
+    if shuffle_images and not model.fitted.image_dim:
+        raise UserError("This model sees no images, so there are none to shuffle. Drop the flag.")
+    shown = corpus.with_shuffled_images(indices) if shuffle_images else corpus
+    captions = method.predict(model, shown, indices, decoding)
+    references = [caption.reference for caption in captions]
+    if references != corpus.captions(indices):
+        say("Entity scores are left out: templates have no names to compare.")
+        recogniser = None
+    else:
+        recogniser = spacy or model.parts["spacy"]
+    return method.score(references, [c.caption for c in captions], cased, recogniser), captions
+
+
+def write_predictions(path: Path, corpus: Corpus, split: str, captions: list[Caption]) -> None:
+    """In the form that metrics.py reads."""
+    with replacing(path) as file:
+        for index, one in zip(corpus.split(split), captions, strict=True):
+            row = {"id": corpus.record(index)["id"], "caption": one.reference}
+            row |= {"generation": one.caption, "template": one.template}
+            file.write(json.dumps(row).encode() + b"\n")
+
+
+def results(
+    method: Method, folder: Path, corpus: Corpus, device: str
+) -> tuple[dict[str, Any], list[Caption]]:
+    """A finished run's test scores and first few captions, worked out once for each best model."""
+    path, best = folder / "results.json", checkpoints.find(folder, method.name)
+    stamp = [best.stat().st_size, best.stat().st_mtime_ns]
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["checkpoint"] == stamp:
+            return stored["scores"], [Caption(*example) for example in stored["examples"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        pass  # not there yet, or spoilt: either way it can be worked out again
+    scores, captions = evaluate(
+        method, load(method, folder, device), corpus, "test", method.decoding
+    )
+    write_predictions(folder / "test.jsonl", corpus, "test", captions)
+    write_json(path, {"checkpoint": stamp, "scores": scores, "examples": captions[:3]})
+    return scores, captions[:3]
+
+
+def one_sample(
+    method: Method, model: Any, article: str, image: str | Path | None, headline: str = "",
+    parts: Parts | None = None,
+) -> Corpus:  # fmt: skip
+    """A new article and photo as a corpus of one, checked against what the model was trained on."""
+    if model.fitted.image_dim and not image:
+        raise UserError("This model was trained with images. Give --image.")
+    if image and not model.fitted.image_dim:
+        say("This model was trained without images, so the image is ignored.")
+        image = None
+    parts = (parts or model.parts) | ({} if model.needs_vectors else {"vectors": ""})
+    corpus = method.prepare_one(article, image, parts, headline)
+    _check_parts(model, corpus)
+    return corpus

@@ -1,0 +1,157 @@
+"""CPU, CUDA and MPS, and several of them under torchrun."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader
+
+from support.console import UserError
+
+
+def cores() -> int:
+    """How many processes may work at once: OMP_NUM_THREADS if it is set, else every core."""
+    every = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    if "LOCAL_WORLD_SIZE" in os.environ or not limit.isdigit():  # torchrun sets it to 1 unasked
+        return every or 1
+    return max(1, int(limit))
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    if name == "auto":
+        name = next((kind for kind, count in counts.items() if count), "cpu")
+    kind, _, number = name.partition(":")
+    if kind not in ("cpu", "cuda", "mps") or not (number.isdigit() or name == kind):
+        raise UserError(f"--device {name} is unknown. Give cpu, cuda, cuda:N or mps.")
+    index = int(number or (os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else 0))
+    if kind != "cpu" and index >= counts[kind]:
+        raise UserError(
+            f"--device {name}: PyTorch finds {counts[kind] or 'no'} {kind.upper()} device here. "
+            "Give --device cpu, or check the driver and the build of torch."
+        )
+    if kind != "cuda":
+        return torch.device(kind)
+    torch.cuda.set_device(index)
+    torch.set_float32_matmul_precision("high")  # TF32
+    return torch.device(kind, index)
+
+
+def device_of(model: torch.nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """bfloat16 on the GPUs that have it. It needs no loss scaling."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8:
+        return torch.autocast("cuda", torch.bfloat16)
+    return nullcontext()
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """Switch autocast off for a while."""
+    return (
+        torch.autocast(device.type, enabled=False)
+        if device.type in ("cpu", "cuda")
+        else nullcontext()
+    )
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Move a named tuple's tensors. From pinned memory, CUDA copies while it computes."""
+    moved = {
+        name: value.to(device, non_blocking=device.type == "cuda")
+        for name, value in batch._asdict().items()
+        if isinstance(value, torch.Tensor | PackedSequence)
+    }
+    return batch._replace(**moved)
+
+
+class _Loads(torch.utils.data.Dataset[Any]):
+    def __init__(self, load: Any) -> None:
+        self.load = load
+
+    def __getitem__(self, indices: np.ndarray) -> Any:
+        try:
+            return self.load(indices)
+        except UserError as error:  # raised in a worker, it would arrive with a traceback
+            return str(error)
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def load_ahead(
+    load: Any, batches: Sequence[np.ndarray], device: torch.device, workers: int | None = None
+) -> Iterator[Any]:
+    """load(indices) for each batch. On a GPU, spare cores load the next while it works on one;
+    on a CPU there are none to spare."""
+    if workers is None:
+        spare = cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
+        worthwhile = (
+            device.type == "cuda"
+            and len(batches) > 8
+            or device.type == "mps"
+            and len(batches) > 500
+        )
+        workers = max(0, min(8, spare)) if worthwhile else 0
+    loader = DataLoader(
+        _Loads(load), batch_size=None, sampler=batches, collate_fn=_unchanged, num_workers=workers,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # else it would draw from the generator that dropout uses
+    )  # fmt: skip
+    for item in loader:
+        if isinstance(item, str):
+            raise UserError(item)
+        yield item
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Join the other processes, if torchrun started this one."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield
+        return
+    # One process may spend hours preparing a raw source while the others wait.
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=1))
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def gather(value: Any) -> list[Any]:
+    """Every process's value, in order of rank."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def joined(items: list[Any]) -> list[Any]:
+    """Every process's items in one list."""
+    return [item for part in gather(items) for item in part]
+
+
+def broadcast(value: Any) -> Any:
+    """The first process's value."""
+    values = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(values)
+    return values[0]

@@ -1,0 +1,254 @@
+"""A run folder and a training loop's place in it: resuming, checkpoints, the best epoch."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from support import checkpoints, devices, options
+from support.console import UserError, progress, say
+from support.files import digest, locked, write_json
+from support.options import option
+from support.prepared import Corpus
+
+_MAY_CHANGE = ("epochs", "patience")  # they say when to stop, not how to train
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How training is carried out. None of it makes a different run."""
+
+    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes the best there is")
+    compile: bool = option(False, "run the model through torch.compile")
+    checkpoint_every: float = option(300.0, "seconds between checkpoints within an epoch", low=0)
+
+    def __post_init__(self) -> None:
+        options.check(self)
+
+
+def _settings(config: Any, corpus: Corpus) -> dict[str, Any]:
+    """What makes one run differ from another, under the names of the flags."""
+    settings = {name: value for name, value in asdict(config).items() if name not in _MAY_CHANGE}
+    live = config.image and corpus.parts["resnet"] and corpus.features is None
+    return settings | {
+        "data": corpus.info["digest"],
+        "resnet": corpus.parts["resnet_id"],
+        "vectors": corpus.parts["vectors_id"],
+        "features": "live" if live else "cached",
+    }
+
+
+def default_folder(model: str, config: Any, corpus: Corpus) -> Path:
+    """The same settings give the same folder, so that the same command goes on."""
+    name = f"{model}-{corpus.info['name']}-{digest(_settings(config, corpus))[:6]}"
+    return checkpoints.RUNS / name
+
+
+def _claim(folder: Path, model: str, config: Any, corpus: Corpus) -> None:
+    """Make `folder` this run's, unless it holds anything else."""
+    description, settings = folder / "run.json", _settings(config, corpus)
+    for leftover in folder.glob(".*.tmp"):  # of a process that was killed while writing
+        if description.exists() or leftover.name.startswith(".run.json."):
+            leftover.unlink()
+    if not description.exists():
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise UserError(f"{folder} exists and is no run folder. Choose another --out.")
+        write_json(
+            description, {"format": checkpoints.FORMAT, "model": model, "settings": settings}
+        )
+    try:
+        stored = json.loads(description.read_bytes())
+        theirs, before = stored["model"], _settings(type(config)(), corpus) | stored["settings"]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{description} is damaged. Restore it, or change --out.") from None
+    if theirs != model:
+        raise UserError(f"{folder} is a {theirs} run, not {model}. Choose another --out.")
+    changes = [
+        f"{options.flag(name)} was {before[name]}, now {value}"
+        for name, value in settings.items()
+        if before[name] != value
+    ]
+    if changes:
+        raise UserError(f"{folder} has other settings: {'; '.join(changes)}. Choose another --out.")
+
+
+@contextmanager
+def open_run(
+    folder: Path, model: str, config: Any, corpus: Corpus, execution: Execution
+) -> Iterator["Run"]:
+    """Start or resume a run. Under torchrun only the first process touches the folder."""
+    first, checkpoint = devices.rank() == 0, None
+    with locked(folder, wait=False) if first else nullcontext():
+        if first:
+            _claim(folder, model, config, corpus)
+            saved = [path for path in (folder / "last.pt", folder / "best.pt") if path.exists()]
+            checkpoint = checkpoints.read(saved[0], model) if saved else None
+            checkpoints.remember_latest(folder, model)
+        run = Run(folder, model, config, corpus, execution, devices.broadcast(checkpoint))
+        del checkpoint  # the run lets go of its own copy once it has resumed
+        yield run
+
+
+@contextmanager
+def _catching_signals() -> Iterator[list[int]]:
+    """Hold back the first Ctrl-C or SIGTERM, so that the step can finish and be saved."""
+    caught: list[int] = []
+    alone = devices.world_size() == 1 and threading.current_thread() is threading.main_thread()
+    before = {kind: signal.getsignal(kind) for kind in (signal.SIGINT, signal.SIGTERM) if alone}
+    process = os.getpid()
+
+    def restore() -> None:
+        for kind, handler in before.items():
+            signal.signal(kind, handler)
+
+    def hold(kind: int, _: object) -> None:
+        if os.getpid() == process:  # a forked loader is stopped by its parent
+            caught.append(kind)
+            restore()
+
+    for kind in before:
+        signal.signal(kind, hold)
+    try:
+        yield caught
+    finally:
+        restore()
+
+
+class Run:
+    """What a training loop asks where to go on from, and tells what it did."""
+
+    def __init__(
+        self, folder: Path, model: str, config: Any, corpus: Corpus, execution: Execution,
+        checkpoint: dict[str, Any] | None,
+    ) -> None:  # fmt: skip
+        self.folder, self.checkpoint = folder, checkpoint
+        self._name, self._config, self._corpus, self._execution = model, config, corpus, execution
+        self.slow_hint = ""  # printed with an estimate of the epoch's time
+        done = checkpoint["progress"] if checkpoint else {}
+        self.history: list[dict[str, float]] = done.get("history", [])  # an entry for each epoch
+        self.step: int = done.get("step", 0)  # since the start of training
+        self.weight = 1.0  # turns this process's summed loss into its part of the batch's mean
+        self._batch: int = done.get("batch", 0)  # within the epoch
+        self._loss = torch.tensor(done.get("loss", 0.0))  # summed over the epoch's batches
+        self._weights: list[float] = []
+        validation = corpus.split("val")
+        self.validation = np.array_split(validation, devices.world_size())[devices.rank()]
+        self._can_validate = len(validation) > 1
+
+    def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> nn.Module:
+        """Restore both from the checkpoint, if there is one. Returns the model wrapped for speed."""
+        self._model, self._optimizer = model, optimizer
+        self._loss = self._loss.to(devices.device_of(model))
+        if self.checkpoint:
+            model.load_state_dict(self.checkpoint["weights"])
+            groups = optimizer.state_dict()["param_groups"]  # this machine's, not the writer's
+            optimizer.load_state_dict(
+                {"state": self.checkpoint["optimizer"], "param_groups": groups}
+            )
+            self.checkpoint = None
+        if devices.world_size() > 1:
+            model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        return torch.compile(model, dynamic=True) if self._execution.compile else model  # type: ignore[return-value]
+
+    @property
+    def finished(self) -> bool:
+        scores = [epoch["cider"] for epoch in self.history]
+        waited = len(scores) - 1 - int(np.argmax(scores)) if scores and self._can_validate else 0
+        return len(scores) >= self._config.epochs or 0 < self._config.patience <= waited
+
+    def epochs(self) -> Iterator[int]:
+        """The epochs still to do, counted from 0, until there are enough or CIDEr stops rising."""
+        while not self.finished:
+            self._started = time.monotonic()
+            yield len(self.history)
+
+    def remaining(self, batches: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """This process's share of each batch of the epoch that is not done yet."""
+        rank, world = devices.rank(), devices.world_size()
+        batches = batches[self._batch :]
+        # With more processes than samples, a spare one works on a copy that counts for nothing.
+        self._weights = [world / len(batch) * (rank < len(batch)) for batch in batches]
+        return [batch[rank % len(batch) :: world] for batch in batches]
+
+    def steps(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Yield each batch, with a progress bar and a checkpoint now and then."""
+        total, label = self._batch + len(self._weights), f"Epoch {len(self.history) + 1}"
+        bar = progress(batches, label, initial=self._batch, total=total)
+        saved = time.monotonic()
+        with _catching_signals() as caught, bar:
+            for done, (batch, self.weight) in enumerate(zip(bar, self._weights, strict=True), 1):
+                # Dropout depends on the step alone, so a resumed run repeats an unbroken one.
+                torch.manual_seed(int(digest(self._config.seed, self.step, devices.rank()), 16))
+                yield batch
+                self.step, self._batch = self.step + 1, self._batch + 1
+                if self.slow_hint and done == min(3, len(self._weights)):
+                    estimate = tqdm.format_interval(
+                        (time.monotonic() - self._started) / done * total
+                    )
+                    say(f"An epoch will take about {estimate} here. {self.slow_hint}")
+                    self.slow_hint = ""
+                if self.step % 100 == 0:  # the only time that the host waits for the device
+                    bar.set_postfix(loss=f"{self._mean_loss():.2f}", refresh=False)
+                if caught or time.monotonic() - saved >= self._execution.checkpoint_every:
+                    self._save("last.pt")
+                    saved = time.monotonic()
+                if caught:
+                    break
+        if caught:
+            say(f"Stopped in epoch {len(self.history) + 1}. Run the same command to go on.")
+            sys.exit(128 + caught[0])
+
+    def record(self, loss: Tensor) -> None:
+        self._loss += loss.detach()
+
+    def _mean_loss(self) -> float:
+        if not torch.isfinite(self._loss):
+            raise self._diverged()
+        return self._loss.item() / max(1, self._batch)
+
+    def _diverged(self) -> UserError:
+        return UserError(
+            f"{self.folder}: the loss is not finite by step {self.step}. The last good checkpoint "
+            "is untouched. Start a new run with a lower --learning-rate."
+        )
+
+    def finish_epoch(self, cider: float) -> None:
+        """Note the epoch's validation CIDEr (a fraction), and keep the weights if it is the best."""
+        loss = float(np.mean(devices.gather(self._mean_loss())))
+        is_best = all(100 * cider >= epoch["cider"] for epoch in self.history)
+        seconds = time.monotonic() - self._started
+        self.history.append({"loss": loss, "cider": 100 * cider, "seconds": seconds})
+        self._batch, self._loss = 0, torch.zeros_like(self._loss)
+        self._save(*(["best.pt"] if is_best else []), "last.pt")
+        scored = f"  validation CIDEr {100 * cider:.1f}{' *' * is_best}" * self._can_validate
+        say(f"Epoch {len(self.history):>2}  {seconds:3.0f} s  loss {loss:.2f}{scored}")
+
+    def _save(self, *names: str) -> None:
+        if devices.rank() > 0:
+            return
+        weights = self._model.state_dict()
+        if not all(torch.isfinite(values.sum()) for values in [self._loss, *weights.values()]):
+            raise self._diverged()
+        fitted: Any = self._model.fitted
+        place = {"step": self.step, "batch": self._batch, "loss": self._loss.item()}
+        checkpoint = {
+            "model": self._name, "config": asdict(self._config), "fitted": fitted._asdict(),
+            "parts": self._corpus.parts, "data": str(self._corpus.folder), "weights": weights,
+            "optimizer": self._optimizer.state_dict()["state"],
+            "progress": {"history": self.history, **place},
+        }  # fmt: skip
+        for name in names:
+            checkpoints.save(self.folder / name, checkpoint)
+        write_json(self.folder / "history.json", self.history)
