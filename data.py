@@ -209,11 +209,18 @@ def detokenize(words: Sequence[str]) -> str:
     return text
 
 
-def finish(template: Sequence[str], filled: Sequence[str | Entity], reference: str = "") -> Caption:
-    """Print a template, and the same with an entity or '' in the place of each tag."""
-    words = [word.text if isinstance(word, Entity) else word for word in filled if word]
-    names = [{"text": word.text, "tag": word.tag} for word in filled if isinstance(word, Entity)]
-    return Caption(detokenize(words), detokenize(template), names, reference)
+def finish(
+    template: Sequence[str], filled: Sequence[str | Entity], known: Sequence[Entity], reference: str
+) -> Caption:
+    """Print a template, and the same `filled` with an entity or '' in the place of each tag."""
+    caption = detokenize([w.text if isinstance(w, Entity) else w for w in filled if w])
+    # List the article's entities that the caption has, whether inserted or written word by word.
+    inserted = [word for word in filled if isinstance(word, Entity)]
+    tags = {entity.text: entity.tag for entity in [*known, *inserted] if entity.text in caption}
+    names = "|".join(map(re.escape, sorted(tags, key=len, reverse=True)))
+    found = re.findall(rf"(?<!\w)(?:{names})(?!\w)", caption) if tags else []
+    listed = [{"text": name, "tag": tags[name]} for name in found]
+    return Caption(caption, detokenize(template), listed, reference)
 
 
 # ---- Images (GoodNews §4.4, Visual News §4.1 and §5.1) ---------------------------------------
@@ -368,7 +375,7 @@ def statistics(corpus: Corpus) -> dict[str, Any]:
             text = corpus.tokens[start:end]
             words, sentence = text[is_word[text["word"]]], np.cumsum(text["sentence"])
             named = len(np.unique(sentence[text["entity"]]))
-            totals += len(words), np.count_nonzero(words["tag"]), sentence[-1], named
+            totals += np.array([len(words), np.count_nonzero(words["tag"]), sentence[-1], named])
         stats[f"{field}s"] = len(spans)
         stats[f"{field}_length"] = totals[0] / len(spans)
         stats[f"{field}_words_in_entities"] = 100 * totals[1] / max(1, totals[0])

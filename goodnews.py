@@ -35,7 +35,7 @@ import metrics
 from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag, Vocabulary
 from support import cli, commands, devices, options
 from support.beam import beam_search, select
-from support.console import UserError, progress, run_command
+from support.console import UserError, run_command
 from support.options import option
 from support.prepared import Corpus, Text
 from support.reports import Caption
@@ -264,8 +264,8 @@ class Source(NamedTuple):
 class AdditiveAttention(nn.Module):
     """θ_tj = v · tanh(W_f f_j + W_h h_t-1);  β_t = softmax(θ_t);  result = Σ_j β_tj f_j."""
 
-    # Differs from the paper: it says only "a fully connected layer". One linear layer would add
-    # the same term in h to every θ_tj, which the softmax ignores, so this is Show, Attend and Tell's.
+    # Differs from the paper: it says only "a fully connected layer", but that alone would add the
+    # same term in h to every θ_tj, which the softmax ignores. This is Show, Attend and Tell's.
     def __init__(self, feature_dim: int, hidden: int) -> None:
         super().__init__()
         self.key = nn.Linear(feature_dim, hidden)
@@ -388,7 +388,7 @@ class GoodNews(nn.Module):
 
     def attention(self, batch: Batch, captions: Sequence[Sequence[int]]) -> list[Tensor | None]:
         """The weights at the step that wrote each word: (B, T + 1, K) and β (B, T + 1, M)."""
-        packed = pack(captions).to(devices.device_of(self))
+        packed = pack(captions).to(device=devices.device_of(self))
         _, steps = self.follow(batch._replace(captions=packed))
         return [
             None if weights[0] is None
@@ -458,24 +458,27 @@ def fill(
     index: int,
     template: list[str],
     beta: Tensor | None,
-    insertion: str,
-) -> list[str | Entity]:
+    method: str,
+) -> Caption:
     """Stage two for one sample."""
-    article = corpus.text(index, "article")
+    article, record = corpus.text(index, "article"), corpus.record(index)
     entities = data.entities(article, corpus.lexicon)
-    if insertion == "none":
-        return list(template)
-    if insertion == "rand":  # seeded by the sample, so that its batch makes no difference
-        rng = random.Random(f"{model.config.seed} {corpus.record(index)['id']}")
+    if not model.config.templates:
+        return data.finish(template, template, entities, record["caption"])
+    if method == "none":  # the paper's Table 2 scores templates against templates
+        reference = data.template(corpus.text(index, "caption"), corpus.lexicon)
+        return data.finish(template, template, [], data.detokenize(reference))
+    if method == "rand":  # seeded by the sample, so that its batch makes no difference
+        rng = random.Random(f"{model.config.seed} {record['id']}")
         scores = random_scores(len(template), entities, rng)
-    elif insertion == "ctx":
+    elif method == "ctx":
         sentences = sentence_vectors(article, torch.from_numpy(corpus.vectors))
         words = model.fitted.word_vectors[model.vocabulary.encode(template)]
         scores = context_scores(words, sentences, entities)
     else:
         assert beta is not None
-        scores = attention_scores(beta[: len(template)], entities, mean=insertion == "att-mean")
-    return insert(template, entities, scores)
+        scores = attention_scores(beta[: len(template)], entities, mean=method == "att-mean")
+    return data.finish(template, insert(template, entities, scores), entities, record["caption"])
 
 
 @torch.no_grad()
@@ -496,11 +499,7 @@ def predict(
             betas = model.attention(batch, ids)[1] if insertion.startswith("att") else None
         for row, (index, template) in enumerate(zip(samples, templates, strict=True)):
             beta = None if betas is None else betas[row]
-            filled = fill(model, corpus, index, template, beta, insertion)
-            reference = corpus.record(index)["caption"]
-            if insertion == "none" and model.config.templates:  # the paper's Table 2
-                reference = data.detokenize(collate.target(index))
-            results.append(data.finish(template, filled, reference))
+            results.append(fill(model, corpus, index, template, beta, insertion))
     return results
 
 

@@ -29,6 +29,7 @@ _PLACES = """Amsterdam Berlin Boston Cairo Chicago Denver Dublin Lisbon Madrid M
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
 _CAUSES = """nurses teachers farmers veterans orphans refugees students firefighters pensioners
     miners libraries hospitals""".split()
+_ROLES = "actor banker chef dentist lawyer pilot poet singer".split()
 _ACTIVITIES = {  # two wordings for articles, then the caption's
     "boat": ("sailed a boat", "raced a sailing boat", "sailing a boat"),
     "bicycle": ("rode a bicycle", "pedalled a bicycle", "riding a bicycle"),
@@ -40,10 +41,10 @@ _ACTIVITIES = {  # two wordings for articles, then the caption's
     "mountain": ("climbed a mountain", "scaled a mountain", "climbing a mountain"),
 }
 _REPORTS = (
-    "{who} {did} for {cause} in {where} on {when}.",
-    "{who} {did} to help {cause} in {where} on {when}.",
-    "On {when}, {who} {did} for {cause} in {where}.",
-    "In {where}, {who} {did} to support {cause} on {when}.",
+    "The {role} {who} {did} for {cause} in {where} on {when}.",
+    "The {role} {who} {did} to help {cause} in {where} on {when}.",
+    "On {when}, the {role} {who} {did} for {cause} in {where}.",
+    "In {where}, the {role} {who} {did} to support {cause} on {when}.",
 )
 _FILLERS = (
     "Organisers said the mood was cheerful.",
@@ -56,9 +57,9 @@ _FILLERS = (
     "Local shops gave prizes.",
 )
 _OUTLETS = {  # invented, each with a caption style of its own
-    "harbour-herald": "{who} {doing} for {cause} in {where} on {when}.",
-    "valley-courier": "{who}, {doing} to aid {cause}, in {where} on {when}.",
-    "evening-lantern": "{who} was {doing} for {cause} on {when} in {where}.",
+    "harbour-herald": "{Role} {who} {doing} for {cause} in {where} on {when}.",
+    "valley-courier": "{Role} {who}, {doing} to aid {cause}, in {where} on {when}.",
+    "evening-lantern": "{Role} {who} was {doing} for {cause} on {when} in {where}.",
 }
 
 
@@ -68,6 +69,7 @@ class _Event(NamedTuple):
     where: str
     when: str
     cause: str
+    role: str
 
 
 def _people(rng: random.Random, split: str, count: int) -> list[str]:
@@ -140,7 +142,7 @@ def _draw(activity: str, rng: random.Random) -> Image.Image:
 def _story(rng: random.Random, split: str) -> tuple[dict[str, Any], str]:
     """An article with its caption, and the activity to draw."""
     count = rng.choice((3, 4))
-    columns = [rng.sample(choices, count) for choices in (_PLACES, _DAYS, _CAUSES)]
+    columns = [rng.sample(choices, count) for choices in (_PLACES, _DAYS, _CAUSES, _ROLES)]
     activities, people = rng.sample(list(_ACTIVITIES), count), _people(rng, split, count)
     events = [_Event(*row) for row in zip(activities, people, *columns, strict=True)]
     sentences = rng.sample(_FILLERS, rng.randint(1, 3))
@@ -149,7 +151,9 @@ def _story(rng: random.Random, split: str) -> tuple[dict[str, Any], str]:
         sentences.append(rng.choice(_REPORTS).format(did=did, **event._asdict()))
     rng.shuffle(sentences)
     shown, outlet = rng.choice(events), rng.choice(list(_OUTLETS))
-    caption = _OUTLETS[outlet].format(doing=_ACTIVITIES[shown.activity][2], **shown._asdict())
+    caption = _OUTLETS[outlet].format(
+        Role=shown.role.capitalize(), doing=_ACTIVITIES[shown.activity][2], **shown._asdict()
+    )
     sign_off = f"Send your news to the {outlet.split('-')[1]} desk."  # tells the style apart
     return {
         "article": " ".join([*sentences, sign_off]),

@@ -67,7 +67,7 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move a named tuple's tensors. From pinned memory, CUDA copies while it computes."""
     moved = {
-        name: value.to(device, non_blocking=device.type == "cuda")
+        name: value.to(device=device, non_blocking=device.type == "cuda")
         for name, value in batch._asdict().items()
         if isinstance(value, torch.Tensor | PackedSequence)
     }

@@ -21,7 +21,7 @@ _CHUNK = 1 << 20
 
 
 def cache_folder(kind: str) -> Path:
-    """Where `models` or `data` are kept; NEWS_CAPTIONING_MODELS and NEWS_CAPTIONING_DATA move them."""
+    """Where `models` or `data` are kept, unless NEWS_CAPTIONING_MODELS or _DATA names a place."""
     default = Path.home() / ".cache" / "news-captioning" / kind
     return Path(os.environ.get(f"NEWS_CAPTIONING_{kind.upper()}") or default).resolve()
 

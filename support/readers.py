@@ -162,7 +162,7 @@ def read_predictions(path: Path) -> tuple[list[list[str]], list[str]]:
                 f"{path}, {row.where}: give 'caption' (a text or a list of texts) and "
                 "'generation' (a text)."
             )
-        if any(len(text) > MAX_CAPTION for text in [*captions, generation]):
+        if any(len(str(text)) > MAX_CAPTION for text in [*captions, generation]):
             raise UserError(f"{path}, {row.where}: over {MAX_CAPTION:,} characters. Shorten it.")
         references.append([unicodedata.normalize("NFC", str(text)) for text in captions])
         generations.append(unicodedata.normalize("NFC", str(generation)))

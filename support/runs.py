@@ -148,7 +148,7 @@ class Run:
         self._can_validate = len(validation) > 1
 
     def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> nn.Module:
-        """Restore both from the checkpoint, if there is one. Returns the model wrapped for speed."""
+        """Restore both from any checkpoint. Returns the model wrapped for speed."""
         self._model, self._optimizer = model, optimizer
         self._loss = self._loss.to(devices.device_of(model))
         if self.checkpoint:
@@ -188,7 +188,8 @@ class Run:
         bar = progress(batches, label, initial=self._batch, total=total)
         saved = time.monotonic()
         with _catching_signals() as caught, bar:
-            for done, (batch, self.weight) in enumerate(zip(bar, self._weights, strict=True), 1):
+            for done, batch in enumerate(bar, 1):
+                self.weight = self._weights[done - 1]
                 # Dropout depends on the step alone, so a resumed run repeats an unbroken one.
                 torch.manual_seed(int(digest(self._config.seed, self.step, devices.rank()), 16))
                 yield batch
@@ -225,7 +226,7 @@ class Run:
         )
 
     def finish_epoch(self, cider: float) -> None:
-        """Note the epoch's validation CIDEr (a fraction), and keep the weights if it is the best."""
+        """Note the epoch's validation CIDEr (a fraction), and keep the best weights."""
         loss = float(np.mean(devices.gather(self._mean_loss())))
         is_best = all(100 * cider >= epoch["cider"] for epoch in self.history)
         seconds = time.monotonic() - self._started

@@ -175,7 +175,7 @@ def _annotate_shards(
 
 
 def assign_splits(groups: list[str], given: list[str]) -> list[str]:
-    """Keep given splits. Split the rest 91/4/5 by their group, a hexadecimal hash of the article."""
+    """Keep given splits. Split the rest 91/4/5 by their group, a hex hash of the article."""
     known = {group: split for group, split in zip(groups, given, strict=True) if split}
     free = sorted(set(groups) - set(known))  # in order of hash: train, then val, then test
     test = sum(int(group, 16) >= 0.95 * 16 ** len(group) for group in free)

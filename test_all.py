@@ -1,0 +1,647 @@
+"""The papers as tests, in the papers' order: data, GoodNews, Visual News, metrics.
+
+    python test_all.py              # every test in the repository, except the slow ones
+    python test_all.py --slow       # those too
+    python test_all.py -k pointer   # any other option goes to pytest
+"""
+
+import doctest
+import itertools
+import math
+import random
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from pytest import approx
+from torch import nn, tensor
+from torch.testing import assert_close
+
+import data
+import goodnews
+import metrics
+import visualnews
+from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag
+from support import english
+from support.testing import (
+    ROOT,
+    both_models,
+    demo_corpus,
+    in_scratch_folder,  # noqa: F401
+    text_corpus,
+)
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def build(paper, corpus=None, **changes):
+    """A small untrained model, and a batch of six samples for it."""
+    corpus = corpus or demo_corpus()
+    config = replace(paper.PRESETS["demo"], **{"hidden": 16, "min_count": 2} | changes)
+    model = paper.METHOD.model(config, paper.fit(config, corpus)).eval()
+    return model, batch_of(model, corpus, range(min(6, len(corpus.samples))))
+
+
+def batch_of(model, corpus, indices):
+    images = model.fitted.image_dim > 0
+    return next(data.load_batches(corpus, [np.array(indices)], model.collate(corpus), CPU, images))
+
+
+def marked(*tokens):
+    """A text and its lexicon, from words and (tag, word, word, ...) entities."""
+    lexicon, rows = {}, []
+    for token in tokens:
+        tag, *words = token if isinstance(token, tuple) else (None, token)
+        for i, word in enumerate(words):
+            number = data.TAGS.index(tag) + 1 if tag else 0
+            rows.append((lexicon.setdefault(word, len(lexicon)), number, tag and not i, not rows, True))
+    return np.array(rows, data.TOKEN), list(lexicon)
+
+
+@pytest.mark.parametrize("module", [data, metrics, english])
+def test_examples_in_docstrings_hold(module):
+    result = doctest.testmod(module)
+    assert result.attempted and not result.failed
+
+
+# ---- Data -----------------------------------------------------------------------------------
+
+
+def test_the_papers_example_becomes_its_template():
+    lexicon, [text] = data.annotate(["Albert Einstein taught in Princeton University in 1921"])
+    assert data.template(text, lexicon) == ["PERSON_", "taught", "in", "ORG_", "in", "DATE_"]
+    assert [e.text for e in data.entities(text, lexicon)] == ["Albert Einstein", "Princeton University", "1921"]
+
+
+def test_neighbouring_entities_stay_two_tags():
+    text, lexicon = marked(("PERSON", "Ann", "Lee"), ("PERSON", "Bo"), "very", "very", "well")
+    assert data.template(text, lexicon) == ["PERSON_", "PERSON_", "very", "very", "well"]
+    assert data.entities(text, lexicon) == [("Ann Lee", "PERSON", 0), ("Bo", "PERSON", 0)]
+
+
+def test_entities_know_their_sentence_and_their_exact_characters():
+    lexicon, [text] = data.annotate(["It rained all along.\n\nThe ticket cost $4.50 in Paris."])
+    assert data.entities(text, lexicon) == [("4.50", "MONEY", 1), ("Paris", "GPE", 1)]
+    assert data.spell(text, lexicon) == "It rained all along. The ticket cost $4.50 in Paris."
+
+
+def test_vocabulary_keeps_words_seen_often_enough():
+    words = data.common_words(["rare", "b", "a", "top"], np.array([3, 4, 4, 9]), 4, 10)
+    assert words == ["top", "a", "b"]
+    ids = data.Vocabulary(words).encode(["a", "rare", Tag("PERSON_")])
+    assert ids.tolist() == [FIRST_WORD + 1, UNK, FIRST_TAG]
+
+
+def test_word_vectors_are_glove():
+    corpus = demo_corpus()
+    assert corpus.vectors[corpus.lexicon.index("the"), :3] == approx([0.27204, -0.06203, -0.1884])
+
+
+def test_image_features_equal_torchvisions_own_preprocessing_and_resnet():
+    from torchvision import transforms
+
+    image = Image.open(demo_corpus().record(0)["image"])
+    normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    steps = [transforms.Resize((256, 256)), transforms.CenterCrop(224), transforms.ToTensor()]
+    expected = data.pretrained.load_resnet("resnet18").cpu()(normalise(transforms.Compose(steps)(image))[None])
+    features = data.image_features(data.crop(image)[None], "resnet18")
+    assert features.shape == (1, 49, 512)
+    assert_close(features[0, 2 * 7 + 3].float(), expected[0, :, 2, 3], atol=0.01, rtol=0.01)
+
+
+def test_live_features_equal_cached_ones_until_the_crop_is_random():
+    cached, indices = demo_corpus(), [np.arange(4)]
+    live = replace(cached, features=None)
+
+    def images(corpus, seed=()):
+        return next(data.load_batches(corpus, indices, None, CPU, crop_seed=seed)).image
+
+    assert_close(images(live), images(cached), atol=0.02, rtol=0.01)
+    assert not torch.allclose(images(live, (0, 1)), images(live, (0, 2)), atol=0.1)
+    assert torch.equal(images(live, (0, 1)), images(live, (0, 1)))
+
+
+def test_an_epoch_has_every_sample_once_in_batches_of_similar_length():
+    lengths = np.random.default_rng(0).integers(5, 31, 2000)
+    batches = data.similar_batches(np.arange(2000), lengths, 8, (0, 0))
+    assert sorted(np.concatenate(batches)) == list(range(2000))
+    assert sum(lengths[b].max() * len(b) for b in batches) < 1.03 * lengths.sum()
+
+
+@both_models
+def test_nothing_is_fitted_on_validation_or_test(paper):
+    train = [(f"Ann sailed {word}. It rained.", f"Ann sails {word}.", "train") for word in ("far", "home")]
+    one = text_corpus(("Zebras graze. They graze far.", "Zebras graze far.", "val"), *train)
+    other = text_corpus(*train, ("It rained rained. Markets fell.", "Markets fell home.", "test"))
+    config = paper.Config(min_count=1)
+    for a, b in zip(paper.fit(config, one), paper.fit(config, other), strict=True):
+        assert torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b
+    assert "graze" not in paper.fit(config, one).words
+
+
+# ---- GoodNews §4.1: template generation -----------------------------------------------------
+
+
+def test_additive_attention_matches_its_formula():
+    attention = goodnews.AdditiveAttention(5, 4)
+    features, h = torch.randn(2, 3, 5), torch.randn(2, 4)
+    result, beta = attention(h, attention.source(features))
+    for b in range(2):
+        theta = [attention.score.weight[0] @ torch.tanh(attention.key(f) + attention.query.weight @ h[b]) for f in features[b]]
+        expected = torch.stack(theta).exp() / torch.stack(theta).exp().sum()
+        assert_close(beta[b], expected)
+        assert_close(result[b], sum(w * f for w, f in zip(expected, features[b], strict=True)))
+
+
+def test_sentence_attention_sums_to_one_over_an_articles_own_sentences():
+    model, batch = build(goodnews)
+    _, beta = model.attention(batch, [[FIRST_WORD] * 3] * 6)
+    assert not batch.mask.all()
+    assert_close((beta * batch.mask[:, None]).sum(-1), torch.ones(6, 4))
+    assert (beta * ~batch.mask[:, None]).sum() == 0
+
+
+def test_lstm_step_equals_pytorchs_cell():
+    cell, x, h, c = nn.LSTMCell(3, 4), torch.randn(2, 3), torch.randn(2, 4), torch.randn(2, 4)
+    gates = F.linear(x, cell.weight_ih, cell.bias_ih) + F.linear(h, cell.weight_hh, cell.bias_hh)
+    assert_close(goodnews.lstm_step(gates, c), cell(x, (h, c)))
+
+
+def test_goodnews_loss_and_gradients_equal_the_equations_one_word_at_a_time():
+    model, batch = build(goodnews)
+    collate, expected = model.collate(demo_corpus()), 0
+    for b in range(6):
+        I_f, A_f = batch.image[b : b + 1], collate.article(b)[None]
+        h, c = model.initial_state(I_f.mean(1)).chunk(2, -1)
+        words = [BOS, *model.vocabulary.encode(collate.target(b)).tolist(), EOS]
+        for word, following in itertools.pairwise(words):
+            I_t, _ = model.image_attention(h, model.image_attention.source(I_f))
+            A_t, _ = model.sentence_attention(h, model.sentence_attention.source(A_f))
+            W = torch.cat([model.word_gates.weight, model.context_gates.weight], 1)
+            inputs = torch.cat([model.embedding.weight[word][None], I_t, A_t, h], 1)
+            h, c = goodnews.lstm_step(inputs @ W.T + model.word_gates.bias, c)
+            expected -= model.output(h)[0].softmax(0)[following].log()
+    loss, weights = model(batch), list(model.parameters())
+    assert_close(loss, expected)
+    assert_close(torch.autograd.grad(loss, weights), torch.autograd.grad(expected, weights), atol=1e-4, rtol=1e-3)
+
+
+def test_without_an_encoding_the_article_is_not_read():
+    model, batch = build(goodnews, encoding="none")
+    assert batch.sentences is None and model.sentence_attention is None
+    assert model(batch) != model(batch._replace(image=batch.image.flip(0)))
+
+
+def test_without_templates_names_are_words_and_no_tag_is_written():
+    model, _ = build(goodnews, templates=False)
+    assert "Monday" in model.fitted.words and "Monday" not in build(goodnews)[0].fitted.words
+    model.output.bias.data[FIRST_TAG:FIRST_WORD] = 50
+    assert "_" not in goodnews.predict(model, demo_corpus(), np.arange(1))[0].template
+
+
+# ---- GoodNews §4.2: article encoding --------------------------------------------------------
+
+
+def test_average_and_sif_match_a_worked_example():
+    vectors, tf = tensor([[2.0, 0.0], [0.0, 8.0]]), tensor([0.001, 0.003])
+    assert goodnews.average(vectors).tolist() == [1, 4]
+    assert_close(goodnews.sif_weight(tf), tensor([0.5, 0.25]))
+    assert_close(goodnews.weighted_average(vectors, tf), tensor([0.5, 1.0]))
+
+
+def test_the_fused_sentence_vectors_equal_the_written_out_ones():
+    corpus = demo_corpus()
+    text, glove, tf = corpus.text(0, "article"), tensor(corpus.vectors), torch.rand(len(corpus.lexicon)) / 100
+    sentences = np.split(text["word"].astype(int), np.flatnonzero(text["sentence"])[1:])
+    plain = torch.stack([goodnews.average(glove[s]) for s in sentences])
+    weighted = torch.stack([goodnews.weighted_average(glove[s], tf[s]) for s in sentences])
+    assert_close(goodnews.sentence_vectors(text, glove), plain)
+    assert_close(goodnews.sentence_vectors(text, glove, goodnews.sif_weight(tf)), weighted)
+
+
+def test_tf_is_the_relative_frequency_with_each_article_counted_once():
+    corpus = text_corpus(("rain rain sun", "a", "train"), ("rain rain sun", "b", "train"), ("snow", "c", "train"))
+    assert goodnews.fit(goodnews.Config(), corpus).tf == {"rain": 0.5, "sun": 0.25, "snow": 0.25}
+
+
+def test_first_component_is_the_first_singular_vector():
+    A = torch.randn(40, 6) + 2
+    assert abs(goodnews.first_component(A.T @ A) @ torch.linalg.svd(A).Vh[0]) == approx(1)
+
+
+def test_removing_the_first_component_matches_a_worked_example():
+    result = goodnews.remove_first_component(tensor([[5.0, 0.0], [3.0, 4.0]]), tensor([0.6, 0.8]))
+    assert_close(result, tensor([[3.2, -2.4], [0.0, 0.0]]))
+
+
+def training_sentences(**changes):
+    collate = build(goodnews, **changes)[0].collate(demo_corpus())
+    return torch.cat([collate.article(i) for i in demo_corpus().split("train")])
+
+
+def test_tbb_is_wavg_less_its_rank_one_approximation():
+    wavg = training_sentences(encoding="wavg", rescale=False)
+    U, gamma, V = torch.linalg.svd(wavg, full_matrices=False)
+    expected = wavg - gamma[0] * torch.outer(U[:, 0], V[0])
+    assert_close(training_sentences(encoding="tbb", rescale=False), expected)
+
+
+@pytest.mark.parametrize("encoding", ["avg", "wavg", "tbb"])
+def test_each_encoding_is_scaled_to_unit_variance(encoding):
+    assert training_sentences(encoding=encoding).var().item() == approx(1, abs=1e-3)
+
+
+def test_row_55_is_the_mean_of_the_rest():
+    sentences = torch.randn(60, 4)
+    limited = goodnews.limit_sentences(sentences)
+    assert limited.shape == (55, 4) and torch.equal(limited[:54], sentences[:54])
+    assert_close(limited[54], sum(sentences[54:]) / 6)
+    assert torch.equal(goodnews.limit_sentences(sentences[:55]), sentences[:55])
+
+
+# ---- GoodNews §4.3: insertion ---------------------------------------------------------------
+
+PERSON, GPE, DATE = Tag("PERSON_"), Tag("GPE_"), Tag("DATE_")
+ANN, ROME, BO, CY = Entity("Ann", "PERSON", 0), Entity("Rome", "GPE", 0), Entity("Bo", "PERSON", 1), Entity("Cy", "PERSON", 1)
+ENTITIES = [ANN, ROME, BO, CY]
+
+
+def test_attention_insertion_follows_beta_at_the_step_that_wrote_the_tag():
+    beta = tensor([[0.4, 0.6], [1.0, 0.0], [0.7, 0.3]])
+    scores = goodnews.attention_scores(beta, ENTITIES)
+    assert goodnews.insert([PERSON, "met", PERSON], ENTITIES, scores) == [BO, "met", ANN]
+    scores = goodnews.attention_scores(beta, ENTITIES, mean=True)  # 0.7 and 0.3
+    assert goodnews.insert([PERSON, "met", PERSON], ENTITIES, scores) == [ANN, "met", BO]
+
+
+def test_insertion_goes_in_order_then_to_the_next_sentence_and_repeats_only_at_last():
+    template = [PERSON, PERSON, PERSON, PERSON, GPE, DATE]
+    scores = tensor([[0.1, 0.1, 0.9, 0.9]]).expand(6, -1)
+    assert goodnews.insert(template, ENTITIES, scores) == [BO, CY, ANN, BO, ROME, ""]
+
+
+def test_entities_past_the_last_row_share_its_attention():
+    late = [ANN, Entity("Di", "PERSON", 70)]
+    assert goodnews.attention_scores(torch.arange(55.0)[None], late).tolist() == [[0, 54]]
+
+
+def test_context_insertion_ranks_by_cosine_not_by_length():
+    template, sentences = tensor([[0.0, 0.0], [3.0, 4.0]]), tensor([[100.0, 0.0], [0.0, 1.0]])
+    assert_close(goodnews.context_scores(template, sentences, [ANN, BO]), tensor([[0.6, 0.8]] * 2))
+
+
+def test_random_insertion_picks_every_entity_of_the_tag_and_no_other():
+    draws = (goodnews.random_scores(1, ENTITIES, random.Random(seed)) for seed in range(50))
+    assert {goodnews.insert([PERSON], ENTITIES, scores)[0] for scores in draws} == {ANN, BO, CY}
+
+
+def test_gold_templates_and_no_insertion_give_back_the_references_template():
+    model, _ = build(goodnews)
+    [result] = goodnews.predict(model, demo_corpus(), np.arange(1), goodnews.Decoding("none", True))
+    assert result.caption == result.reference and "PERSON_" in result.caption
+
+
+def test_learning_rate_falls_by_a_fifth_every_8_epochs_after_the_10th():
+    rates = [goodnews.learning_rate(goodnews.Config(), epoch) for epoch in (0, 17, 18, 25, 26)]
+    assert rates == approx([0.002, 0.002, 0.0016, 0.0016, 0.00128])
+
+
+# ---- Visual News §4.2: the text encoder -----------------------------------------------------
+
+VN = visualnews.Config(hidden=8, heads=2, feed_forward=8, dropout=0)
+
+
+def test_embedding_adds_the_lstm_of_the_positions():
+    embedding, tokens = visualnews.Embedding(VN, 30, 5), tensor([[7, 9, 7]])
+    cell = nn.LSTMCell(8, 8)
+    cell.load_state_dict({k.removesuffix("_l0"): v for k, v in embedding.lstm.state_dict().items()})
+    result, state = embedding(tokens, embedding.positions(3)), None
+    for i in range(3):
+        state = cell(embedding.position.weight[i], state)
+        assert_close(result[0, i], embedding.word.weight[tokens[0, i]] + state[0])
+    plain = visualnews.Embedding(replace(VN, position_lstm=False), 30, 5)
+    assert torch.equal(plain.positions(3), plain.position.weight[:3])
+
+
+@pytest.mark.parametrize("written_out", [True, False])
+def test_multi_head_attention_equals_pytorchs_own(written_out):
+    ours, theirs = visualnews.MultiHead(8, 2, 8), nn.MultiheadAttention(8, 2, batch_first=True)
+    theirs.in_proj_weight.data = torch.cat([ours.query.weight, ours.key.weight, ours.value.weight])
+    theirs.in_proj_bias.data = torch.cat([ours.query.bias, torch.zeros(8), ours.value.bias])
+    theirs.out_proj.load_state_dict(ours.out.state_dict())
+    q, x, real = torch.randn(2, 3, 8), torch.randn(2, 5, 8), torch.arange(5) < tensor([[5], [2]])
+    result, weights = ours(q, ours.source(x, real[:, None, None]), weigh=written_out)
+    expected, expected_weights = theirs(q, x, x, key_padding_mask=~real)
+    assert_close(result, expected)
+    assert_close(weights, expected_weights if written_out else None)
+
+
+def test_aoa_gates_the_information_vector():
+    aoa, q, x = visualnews.AoA(8, 2), torch.randn(1, 1, 8), torch.randn(1, 4, 8)
+    both = torch.cat([aoa.attention(q, aoa.source(x))[0], q], -1)[0, 0]
+    gate = 1 / (1 + torch.exp(-(aoa.gate.weight @ both + aoa.gate.bias)))
+    expected = gate * (aoa.information.weight @ both + aoa.information.bias)
+    assert_close(aoa(q, aoa.source(x))[0][0, 0], expected)
+
+
+def test_visual_gate_comes_from_the_mean_of_the_real_tokens():
+    layer, w = visualnews.VisualSelective(8, 2, 6), torch.randn(1, 3, 8)
+    image = layer.aoa.source(torch.randn(1, 4, 6))
+    g = torch.tanh(layer.gate(layer.aoa((w[:, :1] + w[:, 1:2]) / 2, image)[0]))
+    assert_close(layer(w, tensor([[True, True, False]]), image), w * g)
+
+
+def test_feed_forward_has_a_relu_a_residual_and_a_norm():
+    layer, x = visualnews.FeedForward(VN), torch.randn(8)
+    y = x + layer.ffn[2](layer.ffn[0](x).clamp(min=0))
+    assert_close(layer(x), (y - y.mean()) / (y.var(correction=0) + 1e-5).sqrt())
+
+
+@pytest.mark.parametrize("gated", [True, False])
+def test_the_encoder_depends_on_the_image_only_through_the_visual_gate(gated):
+    model, batch = build(visualnews, visual_selective=gated)
+    texts = batch.article, batch.entities
+    for a, b in zip(model.encoder(texts, batch.image), model.encoder(texts, batch.image.flip(0)), strict=True):
+        assert torch.allclose(a, b, atol=1e-4) != gated
+
+
+def test_one_encoder_serves_the_article_and_the_entities():
+    model, batch = build(visualnews)
+    assert_close(*model.encoder((batch.entities, batch.entities), batch.image))
+
+
+def test_entity_set_has_each_entity_once_in_order_of_first_mention():
+    text, lexicon = marked(("GPE", "Rome"), "saw", ("PERSON", "Ann", "Lee"), ("GPE", "Rome"), ("PERSON", "Lee"))
+    assert [lexicon[i] for i in visualnews.entity_set(text, text["word"])] == ["Rome", "Ann", "Lee", "Lee"]
+
+
+def test_the_article_is_cut_but_its_entity_set_is_not():
+    model, whole = build(visualnews)
+    model.config = replace(model.config, article_length=2)
+    cut = batch_of(model, demo_corpus(), range(6))
+    assert torch.equal(cut.article, whole.article[:, :2])
+    assert torch.equal(cut.entities, whole.entities)
+
+
+# ---- Visual News §4.3: the decoder and the pointer ------------------------------------------
+
+
+def decoded(model, batch, tokens):
+    memory = model.encode(batch)
+    return model.decode(model.embedding(tokens, model.embedding.positions(tokens.shape[1])), memory), memory
+
+
+def test_decoder_layer_matches_equations_8_to_14():
+    layer, x = visualnews.DecoderLayer(VN, 3), torch.randn(1, 4, 8)
+    sources = [aoa.source(torch.randn(1, 5, 8)) for aoa in layer.multi_modal]
+    result, _, _ = layer(x, None, sources, torch.ones(1, 3, dtype=torch.bool), True)
+    x_t = x[:, 2:3]
+    x_a = layer.masked_norm(x_t + layer.masked(x_t, layer.masked.source(x[:, :3]))[0])
+    C = sum(aoa(x_a, source)[0] for aoa, source in zip(layer.multi_modal, sources, strict=True))
+    assert_close(result[:, 2:3], layer.feed_forward(layer.context_norm(x_a + C)))
+
+
+def test_no_position_sees_the_future():
+    model, batch = build(visualnews, decoder_layers=2)
+    changed = batch.caption.clone()
+    changed[:, 4:] = FIRST_WORD
+    a, b = decoded(model, batch, batch.caption)[0], decoded(model, batch, changed)[0]
+    assert_close((a.x[:, :4], a.switches[:, :4]), (b.x[:, :4], b.switches[:, :4]))
+    assert not torch.allclose(a.x[:, 4:], b.x[:, 4:])
+
+
+def test_pointer_mixture_matches_a_worked_example():
+    P, switches = tensor([[0.5, 0.25, 0.25]]).log(), tensor([[0.2, 0.5, 0.3]]).log()
+    weights, tokens = [tensor([[0.1, 0.6, 0.3]]), tensor([[1.0]])], [tensor([[1, 2, 1]]), tensor([[2]])]
+    expected = tensor([0.2 * 0.5, 0.2 * 0.25 + 0.5 * 0.4, 0.2 * 0.25 + 0.5 * 0.6 + 0.3])
+    assert_close(visualnews.mixture(P, switches, weights, tokens).exp()[0], expected)
+
+
+@pytest.mark.parametrize("logits", list(itertools.product((-100.0, 0.0, 3.0, 100.0), repeat=2)))
+def test_pointer_output_is_a_distribution_for_any_gates(logits):
+    logits = tensor([logits], requires_grad=True)
+    switches, log_p = visualnews.switch(logits, tensor([True, True])), torch.randn(1, 9).log_softmax(-1)
+    weights, tokens = [torch.rand(1, 4).softmax(-1)] * 2, [torch.randint(5, (1, 4)) for _ in "AE"]
+    log_mixed = visualnews.mixture(log_p, switches, weights, tokens)
+    assert log_mixed.isfinite().all() and log_mixed.exp().sum().item() == approx(1)
+    visualnews.mixture_at(tensor([8]), log_p[:, 8], switches, weights, tokens).backward()
+    assert logits.grad.isfinite().all()
+
+
+def test_the_literal_equation_18_goes_negative_where_ours_does_not():
+    logits, P = tensor([[2.0, 2.0]]), tensor([[0.5, 0.5]])
+    (p, q), a = logits[0].sigmoid(), tensor([[1.0, 0.0]])  # both sources point at word 0
+    assert (p * a + q * a + (1 - p - q) * P)[0, 1] < 0
+    switches = visualnews.switch(logits, tensor([True, True]))
+    ours = visualnews.mixture(P.log(), switches, [a, a], [tensor([[0, 1]])] * 2).exp()
+    assert ours[0, 1].item() == approx(0.5 / (1 + 2 * math.exp(2)))
+
+
+def test_with_one_source_the_switch_is_the_papers_sigmoid():
+    p = torch.sigmoid(tensor(0.7)).item()
+    assert visualnews.switch(tensor([0.7, 5.0]), tensor([True, False])).exp().tolist() == approx([1 - p, p, 0])
+
+
+ABLATIONS = [{}] + [{name: False} for name in ("entity_guide", "pointer", "visual_selective", "position_lstm", "entity_tags", "image")]
+ABLATIONS.append({name: False for change in ABLATIONS[:-1] for name in change})  # the plain Transformer
+
+
+@pytest.mark.parametrize("ablation", ABLATIONS, ids=str)
+def test_the_loss_equals_that_of_the_whole_mixed_distribution(ablation):
+    model, batch = build(visualnews, **ablation)
+    expected = 0
+    for t in range(1, batch.caption.shape[1]):
+        log_p, target = model.distribution(*decoded(model, batch, batch.caption[:, :t])), batch.caption[:, t]
+        assert_close(log_p.exp().sum(1), torch.ones(6))
+        expected += F.nll_loss(log_p, target, ignore_index=PAD, reduction="sum")
+    assert_close(model(batch), expected)
+
+
+@pytest.mark.parametrize(
+    "paper, ablation",
+    [(visualnews, change) for change in ABLATIONS]
+    + [(goodnews, change) for change in ({}, {"encoding": "none"}, {"image": False}, {"templates": False})],
+)
+def test_every_parameter_gets_a_gradient(paper, ablation):
+    model, batch = build(paper, **ablation, **({"decoder_layers": 2} if paper is visualnews else {}))
+    model(batch).backward()
+    assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.abs().max() > 1e-7] == []
+
+
+def test_cached_decoding_equals_uncached():
+    model, batch = build(visualnews, decoder_layers=2, max_length=8)
+    tokens = batch.caption[:, :1]
+    for _ in range(8):
+        log_p = model.distribution(*decoded(model, batch, tokens))
+        log_p[:, [PAD, BOS, UNK]] = -torch.inf
+        tokens = torch.cat([tokens, log_p.argmax(1, keepdim=True)], 1)
+    assert model.generate(batch) == [list(itertools.takewhile(EOS.__ne__, row)) for row in tokens[:, 1:].tolist()]
+    (whole, memory), cache = decoded(model, batch, tokens), ()
+    for t in range(9):
+        step = model.decode(model.embedding(tokens[:, t : t + 1], model.embedding.positions(9)[t:]), memory, cache)
+        assert_close((step.x[:, 0], step.switches[:, 0]), (whole.x[:, t], whole.switches[:, t]))
+        cache = step.cache
+
+
+def test_an_empty_entity_set_gets_no_probability():
+    model, batch = build(visualnews)
+    out, _ = decoded(model, batch._replace(entities=torch.full((6, 1), PAD)), batch.caption)
+    assert (out.switches[..., 2].exp() == 0).all()
+
+
+# ---- Visual News §4.4: tags -----------------------------------------------------------------
+
+
+def test_an_entity_with_any_unknown_word_becomes_one_tag():
+    text, lexicon = marked(("PERSON", "Ann", "Xq"), ("PERSON", "Ann"), "zzz", ("FAC", "Yq", "Arena"))
+    vocabulary = data.Vocabulary(["Ann", "Arena"])
+    ids = visualnews.tag_unknown_entities(text, vocabulary.encode(lexicon)[text["word"]])
+    assert vocabulary.decode(ids[ids != PAD]) == ["PERSON_", "Ann", "<unk>", "FAC_"]
+
+
+@pytest.mark.parametrize("tags", [True, False])
+def test_without_entity_tags_unknown_names_are_unk(tags):
+    _, batch = build(visualnews, entity_tags=tags, min_count=12)
+    for ids in (batch.article, batch.entities, batch.caption):
+        assert ((ids >= FIRST_TAG) & (ids < FIRST_WORD)).any() == tags
+    assert (batch.entities == UNK).any() != tags
+
+
+def test_tag_cleaning_picks_the_most_frequent_entity_of_the_type():
+    entities = [ANN, ROME, ROME, ROME, BO, CY, BO._replace(sentence=4)]
+    assert visualnews.clean_tags([PERSON, "in", GPE, DATE], entities) == [BO, "in", ROME, ""]
+    assert visualnews.clean_tags([PERSON], [CY, ANN]) == [CY]  # a tie goes to the first mention
+
+
+def test_without_tag_cleaning_tags_are_dropped():
+    model, _ = build(visualnews, max_length=1, pointer=False)
+    model.output.bias.data[FIRST_TAG] = 50
+    cleaned, dropped = (visualnews.predict(model, demo_corpus(), np.arange(1), visualnews.Decoding(on))[0] for on in (True, False))
+    assert (cleaned.template, dropped.caption) == ("PERSON_", "")
+    assert cleaned.entities == [{"text": cleaned.caption, "tag": "PERSON"}]
+
+
+def test_learning_rate_warms_up_to_the_papers():
+    rates = [visualnews.learning_rate(visualnews.Config(), step, 3) for step in (0, 1999, 3999, 9000)]
+    assert rates == approx([0.0005 / 4000, 0.00025, 0.0005, 0.0005])
+
+
+# ---- Both models ----------------------------------------------------------------------------
+
+
+@both_models
+@pytest.mark.parametrize("beam", [1, 3])
+def test_a_caption_does_not_depend_on_its_batch_or_padding(paper, beam):
+    (model, batch), corpus = build(paper, max_length=10), demo_corpus()
+    alone = [batch_of(model, corpus, [i]) for i in range(6)]
+    assert_close(model(batch), sum(map(model, alone)))
+    model.output.weight.data *= 10  # an untrained model has near ties, which rounding would decide
+    together = paper.predict(model, corpus, np.arange(6), paper.Decoding(beam=beam))
+    assert together == [paper.predict(model, corpus, np.array([i]), paper.Decoding(beam=beam))[0] for i in range(6)]
+    assert len({result.caption for result in together}) > 1
+
+
+@both_models
+def test_a_model_that_never_ends_a_caption_still_returns_one(paper):
+    model, batch = build(paper, max_length=7)
+    model.output.bias.data[[EOS, UNK, PAD, BOS]] = tensor([-1e4, 20, 20, 20])
+    for beam in (1, 2):
+        for ids in model.generate(batch, beam):
+            assert len(ids) == 7 and min(ids) >= FIRST_TAG
+    assert not {"<", "_"} & set(paper.predict(model, demo_corpus(), np.arange(1))[0].caption)
+
+
+@both_models
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_no_nan_with_no_entities_or_a_one_word_article(paper, bfloat16):
+    corpus = text_corpus(("rain", "wet", "train"), ("it was calm. nobody came.", "calm", "train"), ("Ann Lee left Rome.", "Ann Lee", "train"))
+    for model, batch in (build(paper, corpus, min_count=1), build(paper)):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+            loss = model.train()(batch)
+            captions = model.eval().generate(batch, 2)
+        loss.backward()
+        assert loss.isfinite() and all(p.grad.isfinite().all() for p in model.parameters())
+        assert len(captions) in (3, 6) and loss.item() == approx(model(batch).item(), rel=0.2)
+
+
+@both_models
+def test_the_model_can_memorise_a_batch(paper):
+    model, batch = build(paper, hidden=32, min_count=1)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(120):
+        optimizer.zero_grad()
+        model(batch).backward()
+        optimizer.step()
+    decoding = goodnews.Decoding("none") if paper is goodnews else visualnews.Decoding()
+    results = paper.predict(model, demo_corpus(), np.array([0, 3, 4, 5]), decoding)  # the train split's
+    assert [result.caption for result in results] == [result.reference for result in results]
+
+
+# ---- Metrics --------------------------------------------------------------------------------
+
+
+def test_bleu_clips_counts_and_penalises_brevity():
+    pairs = metrics.pair_up(["the cat sat on a mat"], ["the the cat sat"])
+    brevity = math.exp(1 - 6 / 4)
+    expected = [3 / 4, (3 / 4 * 2 / 3) ** (1 / 2), (3 / 4 * 2 / 3 * 1 / 2) ** (1 / 3)]
+    assert metrics.bleu(pairs)[:3] == approx([brevity * p for p in expected])
+
+
+def test_meteor_matches_a_worked_example():
+    # the (0.25) and dog (0.75) match exactly, runs by its stem (0.6 × 0.75), in two chunks.
+    precision, recall = 1.45 / 1.75, 1.45 / 2.75
+    f_mean = precision * recall / (0.85 * precision + 0.15 * recall)
+    pairs = metrics.pair_up(["the dog was running home"], ["the dog runs"])
+    assert metrics.meteor(pairs) == approx(f_mean * (1 - 0.6 * (2 / 3) ** 0.2))
+
+
+def test_meteor_aligns_in_few_chunks():
+    assert metrics.align("the dog".split(), "the cat saw the dog".split()) == [(0, 3), (1, 4)]
+
+
+def test_rouge_l_matches_a_worked_example():
+    precision, recall = 3 / 4, 3 / 5
+    expected = 2.44 * precision * recall / (recall + 1.44 * precision)
+    assert metrics.rouge_l(metrics.pair_up(["a b c d e"], ["a c e b"])) == approx(expected)
+
+
+def test_cider_matches_a_worked_example():
+    # "a" is in both references, so its idf is 0; every other n-gram has log 2. In the first pair
+    # the cosine is 1/√2 for single words and for pairs of words, and the lengths differ by 1.
+    pairs = metrics.pair_up(["a red boat", "a dog"], ["a red", "cats"])
+    assert metrics.cider_each(pairs) == approx([10 * 2 / math.sqrt(2) / 4 * math.exp(-1 / 72), 0])
+
+
+def test_cider_of_a_single_pair_is_zero_and_says_why(capsys):
+    assert metrics.score(["a dog"], ["a dog"], spacy=None)["cider"] == 0
+    assert "single pair" in capsys.readouterr().err
+
+
+def test_entity_scores_match_a_worked_example():
+    reference = [("JoAnn Falletta", "PERSON"), ("Buffalo", "GPE"), ("the Met", "ORG")]
+    generation = [("Falletta", "PERSON"), ("Buffalo", "ORG"), ("Buffalo", "GPE"), ("the Louvre", "ORG")]
+    scores = metrics.entity_scores([reference, [("Rome", "GPE")]], [generation, [("Rome", "GPE")]])
+    assert scores == {
+        "ne_precision": 40, "ne_recall": 50, "ne_partial_precision": 60, "ne_partial_recall": 75,
+        "ne_recall_by_tag": {"GPE": 100, "PERSON": 0, "ORG": 0},
+    }  # fmt: skip
+
+
+def test_partial_matching_does_not_depend_on_order():
+    for generated in itertools.permutations(["Lee", "Ann"]):
+        assert metrics.match_entities(generated, ["Ann Lee", "Bo Lee"], partial=True) == {0, 1}
+
+
+if __name__ == "__main__":
+    arguments = [argument for argument in sys.argv[1:] if argument != "--slow"]
+    quick = [] if "--slow" in sys.argv else ["-m", "not slow"]
+    sys.exit(pytest.main([str(ROOT), "-q", *quick, *arguments]))
