@@ -77,8 +77,8 @@ class Config:
 
 
 PRESETS = {
-    "demo": Config(hidden=96, learning_rate=0.004, epochs=15),
-    "small": Config(hidden=192, decay=0.7, decay_after=5, decay_every=2, epochs=12),
+    "demo": Config(hidden=96, learning_rate=0.004, epochs=10),
+    "small": Config(hidden=192, decay=0.7, decay_after=3, decay_every=1, epochs=9),
     "paper": Config(),
 }
 
@@ -512,6 +512,11 @@ def learning_rate(config: Config, epoch: int) -> float:
     return config.learning_rate * config.decay**decays
 
 
+def sort_lengths(config: Config, corpus: Corpus) -> np.ndarray:
+    """Captions of one length end together, so every LSTM step works on a full batch."""
+    return corpus.lengths("caption").clip(max=config.max_length)
+
+
 def train(model: GoodNews, corpus: Corpus, run: Run) -> None:
     config, device = model.config, devices.device_of(model)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
@@ -522,7 +527,9 @@ def train(model: GoodNews, corpus: Corpus, run: Run) -> None:
         model.train()
         optimizer.param_groups[0]["lr"] = learning_rate(config, epoch)
         seed = (config.seed, epoch)
-        order = data.similar_batches(training, corpus.lengths("caption"), config.batch_size, seed)
+        order = data.similar_batches(
+            training, sort_lengths(config, corpus), config.batch_size, seed
+        )
         batches = data.load_batches(corpus, run.remaining(order), collate, device, images, seed)
         for batch in run.steps(batches):
             with devices.autocast(device):

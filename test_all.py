@@ -1,8 +1,8 @@
 """The papers as tests, in the papers' order: data, GoodNews, Visual News, metrics.
 
-    python test_all.py              # every test in the repository, except the slow ones
-    python test_all.py --slow       # those too
-    python test_all.py -k pointer   # any other option goes to pytest
+python test_all.py              # every test in the repository, except the slow ones
+python test_all.py --slow       # those too
+python test_all.py -k pointer   # any other option goes to pytest
 """
 
 import doctest
@@ -63,7 +63,9 @@ def marked(*tokens):
         tag, *words = token if isinstance(token, tuple) else (None, token)
         for i, word in enumerate(words):
             number = data.TAGS.index(tag) + 1 if tag else 0
-            rows.append((lexicon.setdefault(word, len(lexicon)), number, tag and not i, not rows, True))
+            rows.append(
+                (lexicon.setdefault(word, len(lexicon)), number, tag and not i, not rows, True)
+            )
     return np.array(rows, data.TOKEN), list(lexicon)
 
 
@@ -79,7 +81,11 @@ def test_examples_in_docstrings_hold(module):
 def test_the_papers_example_becomes_its_template():
     lexicon, [text] = data.annotate(["Albert Einstein taught in Princeton University in 1921"])
     assert data.template(text, lexicon) == ["PERSON_", "taught", "in", "ORG_", "in", "DATE_"]
-    assert [e.text for e in data.entities(text, lexicon)] == ["Albert Einstein", "Princeton University", "1921"]
+    assert [e.text for e in data.entities(text, lexicon)] == [
+        "Albert Einstein",
+        "Princeton University",
+        "1921",
+    ]
 
 
 def test_neighbouring_entities_stay_two_tags():
@@ -112,7 +118,9 @@ def test_image_features_equal_torchvisions_own_preprocessing_and_resnet():
     image = Image.open(demo_corpus().record(0)["image"])
     normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     steps = [transforms.Resize((256, 256)), transforms.CenterCrop(224), transforms.ToTensor()]
-    expected = data.pretrained.load_resnet("resnet18").cpu()(normalise(transforms.Compose(steps)(image))[None])
+    expected = data.pretrained.load_resnet("resnet18").cpu()(
+        normalise(transforms.Compose(steps)(image))[None]
+    )
     features = data.image_features(data.crop(image)[None], "resnet18")
     assert features.shape == (1, 49, 512)
     assert_close(features[0, 2 * 7 + 3].float(), expected[0, :, 2, 3], atol=0.01, rtol=0.01)
@@ -139,7 +147,10 @@ def test_an_epoch_has_every_sample_once_in_batches_of_similar_length():
 
 @both_models
 def test_nothing_is_fitted_on_validation_or_test(paper):
-    train = [(f"Ann sailed {word}. It rained.", f"Ann sails {word}.", "train") for word in ("far", "home")]
+    train = [
+        (f"Ann sailed {word}. It rained.", f"Ann sails {word}.", "train")
+        for word in ("far", "home")
+    ]
     one = text_corpus(("Zebras graze. They graze far.", "Zebras graze far.", "val"), *train)
     other = text_corpus(*train, ("It rained rained. Markets fell.", "Markets fell home.", "test"))
     config = paper.Config(min_count=1)
@@ -156,7 +167,10 @@ def test_additive_attention_matches_its_formula():
     features, h = torch.randn(2, 3, 5), torch.randn(2, 4)
     result, beta = attention(h, attention.source(features))
     for b in range(2):
-        theta = [attention.score.weight[0] @ torch.tanh(attention.key(f) + attention.query.weight @ h[b]) for f in features[b]]
+        theta = [
+            attention.score.weight[0] @ torch.tanh(attention.key(f) + attention.query.weight @ h[b])
+            for f in features[b]
+        ]
         expected = torch.stack(theta).exp() / torch.stack(theta).exp().sum()
         assert_close(beta[b], expected)
         assert_close(result[b], sum(w * f for w, f in zip(expected, features[b], strict=True)))
@@ -192,7 +206,12 @@ def test_goodnews_loss_and_gradients_equal_the_equations_one_word_at_a_time():
             expected -= model.output(h)[0].softmax(0)[following].log()
     loss, weights = model(batch), list(model.parameters())
     assert_close(loss, expected)
-    assert_close(torch.autograd.grad(loss, weights), torch.autograd.grad(expected, weights), atol=1e-4, rtol=1e-3)
+    assert_close(
+        torch.autograd.grad(loss, weights),
+        torch.autograd.grad(expected, weights),
+        atol=1e-4,
+        rtol=1e-3,
+    )
 
 
 def test_without_an_encoding_the_article_is_not_read():
@@ -220,7 +239,11 @@ def test_average_and_sif_match_a_worked_example():
 
 def test_the_fused_sentence_vectors_equal_the_written_out_ones():
     corpus = demo_corpus()
-    text, glove, tf = corpus.text(0, "article"), tensor(corpus.vectors), torch.rand(len(corpus.lexicon)) / 100
+    text, glove, tf = (
+        corpus.text(0, "article"),
+        tensor(corpus.vectors),
+        torch.rand(len(corpus.lexicon)) / 100,
+    )
     sentences = np.split(text["word"].astype(int), np.flatnonzero(text["sentence"])[1:])
     plain = torch.stack([goodnews.average(glove[s]) for s in sentences])
     weighted = torch.stack([goodnews.weighted_average(glove[s], tf[s]) for s in sentences])
@@ -229,7 +252,9 @@ def test_the_fused_sentence_vectors_equal_the_written_out_ones():
 
 
 def test_tf_is_the_relative_frequency_with_each_article_counted_once():
-    corpus = text_corpus(("rain rain sun", "a", "train"), ("rain rain sun", "b", "train"), ("snow", "c", "train"))
+    corpus = text_corpus(
+        ("rain rain sun", "a", "train"), ("rain rain sun", "b", "train"), ("snow", "c", "train")
+    )
     assert goodnews.fit(goodnews.Config(), corpus).tf == {"rain": 0.5, "sun": 0.25, "snow": 0.25}
 
 
@@ -271,7 +296,12 @@ def test_row_55_is_the_mean_of_the_rest():
 # ---- GoodNews §4.3: insertion ---------------------------------------------------------------
 
 PERSON, GPE, DATE = Tag("PERSON_"), Tag("GPE_"), Tag("DATE_")
-ANN, ROME, BO, CY = Entity("Ann", "PERSON", 0), Entity("Rome", "GPE", 0), Entity("Bo", "PERSON", 1), Entity("Cy", "PERSON", 1)
+ANN, ROME, BO, CY = (
+    Entity("Ann", "PERSON", 0),
+    Entity("Rome", "GPE", 0),
+    Entity("Bo", "PERSON", 1),
+    Entity("Cy", "PERSON", 1),
+)
 ENTITIES = [ANN, ROME, BO, CY]
 
 
@@ -370,7 +400,9 @@ def test_feed_forward_has_a_relu_a_residual_and_a_norm():
 def test_the_encoder_depends_on_the_image_only_through_the_visual_gate(gated):
     model, batch = build(visualnews, visual_selective=gated)
     texts = batch.article, batch.entities
-    for a, b in zip(model.encoder(texts, batch.image), model.encoder(texts, batch.image.flip(0)), strict=True):
+    for a, b in zip(
+        model.encoder(texts, batch.image), model.encoder(texts, batch.image.flip(0)), strict=True
+    ):
         assert torch.allclose(a, b, atol=1e-4) != gated
 
 
@@ -380,8 +412,15 @@ def test_one_encoder_serves_the_article_and_the_entities():
 
 
 def test_entity_set_has_each_entity_once_in_order_of_first_mention():
-    text, lexicon = marked(("GPE", "Rome"), "saw", ("PERSON", "Ann", "Lee"), ("GPE", "Rome"), ("PERSON", "Lee"))
-    assert [lexicon[i] for i in visualnews.entity_set(text, text["word"])] == ["Rome", "Ann", "Lee", "Lee"]
+    text, lexicon = marked(
+        ("GPE", "Rome"), "saw", ("PERSON", "Ann", "Lee"), ("GPE", "Rome"), ("PERSON", "Lee")
+    )
+    assert [lexicon[i] for i in visualnews.entity_set(text, text["word"])] == [
+        "Rome",
+        "Ann",
+        "Lee",
+        "Lee",
+    ]
 
 
 def test_the_article_is_cut_but_its_entity_set_is_not():
@@ -397,7 +436,9 @@ def test_the_article_is_cut_but_its_entity_set_is_not():
 
 def decoded(model, batch, tokens):
     memory = model.encode(batch)
-    return model.decode(model.embedding(tokens, model.embedding.positions(tokens.shape[1])), memory), memory
+    return model.decode(
+        model.embedding(tokens, model.embedding.positions(tokens.shape[1])), memory
+    ), memory
 
 
 def test_decoder_layer_matches_equations_8_to_14():
@@ -421,7 +462,10 @@ def test_no_position_sees_the_future():
 
 def test_pointer_mixture_matches_a_worked_example():
     P, switches = tensor([[0.5, 0.25, 0.25]]).log(), tensor([[0.2, 0.5, 0.3]]).log()
-    weights, tokens = [tensor([[0.1, 0.6, 0.3]]), tensor([[1.0]])], [tensor([[1, 2, 1]]), tensor([[2]])]
+    weights, tokens = (
+        [tensor([[0.1, 0.6, 0.3]]), tensor([[1.0]])],
+        [tensor([[1, 2, 1]]), tensor([[2]])],
+    )
     expected = tensor([0.2 * 0.5, 0.2 * 0.25 + 0.5 * 0.4, 0.2 * 0.25 + 0.5 * 0.6 + 0.3])
     assert_close(visualnews.mixture(P, switches, weights, tokens).exp()[0], expected)
 
@@ -429,7 +473,10 @@ def test_pointer_mixture_matches_a_worked_example():
 @pytest.mark.parametrize("logits", list(itertools.product((-100.0, 0.0, 3.0, 100.0), repeat=2)))
 def test_pointer_output_is_a_distribution_for_any_gates(logits):
     logits = tensor([logits], requires_grad=True)
-    switches, log_p = visualnews.switch(logits, tensor([True, True])), torch.randn(1, 9).log_softmax(-1)
+    switches, log_p = (
+        visualnews.switch(logits, tensor([True, True])),
+        torch.randn(1, 9).log_softmax(-1),
+    )
     weights, tokens = [torch.rand(1, 4).softmax(-1)] * 2, [torch.randint(5, (1, 4)) for _ in "AE"]
     log_mixed = visualnews.mixture(log_p, switches, weights, tokens)
     assert log_mixed.isfinite().all() and log_mixed.exp().sum().item() == approx(1)
@@ -448,11 +495,25 @@ def test_the_literal_equation_18_goes_negative_where_ours_does_not():
 
 def test_with_one_source_the_switch_is_the_papers_sigmoid():
     p = torch.sigmoid(tensor(0.7)).item()
-    assert visualnews.switch(tensor([0.7, 5.0]), tensor([True, False])).exp().tolist() == approx([1 - p, p, 0])
+    assert visualnews.switch(tensor([0.7, 5.0]), tensor([True, False])).exp().tolist() == approx(
+        [1 - p, p, 0]
+    )
 
 
-ABLATIONS = [{}] + [{name: False} for name in ("entity_guide", "pointer", "visual_selective", "position_lstm", "entity_tags", "image")]
-ABLATIONS.append({name: False for change in ABLATIONS[:-1] for name in change})  # the plain Transformer
+ABLATIONS = [{}] + [
+    {name: False}
+    for name in (
+        "entity_guide",
+        "pointer",
+        "visual_selective",
+        "position_lstm",
+        "entity_tags",
+        "image",
+    )
+]
+ABLATIONS.append(
+    {name: False for change in ABLATIONS[:-1] for name in change}
+)  # the plain Transformer
 
 
 @pytest.mark.parametrize("ablation", ABLATIONS, ids=str)
@@ -460,7 +521,10 @@ def test_the_loss_equals_that_of_the_whole_mixed_distribution(ablation):
     model, batch = build(visualnews, **ablation)
     expected = 0
     for t in range(1, batch.caption.shape[1]):
-        log_p, target = model.distribution(*decoded(model, batch, batch.caption[:, :t])), batch.caption[:, t]
+        log_p, target = (
+            model.distribution(*decoded(model, batch, batch.caption[:, :t])),
+            batch.caption[:, t],
+        )
         assert_close(log_p.exp().sum(1), torch.ones(6))
         expected += F.nll_loss(log_p, target, ignore_index=PAD, reduction="sum")
     assert_close(model(batch), expected)
@@ -469,12 +533,21 @@ def test_the_loss_equals_that_of_the_whole_mixed_distribution(ablation):
 @pytest.mark.parametrize(
     "paper, ablation",
     [(visualnews, change) for change in ABLATIONS]
-    + [(goodnews, change) for change in ({}, {"encoding": "none"}, {"image": False}, {"templates": False})],
+    + [
+        (goodnews, change)
+        for change in ({}, {"encoding": "none"}, {"image": False}, {"templates": False})
+    ],
 )
 def test_every_parameter_gets_a_gradient(paper, ablation):
-    model, batch = build(paper, **ablation, **({"decoder_layers": 2} if paper is visualnews else {}))
+    model, batch = build(
+        paper, **ablation, **({"decoder_layers": 2} if paper is visualnews else {})
+    )
     model(batch).backward()
-    assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.abs().max() > 1e-7] == []
+    assert [
+        name
+        for name, p in model.named_parameters()
+        if p.grad is None or not p.grad.abs().max() > 1e-7
+    ] == []
 
 
 def test_cached_decoding_equals_uncached():
@@ -484,10 +557,14 @@ def test_cached_decoding_equals_uncached():
         log_p = model.distribution(*decoded(model, batch, tokens))
         log_p[:, [PAD, BOS, UNK]] = -torch.inf
         tokens = torch.cat([tokens, log_p.argmax(1, keepdim=True)], 1)
-    assert model.generate(batch) == [list(itertools.takewhile(EOS.__ne__, row)) for row in tokens[:, 1:].tolist()]
+    assert model.generate(batch) == [
+        list(itertools.takewhile(EOS.__ne__, row)) for row in tokens[:, 1:].tolist()
+    ]
     (whole, memory), cache = decoded(model, batch, tokens), ()
     for t in range(9):
-        step = model.decode(model.embedding(tokens[:, t : t + 1], model.embedding.positions(9)[t:]), memory, cache)
+        step = model.decode(
+            model.embedding(tokens[:, t : t + 1], model.embedding.positions(9)[t:]), memory, cache
+        )
         assert_close((step.x[:, 0], step.switches[:, 0]), (whole.x[:, t], whole.switches[:, t]))
         cache = step.cache
 
@@ -502,7 +579,9 @@ def test_an_empty_entity_set_gets_no_probability():
 
 
 def test_an_entity_with_any_unknown_word_becomes_one_tag():
-    text, lexicon = marked(("PERSON", "Ann", "Xq"), ("PERSON", "Ann"), "zzz", ("FAC", "Yq", "Arena"))
+    text, lexicon = marked(
+        ("PERSON", "Ann", "Xq"), ("PERSON", "Ann"), "zzz", ("FAC", "Yq", "Arena")
+    )
     vocabulary = data.Vocabulary(["Ann", "Arena"])
     ids = visualnews.tag_unknown_entities(text, vocabulary.encode(lexicon)[text["word"]])
     assert vocabulary.decode(ids[ids != PAD]) == ["PERSON_", "Ann", "<unk>", "FAC_"]
@@ -525,13 +604,18 @@ def test_tag_cleaning_picks_the_most_frequent_entity_of_the_type():
 def test_without_tag_cleaning_tags_are_dropped():
     model, _ = build(visualnews, max_length=1, pointer=False)
     model.output.bias.data[FIRST_TAG] = 50
-    cleaned, dropped = (visualnews.predict(model, demo_corpus(), np.arange(1), visualnews.Decoding(on))[0] for on in (True, False))
+    cleaned, dropped = (
+        visualnews.predict(model, demo_corpus(), np.arange(1), visualnews.Decoding(on))[0]
+        for on in (True, False)
+    )
     assert (cleaned.template, dropped.caption) == ("PERSON_", "")
     assert cleaned.entities == [{"text": cleaned.caption, "tag": "PERSON"}]
 
 
 def test_learning_rate_warms_up_to_the_papers():
-    rates = [visualnews.learning_rate(visualnews.Config(), step, 3) for step in (0, 1999, 3999, 9000)]
+    rates = [
+        visualnews.learning_rate(visualnews.Config(), step, 3) for step in (0, 1999, 3999, 9000)
+    ]
     assert rates == approx([0.0005 / 4000, 0.00025, 0.0005, 0.0005])
 
 
@@ -546,7 +630,9 @@ def test_a_caption_does_not_depend_on_its_batch_or_padding(paper, beam):
     assert_close(model(batch), sum(map(model, alone)))
     model.output.weight.data *= 10  # an untrained model has near ties, which rounding would decide
     together = paper.predict(model, corpus, np.arange(6), paper.Decoding(beam=beam))
-    assert together == [paper.predict(model, corpus, np.array([i]), paper.Decoding(beam=beam))[0] for i in range(6)]
+    assert together == [
+        paper.predict(model, corpus, np.array([i]), paper.Decoding(beam=beam))[0] for i in range(6)
+    ]
     assert len({result.caption for result in together}) > 1
 
 
@@ -563,7 +649,11 @@ def test_a_model_that_never_ends_a_caption_still_returns_one(paper):
 @both_models
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_no_nan_with_no_entities_or_a_one_word_article(paper, bfloat16):
-    corpus = text_corpus(("rain", "wet", "train"), ("it was calm. nobody came.", "calm", "train"), ("Ann Lee left Rome.", "Ann Lee", "train"))
+    corpus = text_corpus(
+        ("rain", "wet", "train"),
+        ("it was calm. nobody came.", "calm", "train"),
+        ("Ann Lee left Rome.", "Ann Lee", "train"),
+    )
     for model, batch in (build(paper, corpus, min_count=1), build(paper)):
         with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
             loss = model.train()(batch)
@@ -576,13 +666,15 @@ def test_no_nan_with_no_entities_or_a_one_word_article(paper, bfloat16):
 @both_models
 def test_the_model_can_memorise_a_batch(paper):
     model, batch = build(paper, hidden=32, min_count=1)
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(120):
+    optimizer = torch.optim.Adam(model.parameters(), 0.004)
+    for _ in range(300):
         optimizer.zero_grad()
         model(batch).backward()
         optimizer.step()
     decoding = goodnews.Decoding("none") if paper is goodnews else visualnews.Decoding()
-    results = paper.predict(model, demo_corpus(), np.array([0, 3, 4, 5]), decoding)  # the train split's
+    results = paper.predict(
+        model, demo_corpus(), np.array([0, 3, 4, 5]), decoding
+    )  # the train split's
     assert [result.caption for result in results] == [result.reference for result in results]
 
 
@@ -628,7 +720,12 @@ def test_cider_of_a_single_pair_is_zero_and_says_why(capsys):
 
 def test_entity_scores_match_a_worked_example():
     reference = [("JoAnn Falletta", "PERSON"), ("Buffalo", "GPE"), ("the Met", "ORG")]
-    generation = [("Falletta", "PERSON"), ("Buffalo", "ORG"), ("Buffalo", "GPE"), ("the Louvre", "ORG")]
+    generation = [
+        ("Falletta", "PERSON"),
+        ("Buffalo", "ORG"),
+        ("Buffalo", "GPE"),
+        ("the Louvre", "ORG"),
+    ]
     scores = metrics.entity_scores([reference, [("Rome", "GPE")]], [generation, [("Rome", "GPE")]])
     assert scores == {
         "ne_precision": 40, "ne_recall": 50, "ne_partial_precision": 60, "ne_partial_recall": 75,

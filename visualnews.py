@@ -33,7 +33,7 @@ from torch import Tensor, nn
 import data
 import metrics
 from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag, Vocabulary
-from support import cli, commands, devices, options
+from support import cli, commands, devices, initial, options
 from support.beam import beam_search
 from support.console import UserError, run_command
 from support.options import option
@@ -81,10 +81,14 @@ class Config:
 
 
 PRESETS = {
-    "demo": Config(hidden=64, heads=4, feed_forward=128, decoder_layers=1, batch_size=32, learning_rate=0.003, warmup=100, epochs=20),
+    "demo": Config(
+        hidden=64, heads=4, feed_forward=64, decoder_layers=1, dropout=0.0, batch_size=16,
+        learning_rate=0.002, warmup=100, decay=0.6, decay_after=11, epochs=15,
+    ),
     "small": Config(
-        hidden=128, heads=4, feed_forward=256, decoder_layers=1, article_length=100, entity_length=40,
-        max_words=4000, batch_size=32, learning_rate=0.002, warmup=300, decay=0.7, decay_after=6, epochs=12,
+        hidden=128, heads=4, feed_forward=256, decoder_layers=1, article_length=100,
+        entity_length=40, max_words=4000, batch_size=32, learning_rate=0.002, warmup=300,
+        decay=0.6, decay_after=4, epochs=8,
     ),
     "paper": Config(),
 }  # fmt: skip
@@ -177,6 +181,7 @@ class Embedding(nn.Module):
         self.position = nn.Embedding(length, config.hidden)
         self.lstm = nn.LSTM(config.hidden, config.hidden) if config.position_lstm else None
         self.dropout = nn.Dropout(config.dropout)
+        initial.start_embeddings(self.word, self.position, self.lstm)
 
     def positions(self, length: int) -> Tensor:
         """The LSTM sees positions and no words, so it runs once for a whole batch."""
@@ -245,6 +250,9 @@ class AoA(nn.Module):
         self.attention = MultiHead(hidden, heads, source_dim or hidden)
         self.gate = nn.Linear(2 * hidden, hidden)  # W_g
         self.information = nn.Linear(2 * hidden, hidden)  # W_a
+        initial.start_audible(self.attention.out, self.information)
+        if not source_dim:  # ResNet features are large enough as they are
+            initial.start_audible(self.attention.value)
 
     def source(self, x: Tensor, mask: Tensor | None = None) -> Source:
         return self.attention.source(x, mask)
@@ -297,6 +305,7 @@ class EncoderLayer(nn.Module):
         super().__init__()
         H, gated = config.hidden, config.visual_selective and image_dim
         self.aoa = AoA(H, config.heads)
+        initial.start_local(self.aoa.attention.query, self.aoa.attention.key, config.heads)
         self.dropout, self.norm = nn.Dropout(config.dropout), nn.LayerNorm(H)
         self.visual_selective = VisualSelective(H, config.heads, image_dim) if gated else None
         self.feed_forward = FeedForward(config)
@@ -457,7 +466,11 @@ class VisualNews(nn.Module):
 
     def encode(self, batch: Batch) -> Memory:
         texts = (batch.article, batch.entities) if self.config.entity_guide else (batch.article,)
-        inputs = self.encoder(texts, batch.image)
+        return self.remember(batch, self.encoder(texts, batch.image))
+
+    def remember(self, batch: Batch, inputs: list[Tensor]) -> Memory:
+        """Project A, E and Ṽ to each layer's keys and values, once for all steps."""
+        texts = (batch.article, batch.entities)[: len(inputs)]
         masks: list[Tensor | None] = [visible(text)[:, None, None] for text in texts]
         filled = torch.stack([text[:, 0] != PAD for text in texts], 1)
         if self.resize_image:
@@ -572,20 +585,24 @@ def learning_rate(config: Config, step: int, epoch: int) -> float:
     return config.learning_rate * warm * config.decay ** max(0, epoch - config.decay_after)
 
 
+def sort_lengths(config: Config, corpus: Corpus) -> np.ndarray:
+    """Batches are alike in the article's length and, as most articles are cut, the caption's."""
+    articles = corpus.lengths("article").clip(max=config.article_length)
+    return articles + corpus.lengths("caption") / 10_000
+
+
 def train(model: VisualNews, corpus: Corpus, run: Run) -> None:
     config, device = model.config, devices.device_of(model)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     network = run.resume(model, optimizer)  # the model, wrapped for several GPUs if there are any
     collate, images = model.collate(corpus), model.fitted.image_dim > 0
     training, references = corpus.split("train"), corpus.captions(corpus.split("val"))
-    # Batches alike in the article's length, then, as most articles fill it, in the caption's.
-    lengths = (
-        corpus.lengths("article").clip(max=config.article_length) + corpus.lengths("caption") / 1e4
-    )
     for epoch in run.epochs():  # it stops when validation CIDEr has not risen for `patience` epochs
         model.train()
         seed = (config.seed, epoch)
-        order = data.similar_batches(training, lengths, config.batch_size, seed)
+        order = data.similar_batches(
+            training, sort_lengths(config, corpus), config.batch_size, seed
+        )
         batches = data.load_batches(corpus, run.remaining(order), collate, device, images, seed)
         for batch in run.steps(batches):
             optimizer.param_groups[0]["lr"] = learning_rate(config, run.step, epoch)

@@ -16,35 +16,34 @@ from PIL import Image, ImageDraw
 from support.console import UserError, progress
 from support.files import write_json
 
-SIZE = 3000  # articles
-PICTURE = 128  # pixels a side
+SIZE = 5000  # articles
+PICTURE = 96  # pixels a side
 
-_FIRST = """Alice Brian Carla Daniel Elena Frank Helen Ivan Julia Kevin Laura Martin Nina Oscar
-    Paula Robert Sarah Thomas Vera Walter""".split()
-_LAST = """Adler Baker Collins Dawson Evans Fischer Garcia Hughes Jensen Keller Larsen Meyer Novak
-    Olsen Porter Reyes Schmidt Turner Walsh Young""".split()
+_FIRST = "Alice Brian Carla Daniel Helen Julia Kevin Laura Martin Robert".split()
+_LAST = "Adler Baker Dawson Fischer Garcia Hughes Keller Novak Turner Walsh".split()
 _SYLLABLES = "bar dor fen gal hol kas lin mor nev pel ros tam vik wen zor".split()
-_PLACES = """Amsterdam Berlin Boston Cairo Chicago Denver Dublin Lisbon Madrid Moscow Nairobi Oslo
-    Prague Rome Seattle Tokyo Toronto Vienna""".split()
+_PLACES = "Berlin Boston Cairo Chicago Dublin Madrid Nairobi Oslo Rome Tokyo".split()
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
-_CAUSES = """nurses teachers farmers veterans orphans refugees students firefighters pensioners
-    miners libraries hospitals""".split()
-_ROLES = "actor banker chef dentist lawyer pilot poet singer".split()
+_ROLES = "actor banker dentist farmer lawyer nurse".split()
+_CAUSES = (
+    "stray dogs", "flood victims", "cancer research", "school libraries", "army veterans",
+    "church repairs", "solar power", "homeless shelters",
+)  # fmt: skip
 _ACTIVITIES = {  # two wordings for articles, then the caption's
-    "boat": ("sailed a boat", "raced a sailing boat", "sailing a boat"),
-    "bicycle": ("rode a bicycle", "pedalled a bicycle", "riding a bicycle"),
-    "piano": ("played the piano", "performed on the piano", "playing the piano"),
-    "chess": ("played chess", "won at chess", "playing chess"),
-    "tree": ("planted a tree", "planted an oak tree", "planting a tree"),
-    "cake": ("baked a cake", "decorated a cake", "baking a cake"),
-    "balloon": ("flew a balloon", "launched a balloon", "flying a balloon"),
-    "mountain": ("climbed a mountain", "scaled a mountain", "climbing a mountain"),
+    "boat": ("sailed a racing boat", "crewed a wooden boat", "sailing a boat"),
+    "bicycle": ("rode a tandem bicycle", "pedalled a folding bicycle", "riding a bicycle"),
+    "piano": ("played jazz piano", "performed on the piano", "playing the piano"),
+    "chess": ("played blitz chess", "won at chess", "playing chess"),
+    "tree": ("planted an oak tree", "dug in a cherry tree", "planting a tree"),
+    "cake": ("baked a chocolate cake", "iced a sponge cake", "baking a cake"),
+    "balloon": ("flew a helium balloon", "piloted a giant balloon", "flying a balloon"),
+    "mountain": ("climbed a snowy mountain", "scaled a rocky mountain", "climbing a mountain"),
 }
 _REPORTS = (
     "The {role} {who} {did} for {cause} in {where} on {when}.",
-    "The {role} {who} {did} to help {cause} in {where} on {when}.",
-    "On {when}, the {role} {who} {did} for {cause} in {where}.",
-    "In {where}, the {role} {who} {did} to support {cause} on {when}.",
+    "Local {role} {who} {did} supporting {cause} in {where} on {when}.",
+    "Retired {role} {who} {did} for {cause} on {when} in {where}.",
+    "The {role} {who} {did} to fund {cause} in {where} on {when}.",
 )
 _FILLERS = (
     "Organisers said the mood was cheerful.",
@@ -57,9 +56,9 @@ _FILLERS = (
     "Local shops gave prizes.",
 )
 _OUTLETS = {  # invented, each with a caption style of its own
-    "harbour-herald": "{Role} {who} {doing} for {cause} in {where} on {when}.",
-    "valley-courier": "{Role} {who}, {doing} to aid {cause}, in {where} on {when}.",
-    "evening-lantern": "{Role} {who} was {doing} for {cause} on {when} in {where}.",
+    "harbour-herald": "{doing} for {cause}: the {role} {who} in {where} on {when}.",
+    "valley-courier": "{doing} to aid {cause}, {role} {who} is seen in {where} on {when}.",
+    "evening-lantern": "{doing} helped {cause}, said the {role} {who} on {when} in {where}.",
 }
 
 
@@ -74,10 +73,10 @@ class _Event(NamedTuple):
 
 def _people(rng: random.Random, split: str, count: int) -> list[str]:
     """Each split has its own pairs of first and last name. One surname in twelve is invented."""
-    people = []
+    people: list[str] = []
     for first in rng.sample(range(len(_FIRST)), count):
-        allowed = {"val": (0,), "test": (1,)}.get(split, range(2, 10))
-        last = rng.choice([name for i, name in enumerate(_LAST) if (i + first) % 10 in allowed])
+        shift = {"val": 0, "test": 1}.get(split, rng.randrange(2, 10))
+        last = _LAST[(first + shift) % 10]
         if rng.random() < 1 / 12:
             ending = {"train": "son", "val": "sen", "test": "ski"}[split]
             last = "".join(rng.sample(_SYLLABLES, 2)).capitalize() + ending
@@ -130,11 +129,11 @@ def _draw(activity: str, rng: random.Random) -> Image.Image:
         pen.polygon([(40, 96), (74, 36), (99, 96)], "slategray")
         pen.polygon([(0, 96), (42, 4), (84, 96)], "dimgray")
         pen.polygon([(42, 4), (28, 35), (37, 29), (44, 39), (49, 29), (56, 35)], "white")
-    side = rng.randint(60, 88)
+    side = rng.randint(48, 70)
     emblem = emblem.resize((side, side), Image.Resampling.BICUBIC).rotate(rng.uniform(-8, 8))
     red, green, blue = (rng.randint(170, 235) for _ in range(3))
     picture = Image.new("RGB", (PICTURE, PICTURE), (red, green, blue))
-    x, y = (rng.randint(8, PICTURE - 8 - side) for _ in range(2))
+    x, y = (rng.randint(6, PICTURE - 6 - side) for _ in range(2))
     picture.paste(emblem, (x, y), emblem)
     return picture
 
@@ -145,14 +144,14 @@ def _story(rng: random.Random, split: str) -> tuple[dict[str, Any], str]:
     columns = [rng.sample(choices, count) for choices in (_PLACES, _DAYS, _CAUSES, _ROLES)]
     activities, people = rng.sample(list(_ACTIVITIES), count), _people(rng, split, count)
     events = [_Event(*row) for row in zip(activities, people, *columns, strict=True)]
-    sentences = rng.sample(_FILLERS, rng.randint(1, 3))
+    sentences = rng.sample(_FILLERS, rng.randint(1, 2))
     for event in events:
         did = rng.choice(_ACTIVITIES[event.activity][:2])
         sentences.append(rng.choice(_REPORTS).format(did=did, **event._asdict()))
     rng.shuffle(sentences)
     shown, outlet = rng.choice(events), rng.choice(list(_OUTLETS))
     caption = _OUTLETS[outlet].format(
-        Role=shown.role.capitalize(), doing=_ACTIVITIES[shown.activity][2], **shown._asdict()
+        doing=_ACTIVITIES[shown.activity][2].capitalize(), **shown._asdict()
     )
     sign_off = f"Send your news to the {outlet.split('-')[1]} desk."  # tells the style apart
     return {

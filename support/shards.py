@@ -52,18 +52,14 @@ def survey(records: Iterable[Record]) -> Survey:
 
 def _screen(records: Iterable[Record], has_images: bool) -> Iterator[Record]:
     """Mark what can be seen to be unusable without opening an image."""
-    seen: set[str] = set()
     for record in records:
         problems = {
             record.problem: bool(record.problem),
             "blank caption": not record.caption,
             "blank article": not record.article,
             "missing image": has_images and not os.path.isfile(record.image),
-            "repeated id": record.id in seen,
         }
         problem = next((reason for reason, holds in problems.items() if holds), "")
-        if record.id and not problem:
-            seen.add(record.id)
         detail = record.image if problem == "missing image" else record.detail
         yield record._replace(id=record.id or record.where, problem=problem, detail=detail)
 
@@ -210,6 +206,7 @@ def _join_records(shards: list[Path], folder: Path, source: Path) -> tuple[int, 
     skipped: Counter[str] = Counter()
     example: dict[str, str] = {}
     sources: dict[str, int] = {}
+    ids: set[str] = set()
     group_of: dict[tuple[str, str], str] = {}
     with writing(folder / "records.jsonl") as kept, writing(folder / "skipped.jsonl") as listed:
         for path in shards:
@@ -217,13 +214,14 @@ def _join_records(shards: list[Path], folder: Path, source: Path) -> tuple[int, 
             ends += (ends[-1] + np.cumsum(notes["lengths"], dtype=np.int64)).tolist()
             part = []
             for row in notes["rows"]:
-                if reason := row["problem"]:
+                if reason := row["problem"] or "repeated id" * (row["id"] in ids):
                     skipped[reason] += 1
                     example.setdefault(reason, f"{row['where']} {row['detail'][:300]}".strip())
                     entry = {name: row[name] for name in ("where", "id", "detail")}
                     listed.write(json.dumps({"reason": reason} | entry).encode() + b"\n")
                     continue
                 entry = {n: row[n] for n in ("id", "caption", "image", "article_id", "source")}
+                ids.add(row["id"])
                 start = kept.tell()
                 kept.write(json.dumps(entry).encode() + b"\n")
                 spans = [ends[number : number + 2] for number in row["texts"]]

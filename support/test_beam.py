@@ -20,7 +20,9 @@ def search(seen=None, **options):
         return TABLE[sample, prefix], prefix
 
     start = torch.ones(SAMPLES, dtype=torch.long)
-    return beam_search(step, start, start * 0, torch.arange(SAMPLES), end=END, max_length=LENGTH, **options)
+    return beam_search(
+        step, start, start * 0, torch.arange(SAMPLES), end=END, max_length=LENGTH, **options
+    )
 
 
 def test_beam_1_equals_greedy():

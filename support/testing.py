@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 
 import data
 import goodnews
@@ -26,7 +27,9 @@ os.environ["NEWS_CAPTIONING_DATA"] = str(SCRATCH / "cache")  # pretrained parts 
 
 SMALL_IMAGES = Preparation(resnet="resnet18", image_size=64)
 TINY = ["--preset", "demo", "--hidden", "16", "--min-count", "2", "--batch-size", "8"]
-both_models = pytest.mark.parametrize("paper", [goodnews, visualnews], ids=["goodnews", "visualnews"])
+both_models = pytest.mark.parametrize(
+    "paper", [goodnews, visualnews], ids=["goodnews", "visualnews"]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -34,10 +37,11 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@cache
 def demo_source(size=60, seed=0):
-    demo.write_demo(SCRATCH / f"demo-{size}-{seed}", size, seed)
-    return SCRATCH / f"demo-{size}-{seed}"
+    folder = SCRATCH / f"demo-{size}-{seed}"
+    if not folder.exists():
+        demo.write_demo(folder, size, seed)
+    return folder
 
 
 @cache
@@ -94,7 +98,9 @@ def start(*arguments, **options):
     """Python in a process of its own, with the repository importable."""
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
     pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8")
-    return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **pipes, **options)
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)], env=environment, **pipes, **options
+    )
 
 
 def finish(process, status=0):
@@ -112,3 +118,7 @@ def real_data(name):
     if not folder or not (ROOT / folder / name).exists():
         pytest.skip(f"NEWS_CAPTIONING_CORPORA names no folder with {name}")
     return ROOT / folder / name
+
+
+def weights(folder, name="last.pt"):
+    return torch.load(Path(folder, name), weights_only=True)["weights"]

@@ -1,0 +1,321 @@
+"""Time both models, the metrics and preparation at the papers' sizes, on generated data.
+
+Beside each figure stands a yardstick from the same run: the machine's own float32 matrix-multiply
+rate, a textbook version that is checked to give the same result, or pycocoevalcap.
+
+    python -m experiments.bench
+    python -m experiments.bench --device cuda --batch-size 256 --json
+    python -m experiments.bench --only scale        # 466,000 samples; needs 1.3 GB of disk
+"""
+
+import json
+import math
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import data
+import goodnews
+import metrics
+import visualnews
+from experiments import generated, textbook
+from support import demo, devices, options
+from support.console import UserError, run_command, say
+from support.prepared import Corpus
+
+WORDS, IMAGE_DIM, CAPTION = 35_000, 2048, 20
+PARTS = ("goodnews", "visualnews", "metrics", "prepare", "scale")
+Figures = dict[str, Any]
+
+
+def seconds(work: Callable[[], Any], device: torch.device) -> float:
+    def now() -> float:
+        if device.type != "cpu":
+            getattr(torch, device.type).synchronize()
+        return time.perf_counter()
+
+    start = now()
+    work()
+    return now() - start
+
+
+def matmul_rate(device: torch.device) -> float:
+    """Operations a second on large float32 matrices, without TF32: the median of nine."""
+    side, precision = 8192 if device.type == "cuda" else 2048, torch.get_float32_matmul_precision()
+    a, b, out = (torch.randn(side, side, device=device) for _ in range(3))
+    torch.set_float32_matmul_precision("highest")
+    times = [seconds(partial(torch.mm, a, b, out=out), device) for _ in range(10)]
+    torch.set_float32_matmul_precision(precision)
+    return 2 * side**3 / statistics.median(times[1:])
+
+
+# Operations are counted for real tokens only, and for matrix products only. A multiply-add is 2
+# forwards and 4 backwards, or 2 backwards where its input (an image, GloVe) needs no gradient.
+
+
+def goodnews_operations(model: goodnews.GoodNews, batch: goodnews.Batch) -> float:
+    assert batch.image is not None and batch.mask is not None
+    (B, K, C), D = batch.image.shape, len(model.fitted.component)
+    H, V, M = model.config.hidden, len(model.vocabulary), batch.mask.sum(1).cpu()
+    T = torch.nn.utils.rnn.pad_packed_sequence(batch.captions)[1]
+    N, pairs = int(T.sum()), int((T * M).sum())
+    trained = N * (H * V + 4 * H * (2 * H + C + D) + 2 * H * H + K * H) + pairs * H
+    frozen = B * C * H * (K + 2) + int(M.sum()) * D * H + N * K * C + pairs * D
+    return 6.0 * trained + 4.0 * frozen
+
+
+def visualnews_operations(model: visualnews.VisualNews, batch: visualnews.Batch) -> float:
+    assert batch.image is not None
+    config, (B, K, C) = model.config, batch.image.shape
+    H, ffn = config.hidden, 2 * config.hidden * config.feed_forward
+    L, M, T = ((x != data.PAD).sum(1).cpu() for x in (batch.article, batch.entities, batch.caption))
+    T, query, source = T - 1, 6 * H * H, 2 * H * H  # AoA's cost for each query, and for each key
+    encoder = (L + M) * (query + source + ffn) + (L * L + M * M) * 2 * H
+    encoder += 2 * (query + 2 * K * H + H * H)  # the visual gate, for each of the two texts
+    decoder = T * (4 * query + source + ffn) + (L + M + K) * source
+    decoder += (T * (T + 1) // 2 + T * (L + M + K)) * 2 * H
+    trained = config.encoder_layers * encoder + config.decoder_layers * decoder
+    total = int((trained + T * H * len(model.vocabulary)).sum())
+    total += 8 * H * H * int(torch.maximum(L, M).max() + T.max())  # the position LSTMs
+    return 6.0 * total + 4.0 * B * K * C * H * (1 + 2 * config.encoder_layers)
+
+
+def _same(what: str, ours: Any, plain: Any) -> None:
+    if not np.allclose(ours, plain, rtol=1e-3, atol=1e-6):
+        raise AssertionError(f"{what} differs from its yardstick's: {ours} and {plain}")
+
+
+def _training(paper: Any, model: Any, corpus: Corpus, steps: int, compile: bool) -> Figures:
+    """Whole steps as `train` takes them: loading, forwards, backwards and the optimiser."""
+    device, size, name = devices.device_of(model), model.config.batch_size, paper.__name__
+    lengths, collate = paper.sort_lengths(model.config, corpus), model.collate(corpus)
+    epoch = data.similar_batches(corpus.split("train"), lengths, size, (0,))
+    order = [epoch[i % len(epoch)] for i in range(2 + steps)]
+    plain_loss = getattr(textbook, f"{name}_loss")
+    count = goodnews_operations if paper is goodnews else visualnews_operations
+    operations = sum(count(model, b) for b in data.load_batches(corpus, order[2:], collate, device))
+
+    batch, results = next(data.load_batches(corpus, order[:1], collate, device)), []
+    for loss in (model.eval(), partial(plain_loss, model)):
+        value = loss(batch)
+        gradients = torch.autograd.grad(value, list(model.parameters()))
+        results.append([value.item(), math.hypot(*(g.norm().item() for g in gradients))])
+    _same(f"{name}'s loss or gradient", *results)
+
+    def timed(loss: Any, fused: bool, order: list[np.ndarray], warm_up: int) -> float:
+        optimizer = torch.optim.Adam(model.train().parameters(), 1e-5, fused=fused)
+        batches = data.load_batches(corpus, order, collate, device)
+
+        def take(steps: int) -> None:
+            for _ in range(steps):
+                with devices.autocast(device):
+                    value = loss(next(batches)) / size
+                value.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        take(warm_up)
+        return seconds(partial(take, len(order) - warm_up), device)
+
+    before = matmul_rate(device)
+    ours = timed(torch.compile(model, dynamic=True) if compile else model, True, order, 2)
+    peak = (before + matmul_rate(device)) / 2
+    # The textbook takes its batches as they come, unsorted.
+    shuffled = np.random.default_rng(0).permutation(np.concatenate(order[2:]))
+    few = list(shuffled.reshape(-1, size)[: 1 + max(2, steps // 4)])
+    plain = timed(partial(plain_loss, model), False, few, 1) / (len(few) - 1)
+    return {
+        "train_batch_size": size,
+        "train_seconds_per_step": ours / steps,
+        "train_samples_per_second": steps * size / ours,
+        "train_gflops": operations / ours / 1e9,
+        "train_peak_share": operations / ours / peak,
+        "train_textbook_seconds_per_step": plain,
+        "train_speedup": plain / (ours / steps),
+    }
+
+
+@torch.no_grad()
+def _decoding(paper: Any, model: Any, corpus: Corpus) -> Figures:
+    """Greedy captions of exactly 20 tokens, the encoder included."""
+    device, collate = devices.device_of(model), model.collate(corpus)
+    model.eval().config = replace(model.config, max_length=CAPTION)
+    model.output.bias[data.EOS] = -1e4
+    model.output.weight *= 30  # random weights leave near ties, which rounding would decide
+    indices = [np.arange(n) for n in (1, 4, 256 if device.type == "cuda" else 64)]
+    one, few, many = data.load_batches(corpus, indices, collate, device)
+    plain = partial(getattr(textbook, f"{paper.__name__}_generate"), model, few)
+    _same(f"{paper.__name__}'s captions", model.generate(few), plain())
+    with devices.autocast(device):
+        model.generate(many)
+        alone = statistics.median(seconds(partial(model.generate, one), device) for _ in range(3))
+        batched = seconds(partial(model.generate, many), device) / len(indices[2])
+        slow = seconds(plain, device) / 4
+    return {
+        "decode_seconds_per_caption": batched,
+        "decode_seconds_for_one_alone": alone,
+        "decode_textbook_seconds_per_caption": slow,
+        "decode_speedup": slow / batched,
+    }
+
+
+def time_model(
+    paper: Any, corpus: Corpus, device: torch.device, batch_size: int, steps: int, compile: bool
+) -> Figures:
+    config = replace(paper.Config(), batch_size=batch_size or paper.Config().batch_size)
+    fitted = paper.fit(config, corpus)._replace(words=corpus.lexicon)
+    torch.manual_seed(0)
+    model = paper.METHOD.model(config, fitted).to(device)
+    figures = {"parameters": sum(p.numel() for p in model.parameters())}
+    figures |= _training(paper, model, corpus, steps, compile) | _decoding(paper, model, corpus)
+    return {f"{paper.__name__}_{key}": value for key, value in figures.items()}
+
+
+def time_metrics(count: int = 23_000) -> Figures:
+    """BLEU, ROUGE-L and CIDEr on captions of 18 ± 7 words, a third of them copied over."""
+    rng, cpu = random.Random(0), torch.device("cpu")
+
+    def word() -> str:
+        return f"w{int(WORDS ** rng.random())}"
+
+    rows = [[word() for _ in range(max(2, round(rng.gauss(18, 7))))] for _ in range(count)]
+    references = [" ".join(row) for row in rows]
+    generations = [" ".join(w if rng.random() < 1 / 3 else word() for w in row) for row in rows]
+    scores: list[list[float]] = []
+
+    def ours() -> None:
+        pairs = metrics.pair_up(references, generations)
+        scores.append([*metrics.bleu(pairs), metrics.rouge_l(pairs), metrics.cider(pairs)])
+
+    figures = {"metrics_seconds": seconds(ours, cpu)}
+    try:
+        from pycocoevalcap.bleu.bleu import Bleu
+        from pycocoevalcap.cider.cider import Cider
+        from pycocoevalcap.rouge.rouge import Rouge
+    except ImportError:
+        say("The metrics have no yardstick here. Run `pip install pycocoevalcap` for one.")
+        return figures
+    both = [{i: [text] for i, text in enumerate(texts)} for texts in (references, generations)]
+
+    def theirs() -> None:
+        others = [scorer.compute_score(*both)[0] for scorer in (Rouge(), Cider())]
+        scores.append([*Bleu(4).compute_score(*both, verbose=0)[0], *others])
+
+    slow = seconds(theirs, cpu)
+    _same("A score", *scores)
+    return figures | {
+        "metrics_pycocoevalcap_seconds": slow,
+        "metrics_speedup": slow / figures["metrics_seconds"],
+    }
+
+
+def _watch(
+    arguments: Sequence[Any], folder: Path, until: Path | None = None
+) -> tuple[float, float | None]:
+    """Run a top-level module to its end, or `until` a file appears. Returns the seconds, and on
+    Linux the most gigabytes that the process or a worker held, mapped files aside."""
+    command = [sys.executable, *map(str, arguments)]
+    started, most = time.perf_counter(), 0
+    with open(folder / "log.txt", "wb") as log:
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        while process.poll() is None and not (until and until.exists()):
+            time.sleep(0.1)
+            try:
+                children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
+                for pid in [process.pid, *children.split()]:
+                    status = Path(f"/proc/{pid}/status").read_text()
+                    most = max(most, int(status.split("RssAnon:")[1].split()[0]))
+            except (OSError, IndexError):
+                pass  # not Linux, or the process has just ended
+        if process.poll():
+            raise UserError(
+                f"{' '.join(command)} failed: {(folder / 'log.txt').read_text()[-300:]}"
+            )
+        process.kill()
+        process.wait()
+    return time.perf_counter() - started, most * 1024 / 1e9 if most else None
+
+
+def time_prepare(folder: Path, device: torch.device) -> Figures:
+    """The whole command on the demo's short articles and ResNet-18, at two sizes."""
+    figures: Figures = {}
+    for size in (1000, 10_000):
+        demo.write_demo(folder / f"demo{size}", size)
+        how = ["--resnet", "resnet18", "--image-size", demo.PICTURE, "--device", device]
+        taken, memory = _watch(
+            [data.__file__, "prepare", f"demo{size}", "--out", f"out{size}", *how], folder
+        )
+        figures |= {f"prepare_{size}_seconds": taken, f"prepare_{size}_gigabytes": memory}
+    ratio = figures["prepare_10000_seconds"] / figures["prepare_1000_seconds"]
+    return figures | {"prepare_time_ratio": ratio}
+
+
+def time_scale(folder: Path, device: torch.device) -> Figures:
+    """From the command to the first step's checkpoint, for the paper preset on text alone."""
+    figures: Figures = {}
+    for size in (46_600, 466_000):
+        corpus = generated.write_corpus(folder / f"text{size}", size, words=500_000)
+        for paper in (goodnews, visualnews):
+            name, vocabulary = f"{paper.__name__}_{size}", ["--max-words", WORDS]
+            how = ["--data", corpus.folder, "--out", name, "--checkpoint-every", 0, *vocabulary]
+            taken, memory = _watch(
+                [paper.__file__, "train", *how, "--device", device],
+                folder,
+                folder / name / "last.pt",
+            )
+            figures |= {f"{name}_start_seconds": taken, f"{name}_gigabytes": memory}
+    return figures
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = options.Parser(prog="python -m experiments.bench", description=__doc__)
+    parser.add_argument("--device", default="auto", help="(default: auto)")
+    parser.add_argument(
+        "--only", nargs="+", choices=PARTS, default=PARTS[:4], help="(default: all but scale)"
+    )
+    parser.add_argument("--batch-size", type=int, default=0, help="(default: each paper's)")
+    parser.add_argument("--steps", type=int, default=0, help="(default: 8 on a CPU, else 100)")
+    parser.add_argument("--compile", action="store_true", help="train through torch.compile")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    args = parser.parse_args(argv)
+    if args.batch_size < 0 or args.steps < 0 or 0 < args.steps < 3:
+        raise UserError("Give a --batch-size of 1 or more, and --steps of 3 or more.")
+    device = devices.choose_device(args.device)
+    steps = args.steps or (8 if device.type == "cpu" else 100)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    figures: Figures = {"data": "generated", "device": name, "cores": os.cpu_count()}
+    figures |= {"torch": str(torch.__version__), "matmul_gflops": matmul_rate(device) / 1e9}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        for part in args.only:
+            say(f"Timing {part}")
+            folder = Path(scratch, part)
+            if paper := {"goodnews": goodnews, "visualnews": visualnews}.get(part):
+                size = args.batch_size or paper.Config().batch_size
+                samples = size * max(50, -(-256 // size))  # one pool of similar_batches, or more
+                corpus = generated.write_corpus(folder, samples, WORDS, IMAGE_DIM, held_out=0)
+                figures |= time_model(paper, corpus, device, size, steps, args.compile)
+            elif part == "metrics":
+                figures |= time_metrics()
+            else:
+                figures |= (time_prepare if part == "prepare" else time_scale)(folder, device)
+    lines = [
+        f"{key:<48}{value:.3f}" if isinstance(value, float) else f"{key:<48}{value}"
+        for key, value in figures.items()
+    ]
+    print(json.dumps(figures) if args.json else "\n".join(lines))
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,68 @@
+"""Random corpora at the papers' sizes, for timing. Nothing can be learnt from them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from support.files import digest, write_json, writing
+from support.prepared import FORMAT, SAMPLE, TOKEN, Corpus, Parts, Text, open_prepared
+from support.shards import write_header
+
+
+def _texts(rng: np.random.Generator, lengths: np.ndarray, words: int, named: float) -> Text:
+    """Texts end to end: words by Zipf's law, sentences of about 24 tokens, and two-word entities
+    that start at a share `named` of the places. Articles repeat their entities, as real ones do."""
+    tokens = np.zeros(int(lengths.sum()), TOKEN)
+    tokens["word"] = (words + 1.0) ** rng.random(len(tokens)) - 1
+    tokens["space"], tokens["sentence"] = True, rng.random(len(tokens)) < 1 / 24
+    firsts = np.cumsum(lengths) - lengths
+    tokens["sentence"][firsts] = True
+    starts = 2 * np.flatnonzero(rng.random(len(tokens) // 2) < 2 * named)
+    starts = starts[~tokens["sentence"][starts + 1]]
+    name = 7919 * np.searchsorted(firsts, starts, "right") + 2 * rng.integers(40, size=len(starts))
+    for offset in (0, 1):
+        tokens["word"][starts + offset] = (name + offset) % words
+        tokens["tag"][starts + offset] = 1 + name % 5
+    tokens["entity"][starts] = True
+    return tokens
+
+
+def write_corpus(
+    folder: Path, samples: int, words: int = 35_000, image_dim: int = 0, held_out: float = 0.09
+) -> Corpus:
+    """A prepared folder with GoodNews's proportions: 1.8 images to an article, articles of
+    500 ± 150 tokens and captions of 16 ± 7. Images are random features of 49 × `image_dim`."""
+    rng, articles = np.random.default_rng(0), max(1, int(samples / 1.8))
+    article_lengths = rng.normal(500, 150, articles).clip(50, 2000).astype(np.int64)
+    caption_lengths = rng.normal(16, 7, samples).round().clip(2, 31).astype(np.int64)
+    ends = np.cumsum(np.concatenate([[0], article_lengths, caption_lengths]))
+    with writing(folder / "tokens.npy") as file:
+        write_header(file, TOKEN, (int(ends[-1]),))
+        for lengths, named in ((article_lengths, 0.07), (caption_lengths, 0.0)):
+            for first in range(0, len(lengths), 2000):
+                file.write(_texts(rng, lengths[first : first + 2000], words, named).tobytes())
+    table, spans = np.zeros(samples, SAMPLE), np.stack([ends[:-1], ends[1:]], 1)
+    table["article"], table["caption"] = spans[np.arange(samples) % articles], spans[articles:]
+    held = int(samples * held_out / 2)
+    table["split"] = np.repeat([0, 1, 2], [samples - 2 * held, held, held])
+    with writing(folder / "records.jsonl") as file:
+        for i in range(samples):
+            start, record = file.tell(), {"id": str(i), "caption": f"w{i % 99}", "image": ""}
+            table["record"][i] = start, start + file.write(json.dumps(record).encode() + b"\n")
+    np.save(folder / "samples.npy", table)
+    np.save(folder / "vectors.npy", rng.standard_normal((words, 300), np.float32))
+    if image_dim:
+        features = rng.random((samples, 49, image_dim), np.float32)
+        np.save(folder / "features.npy", features.astype(np.float16))
+    write_json(folder / "lexicon.json", [f"w{i}" for i in range(words)])
+    resnet = "random" if image_dim else ""
+    parts = Parts(
+        spacy="", vectors="", vectors_id="random", resnet=resnet, resnet_id=resnet,
+        image_size=224 if image_dim else 0, image_dim=image_dim,
+    )  # fmt: skip
+    info = {"format": FORMAT, "name": "generated", "digest": digest(samples, words, image_dim)}
+    splits = {"train": samples - 2 * held, "val": held, "test": held}
+    summary = {"synthetic": True, "parts": parts, "splits": splits, "skipped": {}, "sources": [""]}
+    write_json(folder / "corpus.json", info | summary)
+    return open_prepared(folder)

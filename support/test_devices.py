@@ -1,0 +1,195 @@
+"""Other devices and several processes. The CUDA and MPS tests run wherever there is one."""
+
+import json
+import pickle
+import socket
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import data
+from support import checkpoints, devices
+from support.console import UserError
+from support.testing import (
+    both_models,
+    demo_corpus,
+    finish,
+    in_scratch_folder,  # noqa: F401
+    run,
+    run_json,
+    start,
+    train_arguments,
+    trained,
+    weights,
+)
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+GPUS = [
+    pytest.param(name, marks=pytest.mark.skipif(not there, reason=f"no {name} device"))
+    for name, there in (
+        ("cuda", torch.cuda.is_available()),
+        ("mps", torch.backends.mps.is_available()),
+    )
+]
+
+
+def first_batch(model, device):
+    corpus = demo_corpus()
+    return next(data.load_batches(corpus, [np.arange(8)], model.collate(corpus), device))
+
+
+class OneDevice(TorchDispatchMode):
+    """Refuses to mix devices in one operation, which `meta` alone sometimes lets pass."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.ndim]
+        assert len({x.device for x in tensors}) < 2, f"{function} mixes devices"
+        return function(*args, **kwargs or {})
+
+
+@both_models
+def test_a_training_step_stays_on_its_device_and_never_reads_a_value(paper):
+    """A meta tensor has no values, so anything that would make the host wait for a GPU fails."""
+    model = paper.load(trained(paper), "cpu").train().to(META)
+    batch, optimizer = first_batch(model, META), torch.optim.Adam(model.parameters())
+    with OneDevice():
+        loss = model(batch)
+        loss.backward()
+        optimizer.step()
+        with pytest.raises(AssertionError, match="mixes devices"):
+            batch.image[0] @ torch.ones(512)
+    assert loss.is_meta and all(p.grad.is_meta for p in model.parameters())
+
+
+@both_models
+def test_decoding_makes_no_tensor_on_the_default_device(paper):
+    model = paper.load(trained(paper), "cpu")
+    batch = first_batch(model, CPU)
+    expected = model.generate(batch, 3)
+    with META:  # a tensor made without a device now lands on the wrong one
+        assert model.generate(batch, 3) == expected
+
+
+@both_models
+def test_the_commands_work_under_bfloat16_autocast(capsys, monkeypatch, paper):
+    reference = json.loads((trained(paper) / "history.json").read_text())[-1]["loss"]
+    monkeypatch.setattr(devices, "autocast", lambda _: torch.autocast("cpu", torch.bfloat16))
+    assert run_json(capsys, paper, *train_arguments("run", "--features", "cached"))["n"] == 6
+    loss = json.loads(Path("run/history.json").read_text())[-1]["loss"]
+    assert loss != reference and loss == pytest.approx(reference, rel=0.05)
+
+
+@both_models
+def test_loader_processes_give_the_same_batches_and_do_not_copy_the_corpus(paper):
+    corpus = demo_corpus()
+    assert len(pickle.dumps(corpus)) < corpus.vectors.nbytes / 10
+    collate, batches = (
+        paper.load(trained(paper), "cpu").collate(corpus),
+        [np.arange(4), np.arange(4, 9)],
+    )
+    loaded = devices.load_ahead(pickle.loads(pickle.dumps(collate)), batches, CPU, workers=1)
+    torch.testing.assert_close(list(loaded), [collate(batch) for batch in batches])
+
+
+def _fail(_):
+    raise UserError("photo.jpg: missing image.")
+
+
+def test_a_mistake_found_by_a_loader_process_is_still_one_line():
+    with pytest.raises(UserError, match=r"^photo.jpg: missing image.$"):
+        list(devices.load_ahead(_fail, [np.arange(1)], CPU, workers=1))
+
+
+def torchrun(paper, arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    where = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return finish(
+        start("-m", "torch.distributed.run", *where, paper.__file__, *arguments, env=loopback)
+    )
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs extra setting up on Windows")
+@both_models
+@pytest.mark.parametrize("batch_size", [48, pytest.param(47, marks=pytest.mark.slow)])
+def test_two_processes_give_one_processs_gradient_write_one_checkpoint_and_resume(
+    paper, batch_size
+):
+    """Adam's first moment is a running mean of gradients. Batches of 47 and 1 split unevenly."""
+    for epochs in (1, 2):
+        more = "--batch-size", batch_size, "--dropout", 0, "--learning-rate", 1e-6, "--json"
+        run(paper, *train_arguments("one", *more, epochs=epochs))
+        out, err = torchrun(paper, train_arguments("two", *more, epochs=epochs))
+        one, two = (checkpoints.read(Path(n, "last.pt"), paper.__name__) for n in ("one", "two"))
+        gradients = [[state["exp_avg"] for state in c["optimizer"].values()] for c in (one, two)]
+        torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+        assert max(g.abs().max() for g in gradients[0]) > 0.01
+        for key in ("loss", "cider"):
+            assert two["progress"]["history"][-1][key] == pytest.approx(
+                one["progress"]["history"][-1][key], rel=1e-4
+            )
+        assert json.loads(out)["n"] == 6 and err.count("Resuming") == epochs - 1
+        assert sorted(p.name for p in Path("two").iterdir()) == sorted(
+            p.name for p in Path("one").iterdir()
+        )
+
+
+@pytest.mark.slow
+@both_models
+def test_compiling_changes_no_result(monkeypatch, paper):
+    compile, graphs = torch.compile, []
+
+    def backend(graph, _):  # traces as usual, without needing a C++ compiler
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(
+        torch, "compile", lambda model, **how: compile(model, backend=backend, **how)
+    )
+    run(paper, *train_arguments("run", "--compile"))
+    assert graphs
+    torch.testing.assert_close(weights("run"), weights(trained(paper)), atol=1e-4, rtol=1e-3)
+
+
+@both_models
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_gpu_gives_the_cpus_loss(paper, gpu):
+    models = [paper.load(trained(paper), name) for name in ("cpu", gpu)]
+    on_cpu, on_gpu = (m(first_batch(m, devices.device_of(m))).item() for m in models)
+    assert on_gpu == pytest.approx(on_cpu, rel=0.01)
+
+
+@both_models
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("features", ["cached", "live"])
+def test_a_gpu_trains_and_a_cpu_goes_on(capsys, paper, gpu, features):
+    more = "--features", features, "--batch-size", 4
+    assert run_json(capsys, paper, *train_arguments("run", *more, "--device", gpu))["n"] == 6
+    assert run_json(capsys, paper, "eval", "--device", gpu, "--beam", 3)["n"] == 6
+    run(paper, *train_arguments("run", *more, epochs=3))
+    losses = [epoch["loss"] for epoch in json.loads(Path("run/history.json").read_text())]
+    assert losses[0] > losses[1] > losses[2]
+
+
+@both_models
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda device")
+def test_a_cuda_step_never_waits_for_the_host(paper):
+    model = paper.load(trained(paper), "cuda").train()
+    device = devices.device_of(model)
+    batch, optimizer = first_batch(model, device), torch.optim.Adam(model.parameters(), fused=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with devices.autocast(device):
+            loss = model(batch)
+        loss.backward()
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
