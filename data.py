@@ -45,7 +45,7 @@ _INLINE_TAG = re.compile(rf"</?(?:{HTML_INLINE}){_ATTRIBUTES}|<!doctype[^<>]*>",
 _HIDDEN = re.compile(r"<!--.*?(?:-->|$)|<(script|style)\b[^<>]*>.*?(?:</\1\s*>|$)", re.I | re.S)
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\xad\u200b\u2060\ufeff\ud800-\udfff]")
 _NOTE = re.compile(r"\[[^\[\]]{0,500}\]")
-_RUN_TOGETHER = re.compile(r"""(?<=\w\w[.!?])(["”’)]?)(?=["“‘]?[A-Z](?:[a-z’']|\s[a-z]))""")
+_RUN_TOGETHER = re.compile(r"""(?<=\w\w[.!?])(["”’)]?)(?=["“‘]?(?:[A-Z][a-z’']|[AI]\s[a-z]))""")
 
 
 def _separate_sentences(paragraph: str) -> str:
@@ -200,12 +200,15 @@ def detokenize(words: Sequence[str]) -> str:
     >>> detokenize(["Ana", "’s", "(", "long", "-", "lost", ")", "boat", "."])
     'Ana’s (long-lost) boat.'
     """
-    text, glued, quoted = "", True, False
-    for word in words:
-        quoted ^= word == '"'
-        closes = re.fullmatch(r"[.,;:!?%)”’'/…-]|[’'](s|re|ve|ll|d|m)|n[’']t", word, re.I)
-        text += word if glued or closes or (word == '"' and not quoted) else f" {word}"
-        glued = word in ("(", "“", "‘", "$", "£", "€", "#", "/", "-") or (word == '"' and quoted)
+    text, glued, open_quotes = "", True, set[str]()
+    for i, word in enumerate(words):
+        # A straight quote opens if it is not open yet; a single one only if another follows.
+        opens = word not in open_quotes and (word == '"' or word == "'" and word in words[i + 1 :])
+        open_quotes = open_quotes | {word} if opens else open_quotes - {word}
+        closes = re.fullmatch(r"""[.,;:!?%)”’'"/…-]|[’'](s|re|ve|ll|d|m)|n[’']t""", word, re.I)
+        cannot = word == "not" and i and words[i - 1].lower() == "can"
+        text += word if glued or cannot or closes and not opens else f" {word}"
+        glued = opens or word in ("(", "“", "‘", "$", "£", "€", "#", "/", "-")
     return text
 
 

@@ -20,7 +20,7 @@ caption, N words in a whole batch, H hidden units, V words in the vocabulary.
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ from support.runs import Run
 
 @dataclass(frozen=True)
 class Config:
-    """The defaults are the paper's."""
+    """The defaults are the paper's, or its released code's where it is silent, but for `rescale`."""
 
     encoding: str = option(
         "tbb",
@@ -210,10 +210,10 @@ class Batch(NamedTuple):
     captions: PackedSequence  # (N, 2): each word w_t with the next, w_t+1
 
 
-def pack(captions: Sequence[Sequence[int]]) -> PackedSequence:
+def pack(captions: Sequence[list[str]], vocabulary: Vocabulary) -> PackedSequence:
     """Captions without padding: all first words, then all second words, longest caption first."""
-    pairs = [torch.tensor([[BOS, *ids], [*ids, EOS]]).T for ids in captions]
-    return pack_sequence(pairs, enforce_sorted=False)
+    ids = [vocabulary.encode(words).tolist() for words in captions]
+    return pack_sequence([torch.tensor([[BOS, *w], [*w, EOS]]).T for w in ids], False)
 
 
 class Collate:
@@ -241,7 +241,7 @@ class Collate:
 
     def __call__(self, indices: np.ndarray) -> Batch:
         targets = [self.target(i)[: self.config.max_length] for i in indices]
-        captions = pack([self.vocabulary.encode(words).tolist() for words in targets])
+        captions = pack(targets, self.vocabulary)
         if self.config.encoding == "none":
             return Batch(None, None, None, captions)
         articles = [self.article(i) for i in indices]
@@ -273,7 +273,8 @@ class AdditiveAttention(nn.Module):
         self.score = nn.Linear(hidden, 1, bias=False)
 
     def source(self, features: Tensor, mask: Tensor | None = None) -> Source:
-        return Source(features, self.key(features), mask)
+        keys = self.key(features)
+        return Source(features.to(keys.dtype), keys, mask)  # under autocast, cast once too
 
     def forward(self, h: Tensor, source: Source) -> tuple[Tensor, Tensor]:
         theta = self.score(torch.tanh(source.keys + self.query(h)[:, None]))[..., 0]  # (B, M)
@@ -285,7 +286,7 @@ class AdditiveAttention(nn.Module):
 
 def lstm_step(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     """The next (h, c), from the cell c (B, H) and gates = W [input; h] + b of shape (B, 4H)."""
-    write, keep, candidate, show = gates.chunk(4, -1)
+    write, keep, candidate, show = gates.float().chunk(4, -1)  # c must not round at each step
     c = keep.sigmoid() * c + write.sigmoid() * candidate.tanh()
     return show.sigmoid() * c.tanh(), c
 
@@ -304,6 +305,7 @@ class GoodNews(nn.Module):
         H, V, C = config.hidden, len(self.vocabulary), fitted.image_dim
         D = 0 if config.encoding == "none" else len(fitted.component)
         self.embedding = nn.Embedding(V, H)  # W_e
+        # Differs from the paper, which gives no first state: a linear map of the pooled image.
         self.initial_state = nn.Linear(C, 2 * H) if C else None
         self.image_attention = AdditiveAttention(C, H) if C else None
         self.sentence_attention = AdditiveAttention(D, H) if D else None
@@ -365,7 +367,7 @@ class GoodNews(nn.Module):
         """L = -Σ_t log softmax(W_ie o_t)[w_t+1], summed over the batch."""
         outputs, _ = self.follow(batch)
         logits = self.output(self.dropout(outputs))  # (N, V): one product, over real words only
-        return F.cross_entropy(logits, batch.captions.data[:, 1], reduction="sum")
+        return F.cross_entropy(logits.float(), batch.captions.data[:, 1], reduction="sum")
 
     def next_word(
         self, _: int, words: Tensor, state: State, memory: Memory
@@ -386,9 +388,9 @@ class GoodNews(nn.Module):
             self.next_word, start, state, memory, end=EOS, max_length=length, beam=beam
         )
 
-    def attention(self, batch: Batch, captions: Sequence[Sequence[int]]) -> list[Tensor | None]:
+    def attention(self, batch: Batch, templates: Sequence[list[str]]) -> list[Tensor | None]:
         """The weights at the step that wrote each word: (B, T + 1, K) and β (B, T + 1, M)."""
-        packed = pack(captions).to(device=devices.device_of(self))
+        packed = pack(templates, self.vocabulary).to(device=devices.device_of(self))
         _, steps = self.follow(batch._replace(captions=packed))
         return [
             None if weights[0] is None
@@ -405,12 +407,14 @@ def insert(
 ) -> list[str | Entity]:
     """Fill the tag at step t with the entity of that tag whose scores[t] is highest.
 
-    Entities of one sentence score the same, and the first of them wins. A name is repeated only
-    when none is left, and a tag that the article cannot fill becomes ''.
+    Scores are (T, entities), or (entities,) if the same at every step. Entities of one sentence
+    score the same, and the first of them wins.
     """
+    # Differs from the paper: a name repeats only when no other is left, and a tag that the article
+    # cannot fill is dropped.
     filled: list[str | Entity] = []
     used: set[str] = set()
-    for word, row in zip(template, scores.tolist(), strict=True):
+    for word, row in zip(template, scores.expand(len(template), -1).tolist(), strict=True):
         if not isinstance(word, Tag):
             filled.append(word)
         elif candidates := [j for j, entity in enumerate(entities) if entity.tag == word.name]:
@@ -423,17 +427,15 @@ def insert(
     return filled
 
 
-def random_scores(steps: int, entities: Sequence[Entity], rng: random.Random) -> Tensor:
+def random_scores(entities: Sequence[Entity], rng: random.Random) -> Tensor:
     """RandIns: any entity with the right tag."""
-    return torch.tensor([rng.random() for _ in entities]).expand(steps, -1)  # (T, entities)
+    return torch.tensor([rng.random() for _ in entities])
 
 
-def context_scores(
-    template_vectors: Tensor, sentences: Tensor, entities: Sequence[Entity]
-) -> Tensor:
+def context_scores(template: Tensor, sentences: Tensor, entities: Sequence[Entity]) -> Tensor:
     """CtxIns: the cosine between an entity's sentence and the template, both as GloVe averages."""
-    cosines = F.cosine_similarity(sentences, template_vectors.sum(0, keepdim=True))  # (M,)
-    return cosines[[entity.sentence for entity in entities]].expand(len(template_vectors), -1)
+    cosines = F.cosine_similarity(sentences, template.sum(0, keepdim=True))  # (M,)
+    return cosines[[entity.sentence for entity in entities]]
 
 
 def attention_scores(beta: Tensor, entities: Sequence[Entity], mean: bool = False) -> Tensor:
@@ -445,39 +447,34 @@ def attention_scores(beta: Tensor, entities: Sequence[Entity], mean: bool = Fals
     return beta[:, [min(entity.sentence, beta.shape[1] - 1) for entity in entities]]
 
 
-def _insertion(model: GoodNews, decoding: Decoding) -> str:
-    attends = model.sentence_attention is not None
-    if decoding.insertion.startswith("att") and not attends:
+def _resolve(decoding: Decoding, config: Config) -> Decoding:
+    if not config.templates and (decoding.gold_templates or decoding.insertion != "auto"):
+        raise UserError("This model writes no templates. Drop --insertion and --gold-templates.")
+    if decoding.insertion.startswith("att") and config.encoding == "none":
         raise UserError("This model has no attention over sentences. Give --insertion ctx or rand.")
-    return decoding.insertion.replace("auto", "att" if attends else "ctx")
+    usual = "att" if config.encoding != "none" and config.templates else "ctx"
+    return replace(decoding, insertion=decoding.insertion.replace("auto", usual))
 
 
 def fill(
-    model: GoodNews,
-    corpus: Corpus,
-    index: int,
-    template: list[str],
-    beta: Tensor | None,
-    method: str,
+    model: GoodNews, corpus: Corpus, index: int, template: list[str], beta: Any, how: Decoding
 ) -> Caption:
     """Stage two for one sample."""
-    article, record = corpus.text(index, "article"), corpus.record(index)
-    entities = data.entities(article, corpus.lexicon)
-    if not model.config.templates:
-        return data.finish(template, template, entities, record["caption"])
-    if method == "none":  # the paper's Table 2 scores templates against templates
-        reference = data.template(corpus.text(index, "caption"), corpus.lexicon)
-        return data.finish(template, template, [], data.detokenize(reference))
-    if method == "rand":  # seeded by the sample, so that its batch makes no difference
-        rng = random.Random(f"{model.config.seed} {record['id']}")
-        scores = random_scores(len(template), entities, rng)
-    elif method == "ctx":
-        sentences = sentence_vectors(article, torch.from_numpy(corpus.vectors))
-        words = model.fitted.word_vectors[model.vocabulary.encode(template)]
-        scores = context_scores(words, sentences, entities)
+    article, gold = corpus.text(index, "article"), corpus.text(index, "caption")
+    entities, record = data.entities(article, corpus.lexicon), corpus.record(index)
+    if how.insertion == "none":  # the paper's Table 2 scores templates against templates
+        reference = data.detokenize(data.template(gold, corpus.lexicon))
+        return data.finish(template, template, [], reference)
+    if how.insertion == "rand":  # seeded by the sample, so that its batch makes no difference
+        scores = random_scores(entities, random.Random(f"{model.config.seed} {record['id']}"))
+    elif how.insertion == "ctx":
+        glove, ids = torch.from_numpy(corpus.vectors), model.vocabulary.encode(template)
+        words = model.fitted.word_vectors[ids]
+        if how.gold_templates:  # these have words outside the vocabulary too
+            words = glove[gold["word"][gold["tag"] == 0].tolist()]
+        scores = context_scores(words, sentence_vectors(article, glove), entities)
     else:
-        assert beta is not None
-        scores = attention_scores(beta[: len(template)], entities, mean=method == "att-mean")
+        scores = attention_scores(beta[: len(template)], entities, how.insertion == "att-mean")
     return data.finish(template, insert(template, entities, scores), entities, record["caption"])
 
 
@@ -486,20 +483,17 @@ def predict(
     model: GoodNews, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
 ) -> list[Caption]:
     """Both stages, for these samples of a corpus."""
-    insertion, collate, results = _insertion(model, decoding), model.eval().collate(corpus), []
-    for samples, batch in data.in_order(model, corpus, indices, collate, decoding.beam):
+    how, collate, results = _resolve(decoding, model.config), model.eval().collate(corpus), []
+    for samples, batch in data.in_order(model, corpus, indices, collate, how.beam):
         with devices.autocast(devices.device_of(model)):
-            if decoding.gold_templates:
+            if how.gold_templates:
                 templates = [collate.target(index) for index in samples]
             else:
-                templates = [
-                    model.vocabulary.decode(ids) for ids in model.generate(batch, decoding.beam)
-                ]
-            ids = [model.vocabulary.encode(template).tolist() for template in templates]
-            betas = model.attention(batch, ids)[1] if insertion.startswith("att") else None
+                templates = list(map(model.vocabulary.decode, model.generate(batch, how.beam)))
+            betas = model.attention(batch, templates)[1] if "att" in how.insertion else None
         for row, (index, template) in enumerate(zip(samples, templates, strict=True)):
             beta = None if betas is None else betas[row]
-            results.append(fill(model, corpus, index, template, beta, insertion))
+            results.append(fill(model, corpus, index, template, beta, how))
     return results
 
 

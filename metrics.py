@@ -234,7 +234,7 @@ def find_entities(captions: Sequence[str], spacy: str = pretrained.SPACY) -> lis
 
 
 def _telling_tokens(name: str) -> set[str]:
-    tokens = re.findall(r"\w+", name)
+    tokens = re.findall(r"\w+(?:[.,'’]\w+)*", re.sub(r"['’]s\b", "", name))  # U.S. is one token
     return {t for t in tokens if t.lower() not in FUNCTION_WORDS or t.isupper() and len(t) > 1}
 
 

@@ -100,6 +100,14 @@ def test_entities_know_their_sentence_and_their_exact_characters():
     assert data.spell(text, lexicon) == "It rained all along. The ticket cost $4.50 in Paris."
 
 
+@pytest.mark.parametrize(
+    "text", ["He said 'no' and \"yes\".", "The fans' £5 (a 2% rise) cannot last."]
+)
+def test_printing_undoes_tokenisation(text):
+    lexicon, [tokens] = data.annotate([text])
+    assert data.detokenize([lexicon[word] for word in tokens["word"]]) == text
+
+
 def test_vocabulary_keeps_words_seen_often_enough():
     words = data.common_words(["rare", "b", "a", "top"], np.array([3, 4, 4, 9]), 4, 10)
     assert words == ["top", "a", "b"]
@@ -178,7 +186,7 @@ def test_additive_attention_matches_its_formula():
 
 def test_sentence_attention_sums_to_one_over_an_articles_own_sentences():
     model, batch = build(goodnews)
-    _, beta = model.attention(batch, [[FIRST_WORD] * 3] * 6)
+    _, beta = model.attention(batch, [["in"] * 3] * 6)
     assert not batch.mask.all()
     assert_close((beta * batch.mask[:, None]).sum(-1), torch.ones(6, 4))
     assert (beta * ~batch.mask[:, None]).sum() == 0
@@ -326,11 +334,11 @@ def test_entities_past_the_last_row_share_its_attention():
 
 def test_context_insertion_ranks_by_cosine_not_by_length():
     template, sentences = tensor([[0.0, 0.0], [3.0, 4.0]]), tensor([[100.0, 0.0], [0.0, 1.0]])
-    assert_close(goodnews.context_scores(template, sentences, [ANN, BO]), tensor([[0.6, 0.8]] * 2))
+    assert_close(goodnews.context_scores(template, sentences, [ANN, BO]), tensor([0.6, 0.8]))
 
 
 def test_random_insertion_picks_every_entity_of_the_tag_and_no_other():
-    draws = (goodnews.random_scores(1, ENTITIES, random.Random(seed)) for seed in range(50))
+    draws = (goodnews.random_scores(ENTITIES, random.Random(seed)) for seed in range(50))
     assert {goodnews.insert([PERSON], ENTITIES, scores)[0] for scores in draws} == {ANN, BO, CY}
 
 
@@ -338,6 +346,12 @@ def test_gold_templates_and_no_insertion_give_back_the_references_template():
     model, _ = build(goodnews)
     [result] = goodnews.predict(model, demo_corpus(), np.arange(1), goodnews.Decoding("none", True))
     assert result.caption == result.reference and "PERSON_" in result.caption
+
+
+def test_a_model_without_templates_cannot_be_given_the_reference():
+    model, _ = build(goodnews, templates=False)
+    with pytest.raises(data.UserError, match="writes no templates"):
+        goodnews.predict(model, demo_corpus(), np.arange(1), goodnews.Decoding(gold_templates=True))
 
 
 def test_learning_rate_falls_by_a_fifth_every_8_epochs_after_the_10th():
@@ -731,6 +745,13 @@ def test_entity_scores_match_a_worked_example():
         "ne_precision": 40, "ne_recall": 50, "ne_partial_precision": 60, "ne_partial_recall": 75,
         "ne_recall_by_tag": {"GPE": 100, "PERSON": 0, "ORG": 0},
     }  # fmt: skip
+
+
+def test_partial_matching_takes_whole_tokens():
+    wanted = ["U.K.", "9 p.m.", "10,000", "O’Brien", "Ann Lee"]
+    assert metrics.match_entities(
+        ["U.S.", "7 a.m.", "5,000", "O’Neill", "Lee’s"], wanted, True
+    ) == {4}
 
 
 def test_partial_matching_does_not_depend_on_order():

@@ -35,7 +35,7 @@ import metrics
 from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag, Vocabulary
 from support import cli, commands, devices, initial, options
 from support.beam import beam_search
-from support.console import UserError, run_command
+from support.console import UserError, run_command, say
 from support.options import option
 from support.prepared import Corpus, Text
 from support.reports import Caption
@@ -70,6 +70,7 @@ class Config:
     warmup: int = option(4000, "steps over which the learning rate rises", low=0)
     decay: float = option(1.0, "factor on the learning rate, each epoch", low=1e-3, high=1)
     decay_after: int = option(0, "epochs before the decay starts", low=0)
+    hold_switches: int = option(0, "epochs before the pointer's switches start to learn", low=0)
     epochs: int = option(200, "passes over the training split, at most")
     patience: int = option(20, "stop after this many epochs with no gain; 0 never does", low=0)
     seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
@@ -83,7 +84,7 @@ class Config:
 PRESETS = {
     "demo": Config(
         hidden=64, heads=4, feed_forward=64, decoder_layers=1, dropout=0.0, batch_size=16,
-        learning_rate=0.002, warmup=100, decay=0.6, decay_after=11, epochs=15,
+        learning_rate=0.002, warmup=100, hold_switches=8, epochs=11,
     ),
     "small": Config(
         hidden=128, heads=4, feed_forward=256, decoder_layers=1, article_length=100,
@@ -131,6 +132,7 @@ def tag_unknown_entities(text: Text, ids: np.ndarray) -> np.ndarray:
 
 def entity_set(text: Text, ids: np.ndarray) -> np.ndarray:
     """The ids of the article's distinct entities, word by word, in order of first mention."""
+    # Differs from the paper: it has one vector for each entity, but the pointer copies words.
     first: dict[bytes, np.ndarray] = {}
     for start, end in data.entity_spans(text):
         first.setdefault(text["word"][start:end].tobytes(), ids[start:end])
@@ -452,6 +454,8 @@ class VisualNews(nn.Module):
         texts, images = 1 + config.entity_guide, int(C > 0)
         self.encoder = Encoder(config, W, C)
         self.resize_image = nn.Linear(C, H) if C else None  # V to Ṽ
+        # Differs from the paper: §4.3 embeds captions with "the encoder", but Table 5's parameter
+        # counts need a second table and position LSTM.
         self.embedding = Embedding(config, W, config.max_length + 1)
         self.layers = nn.ModuleList(
             DecoderLayer(config, texts + images) for _ in range(config.decoder_layers)
@@ -460,6 +464,8 @@ class VisualNews(nn.Module):
         self.switches = nn.ModuleList(
             nn.Linear((2 + images) * H, 1) for _ in range(texts * config.pointer)
         )  # W_p, W_q
+        for weights in self.switches.parameters():
+            nn.init.zeros_(weights)  # each source starts with an equal share
 
     def collate(self, corpus: Corpus) -> Collate:
         return Collate(self.config, self.vocabulary, corpus)
@@ -512,7 +518,9 @@ class VisualNews(nn.Module):
             return x.flatten(0, 1).index_select(0, batch.real)
 
         target = real(batch.caption[:, 1:])
-        log_p = -F.cross_entropy(self.output(real(out.x)), target, reduction="none")  # Eq. 15
+        log_p = -F.cross_entropy(
+            self.output(real(out.x)).float(), target, reduction="none"
+        )  # Eq. 15
         if out.switches is not None:
             tokens = [text[batch.real // T] for text in memory.tokens]
             weights = [real(a) for a in out.weights[: len(tokens)]]
@@ -597,6 +605,10 @@ def train(model: VisualNews, corpus: Corpus, run: Run) -> None:
     network = run.resume(model, optimizer)  # the model, wrapped for several GPUs if there are any
     collate, images = model.collate(corpus), model.fitted.image_dim > 0
     training, references = corpus.split("train"), corpus.captions(corpus.split("val"))
+    if config.warmup > len(training) / config.batch_size * min(
+        config.epochs, config.patience or math.inf
+    ):
+        say("Training may stop before the warm-up ends on so few samples. Lower --warmup.")
     for epoch in run.epochs():  # it stops when validation CIDEr has not risen for `patience` epochs
         model.train()
         seed = (config.seed, epoch)
@@ -609,6 +621,9 @@ def train(model: VisualNews, corpus: Corpus, run: Run) -> None:
             with devices.autocast(device):
                 loss = network(batch) * run.weight  # the mean over captions
             loss.backward()
+            # Differs from the paper, unless 0: a source that is shut early never learns to point.
+            if epoch < config.hold_switches:
+                model.switches.zero_grad()
             optimizer.step()
             optimizer.zero_grad()
             run.record(loss)

@@ -20,13 +20,13 @@ def select(tree: Any, rows: Tensor | slice) -> Any:
 
 def beam_search(
     step: Step, start: Tensor, state: Any, memory: Any, *, end: int, max_length: int,
-    beam: int = 1, length_penalty: float = 0.0,
+    beam: int = 1, length_penalty: float = 1.0,
 ) -> list[list[int]]:  # fmt: skip
     """For each of B samples, the best caption found: its tokens, without `start` (B,) and `end`.
 
     `state` belongs to a hypothesis and changes at each step; `memory` belongs to a sample and is
-    only read. A caption scores its log-probability / length^length_penalty, and one that reaches
-    `max_length` tokens ends there.
+    only read. A caption scores its log-probability / length^length_penalty: without the penalty a
+    beam favours the shortest. One that reaches `max_length` tokens ends there.
     """
     device, count = start.device, len(start)
     alive = torch.arange(count, device=device)  # the samples still being decoded

@@ -129,6 +129,8 @@ def _train(method: Method, args: argparse.Namespace) -> None:
     slow = preset == "paper" and device.type == "cpu"
     live = preset == "paper" and not slow
     preparation = given(args, Preparation) | ({} if config.image else {"features": "live"})
+    if slow:
+        say("The paper preset is meant for a GPU. On a CPU, try --preset small.")
     with devices.process_group(device):
         if devices.rank() > 0:
             devices.gather(None)  # wait while the first process prepares the data
@@ -138,7 +140,7 @@ def _train(method: Method, args: argparse.Namespace) -> None:
         if devices.rank() == 0:
             devices.gather(None)
         folder = args.out or runs.default_folder(method.name, config, corpus)
-        hint = "The paper preset is meant for a GPU; on a CPU, try --preset small." if slow else ""
+        hint = "With --preset small it is many times faster." if slow else ""
         commands.train(method, config, corpus, folder, execution, hint)
         if devices.rank() > 0:
             return

@@ -112,16 +112,16 @@ def corpus_for(
         raise UserError(f"{model.data}, which this run was trained on, is gone. Give --data.")
     data = data or model.data
     if is_prepared(data):
-        uncached = not (data / "features.npy").exists()
         given = {name: value for name, value in given.items() if name != "spacy"}
     else:
-        ours = {"spacy": parts["spacy"]}
-        uncached = not model.fitted.image_dim
-        given = ours | {k: parts.get(k) for k in ("resnet", "image_size") if parts.get(k)} | given
+        given = {k: parts.get(k) for k in ("spacy", "resnet", "image_size") if parts.get(k)} | given
     vectors = parts["vectors"] if model.needs_vectors else ""
-    # One split needs few of the features, so they are not computed for the whole folder.
-    given = {"features": "live" if uncached else "cached"} | given
-    return open_corpus(method, data, given, str(devices.device_of(model)), vectors)
+    # One split needs few of the features, so they are used if cached, but not cached for it.
+    device = str(devices.device_of(model))
+    corpus = open_corpus(method, data, {"features": "live"} | given, device, vectors)
+    if "features" not in given and corpus.folder and (corpus.folder / "features.npy").exists():
+        corpus.features = open_prepared(corpus.folder).features
+    return corpus
 
 
 def evaluate(

@@ -37,6 +37,8 @@ def run_command(command: Callable[[], None]) -> None:
             stream.reconfigure(errors="backslashreplace")
     try:
         command()
+    except BrokenPipeError:  # the reader, such as `head`, has all it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         raise SystemExit(2) from None

@@ -336,7 +336,7 @@ def test_every_kind_of_image_trains_and_captions(capsys, paper):
             "said Sunday. Investigators came in 2013. The end",
         ),
         ('died."I loved him."The end', 'died. "I loved him." The end'),
-        ("U.S.Army, Ph.D, 3.5, example.com", "U.S.Army, Ph.D, 3.5, example.com"),
+        ("U.S.Army, a Ph.D in 3.5, example.com", "U.S.Army, a Ph.D in 3.5, example.com"),
         ("He [the mayor [sic]] left [1].", "He left."),
         ("hard\r\nwrapped\r\n \r\nnext", "hard wrapped\n\nnext"),
         ("<unk> <pad> <eos> PERSON_", "<unk> <pad> <eos> PERSON_"),
@@ -369,9 +369,7 @@ def test_insertion_fills_with_the_right_tag_and_repeats_only_when_it_must(seed):
         template = rng.choices(
             ["in", "PERSON_", *(data.Tag(f"{t}_") for t in tags)], k=rng.randrange(9)
         )
-        filled = goodnews.insert(
-            template, entities, goodnews.random_scores(len(template), entities, rng)
-        )
+        filled = goodnews.insert(template, entities, goodnews.random_scores(entities, rng))
         slots = list(zip(template, filled, strict=True))
         assert all(new == old for old, new in slots if not isinstance(old, data.Tag))
         for tag in tags:

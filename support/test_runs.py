@@ -120,8 +120,8 @@ def test_shuffling_gives_every_sample_another_image_of_its_split():
 
 def test_the_paper_preset_on_a_cpu_gives_its_time_and_points_to_small(capsys):
     run(goodnews, "train", "--data", demo_corpus().folder, "--epochs", 1, "--device", "cpu")
-    [line] = [line for line in capsys.readouterr().err.splitlines() if "An epoch will take" in line]
-    assert "--preset small" in line
+    lines = capsys.readouterr().err.splitlines()
+    assert "--preset small" in lines[0] and any("An epoch will take" in line for line in lines[:6])
 
 
 def test_stats_match_a_worked_example(capsys):
