@@ -217,6 +217,7 @@ def finish(
 ) -> Caption:
     """Print a template, and the same `filled` with an entity or '' in the place of each tag."""
     caption = detokenize([w.text if isinstance(w, Entity) else w for w in filled if w])
+    caption = re.sub(r"^[,;: ]+|,+(?=[,.])", "", caption)  # commas that a dropped tag left behind
     # List the article's entities that the caption has, whether inserted or written word by word.
     inserted = [word for word in filled if isinstance(word, Entity)]
     tags = {entity.text: entity.tag for entity in [*known, *inserted] if entity.text in caption}

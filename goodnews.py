@@ -19,7 +19,7 @@ caption, N words in a whole batch, H hidden units, V words in the vocabulary.
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_packed_sequenc
 import data
 import metrics
 from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag, Vocabulary
-from support import cli, commands, devices, options
+from support import cli, commands, devices, options, speed
 from support.beam import beam_search, select
 from support.console import UserError, run_command
 from support.options import option
@@ -336,8 +336,10 @@ class GoodNews(nn.Module):
         gates: Tensor = self.word_gates(self.embedding(words))
         return gates  # (N, 4H)
 
-    def step(self, x: Tensor, state: State, memory: Memory) -> tuple[Tensor, State, Attention]:
-        """o_t = LSTM([x_t; I_t; A_t])."""
+    def step(
+        self, x: Tensor, state: State, memory: Memory, W: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, State, Attention]:
+        """o_t = LSTM([x_t; I_t; A_t]), where x comes from `embed` and W is `context_gates`."""
         (h, c), (regions, article) = state, memory
         context, alpha, beta = [], None, None
         if self.image_attention:
@@ -346,7 +348,7 @@ class GoodNews(nn.Module):
         if self.sentence_attention:
             A_t, beta = self.sentence_attention(h, article)  # A_t = Σ_j β_tj A_fj
             context.append(A_t)
-        h, c = lstm_step(x + self.context_gates(torch.cat([*context, h], -1)), c)
+        h, c = lstm_step(x + W(torch.cat([*context, h], -1)), c)
         return h, (h, c), (alpha, beta)
 
     def follow(self, batch: Batch) -> tuple[Tensor, list[Attention]]:
@@ -355,10 +357,12 @@ class GoodNews(nn.Module):
         assert longest_first is not None
         state, memory = self.encode(batch, longest_first)
         outputs, attention = [], []
-        for x in self.embed(words[:, 0]).split(sizes.tolist()):
+        # W's gradient is one product over all steps, not one for each.
+        embedded, W = speed.shared_linear(self.context_gates, self.embed(words[:, 0]))
+        for x in embedded.split(sizes.tolist()):
             if len(x) < len(state[0]):  # finished captions are the last rows: drop them
                 state, memory = select((state, memory), slice(len(x)))
-            output, state, weights = self.step(x, state, memory)
+            output, state, weights = self.step(x, state, memory, W)
             outputs.append(output)
             attention.append(weights)
         return torch.cat(outputs), attention
@@ -373,7 +377,7 @@ class GoodNews(nn.Module):
         self, _: int, words: Tensor, state: State, memory: Memory
     ) -> tuple[Tensor, State]:
         """One step of decoding: log-probabilities (B, V), without what a caption never shows."""
-        output, state, _attention = self.step(self.embed(words), state, memory)
+        output, state, _attention = self.step(self.embed(words), state, memory, self.context_gates)
         log_probs = self.output(output).float().log_softmax(-1)
         log_probs[:, [PAD, BOS, UNK]] = -torch.inf
         if not self.config.templates:

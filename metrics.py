@@ -10,8 +10,10 @@ the papers print them.
 import json
 import math
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +30,7 @@ class Sentence(NamedTuple):
     """A caption with its n-grams counted once, for every metric to share."""
 
     words: list[str]
-    ngrams: list[Counter[str]]  # ngrams[n - 1] counts those of n words
+    ngrams: list[dict[str, int]]  # ngrams[n - 1] counts those of n words
 
 
 Pair = tuple[Sentence, list[Sentence]]  # a generation and its references
@@ -43,12 +45,17 @@ def normalise(caption: str, cased: bool = False) -> list[str]:
     return re.sub(r"[^\w\s]", "", caption if cased else caption.lower()).split()
 
 
+def _count(grams: list[str]) -> dict[str, int]:
+    counts = dict.fromkeys(grams, 1)  # few n-grams repeat, and this is much faster than a Counter
+    return counts if len(counts) == len(grams) else dict(Counter(grams))
+
+
 def sentence(caption: str, cased: bool = False) -> Sentence:
     words = grams = normalise(caption, cased)
-    ngrams = [Counter(words)]
+    ngrams = [_count(words)]
     for n in range(1, ORDERS):  # each n-gram is a shorter one plus the next word
         grams = [f"{gram} {word}" for gram, word in zip(grams, words[n:], strict=False)]
-        ngrams.append(Counter(grams))
+        ngrams.append(_count(grams))
     return Sentence(words, ngrams)
 
 
@@ -60,6 +67,14 @@ def pair_up(
         (sentence(generation, cased), [sentence(text, cased) for text in _several(reference)])
         for reference, generation in zip(references, generations, strict=True)
     ]
+
+
+def _in_any(references: list[Sentence], n: int) -> dict[str, int]:
+    """The references' n-grams of n + 1 words, each as often as any one reference has it."""
+    counts = references[0].ngrams[n]
+    for reference in references[1:]:
+        counts = Counter(counts) | Counter(reference.ngrams[n])
+    return counts
 
 
 def _several(reference: str | Sequence[str]) -> Sequence[str]:
@@ -82,10 +97,9 @@ def bleu(pairs: Sequence[Pair]) -> list[float]:
         c += length
         r += min((abs(len(ref.words) - length), len(ref.words)) for ref in references)[1]  # closest
         for n, counts in enumerate(generation.ngrams):
-            allowed = references[0].ngrams[n]
-            for reference in references[1:]:
-                allowed = allowed | reference.ngrams[n]  # the larger of each count
-            found[n] += sum(min(counts[g], allowed[g]) for g in counts.keys() & allowed.keys())
+            allowed = _in_any(references, n)
+            for gram in filter(allowed.__contains__, counts):
+                found[n] += min(counts[gram], allowed[gram])
             written[n] += max(0, length - n)
     # The two small constants are pycocoevalcap's guard against dividing by zero.
     precisions = [(f + 1e-15) / (w + 1e-9) for f, w in zip(found, written, strict=True)]
@@ -161,15 +175,17 @@ def meteor(pairs: Sequence[Pair]) -> float:
 
 
 def longest_common_subsequence(a: Sequence[str], b: Sequence[str]) -> int:
-    """The usual table, a row at a time, without the words that only one side has."""
-    shared = set(a) & set(b)
-    b = [word for word in b if word in shared]
-    row = [0] * (len(b) + 1)  # row[j]: the answer for b[:j] and the words of a so far
-    for word in filter(shared.__contains__, a):
-        above, row = row, [0]
-        for j, other in enumerate(b):
-            row.append(above[j] + 1 if word == other else max(above[j + 1], row[j]))
-    return row[-1]
+    """tails[k] is the earliest place in b at which a common subsequence of k + 1 words can end.
+    Unlike the usual table, this visits only the pairs of equal words (Hunt and Szymanski 1977)."""
+    places: dict[str, list[int]] = {}
+    for j, word in enumerate(b):
+        places.setdefault(word, []).append(j)
+    tails: list[int] = []
+    for word in a:
+        for j in reversed(places.get(word, ())):  # backwards, so that a word is used only once
+            k = bisect_left(tails, j)
+            tails[k : k + 1] = [j]
+    return len(tails)
 
 
 def rouge_l(pairs: Sequence[Pair], beta: float = 1.2) -> float:
@@ -197,20 +213,19 @@ def cider_each(pairs: Sequence[Pair], sigma: float = 6.0) -> list[float]:
     idf(g) = log(images / images whose references have g). The generation's counts are clipped to
     the reference's, and a Gaussian penalises a difference in length.
     """
-    scores = [0.0] * len(pairs)
+    scores, rarest = [0.0] * len(pairs), math.log(max(1, len(pairs)))
     for n in range(ORDERS):
-        images: Counter[str] = Counter()
-        for _, references in pairs:
-            images.update({gram for ref in references for gram in ref.ngrams[n]})
-        idf = [math.log(len(pairs) / max(1, count)) for count in range(len(pairs) + 1)]
+        images = Counter(chain.from_iterable(_in_any(references, n) for _, references in pairs))
+        # Most n-grams are in one image or none. They share the default, which keeps this small.
+        idf = {gram: rarest - math.log(count) for gram, count in images.items() if count > 1}
         for i, (generation, references) in enumerate(pairs):
             for reference in references:
-                g, r = generation.ngrams[n], reference.ngrams[n]
-                shared = g.keys() & r.keys()
-                dot = math.fsum(min(g[x], r[x]) * r[x] * idf[images[x]] ** 2 for x in shared)
+                g, r, dot = generation.ngrams[n], reference.ngrams[n], 0.0
+                for gram in filter(r.__contains__, g):
+                    dot += min(g[gram], r[gram]) * r[gram] * idf.get(gram, rarest) ** 2
                 if dot:  # most long n-grams match nothing, and then the norms are not needed
-                    norm_g = math.hypot(*[k * idf[images.get(x, 0)] for x, k in g.items()])
-                    norm_r = math.hypot(*[k * idf[images[x]] for x, k in r.items()])
+                    norm_g = math.hypot(*[k * idf.get(gram, rarest) for gram, k in g.items()])
+                    norm_r = math.hypot(*[k * idf.get(gram, rarest) for gram, k in r.items()])
                     gap = len(generation.words) - len(reference.words)
                     cosine = dot / (norm_g * norm_r) * math.exp(-(gap**2) / (2 * sigma**2))
                     scores[i] += 10 * cosine / (ORDERS * len(references))

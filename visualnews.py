@@ -457,6 +457,7 @@ class VisualNews(nn.Module):
         # Differs from the paper: §4.3 embeds captions with "the encoder", but Table 5's parameter
         # counts need a second table and position LSTM.
         self.embedding = Embedding(config, W, config.max_length + 1)
+        self.embedding.word.load_state_dict(self.encoder.embedding.word.state_dict())  # to start
         self.layers = nn.ModuleList(
             DecoderLayer(config, texts + images) for _ in range(config.decoder_layers)
         )

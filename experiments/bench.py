@@ -102,10 +102,12 @@ def _training(paper: Any, model: Any, corpus: Corpus, steps: int, compile: bool)
     device, size, name = devices.device_of(model), model.config.batch_size, paper.__name__
     lengths, collate = paper.sort_lengths(model.config, corpus), model.collate(corpus)
     epoch = data.similar_batches(corpus.split("train"), lengths, size, (0,))
-    order = [epoch[i % len(epoch)] for i in range(2 + steps)]
+    # Batches of similar length differ in cost, so take them evenly from shortest to longest.
+    epoch.sort(key=lambda indices: corpus.lengths("caption")[indices].sum())
+    order = [epoch[int((i + 0.5) * len(epoch) / steps)] for i in reversed(range(steps))]
     plain_loss = getattr(textbook, f"{name}_loss")
     count = goodnews_operations if paper is goodnews else visualnews_operations
-    operations = sum(count(model, b) for b in data.load_batches(corpus, order[2:], collate, device))
+    operations = sum(count(model, b) for b in data.load_batches(corpus, order, collate, device))
 
     batch, results = next(data.load_batches(corpus, order[:1], collate, device)), []
     for loss in (model.eval(), partial(plain_loss, model)):
@@ -130,10 +132,11 @@ def _training(paper: Any, model: Any, corpus: Corpus, steps: int, compile: bool)
         return seconds(partial(take, len(order) - warm_up), device)
 
     before = matmul_rate(device)
-    ours = timed(torch.compile(model, dynamic=True) if compile else model, True, order, 2)
+    network = torch.compile(model, dynamic=True) if compile else model
+    ours = timed(network, True, order[: steps // 2] + order, steps // 2)
     peak = (before + matmul_rate(device)) / 2
     # The textbook takes its batches as they come, unsorted.
-    shuffled = np.random.default_rng(0).permutation(np.concatenate(order[2:]))
+    shuffled = np.random.default_rng(0).permutation(np.concatenate(order))
     few = list(shuffled.reshape(-1, size)[: 1 + max(2, steps // 4)])
     plain = timed(partial(plain_loss, model), False, few, 1) / (len(few) - 1)
     return {
@@ -293,6 +296,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.batch_size < 0 or args.steps < 0 or 0 < args.steps < 3:
         raise UserError("Give a --batch-size of 1 or more, and --steps of 3 or more.")
     device = devices.choose_device(args.device)
+    devices.keep_freed_memory()
     steps = args.steps or (8 if device.type == "cpu" else 100)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     figures: Figures = {"data": "generated", "device": name, "cores": os.cpu_count()}

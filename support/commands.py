@@ -85,6 +85,8 @@ def train(
         verb = f"Resuming at step {run.step:,}" if run.checkpoint else "Training"
         say(f"{verb} in {folder}: {size:.1f}M parameters, {len(fitted.words):,} words, on {device}")
         run.slow_hint = slow_hint
+        if device.type == "cpu":
+            devices.keep_freed_memory()
         method.train(model, corpus, run)
 
 

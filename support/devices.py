@@ -1,6 +1,8 @@
 """CPU, CUDA and MPS, and several of them under torchrun."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -22,6 +24,15 @@ def cores() -> int:
     if "LOCAL_WORLD_SIZE" in os.environ or not limit.isdigit():  # torchrun sets it to 1 unasked
         return every or 1
     return max(1, int(limit))
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large block back to the system when it is freed, so every step pays to
+    have its tensors' pages zeroed again. Keeping them for reuse can halve a step on a CPU."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
 
 
 def choose_device(name: str = "auto") -> torch.device:

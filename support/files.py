@@ -43,7 +43,7 @@ def _encoding(head: bytes, path: Path) -> tuple[str, str]:
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 4 > 4 * min(even, odd):  # UTF-16 without its mark
         return "utf-16-le" if odd > even else "utf-16-be", "replace"
-    if b"\0" in head[:256]:
+    if sum(byte < 9 for byte in head[:256]) > 4:  # text has a stray control code at most
         raise UserError(f"{path} is not a text file. Save it as UTF-8 text (a table as CSV).")
     text = head.decode("utf-8", "replace")
     invalid = text.count("\ufffd") - head.count("\ufffd".encode())

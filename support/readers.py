@@ -164,8 +164,12 @@ def read_predictions(path: Path) -> tuple[list[list[str]], list[str]]:
             )
         if any(len(str(text)) > MAX_CAPTION for text in [*captions, generation]):
             raise UserError(f"{path}, {row.where}: over {MAX_CAPTION:,} characters. Shorten it.")
-        references.append([unicodedata.normalize("NFC", str(text)) for text in captions])
-        generations.append(unicodedata.normalize("NFC", str(generation)))
+        *wanted, written = (
+            " ".join(unicodedata.normalize("NFC", str(text)).split())
+            for text in [*captions, generation]
+        )
+        references.append(wanted)
+        generations.append(written)
     if not generations:
         raise UserError(f"{path} has no rows. Give one for each caption.")
     return references, generations

@@ -44,7 +44,7 @@ def survey(records: Iterable[Record]) -> Survey:
     for record in progress(records, "Reading", unit=" records"):
         readable = os.path.isfile(record.image) and os.access(record.image, os.R_OK)
         image = file_digest(Path(record.image)) if readable else bool(record.image)
-        content = digest(content, record._replace(where="", image="", detail=""), image)
+        content = digest(content, record._replace(image="", detail=""), image)
         paths = record.image and digest(paths, record.image) or paths
         count, synthetic = count + 1, synthetic or record.synthetic
     return Survey(count, content, paths, bool(paths), synthetic)

@@ -130,6 +130,10 @@ def test_one_stray_byte_does_not_garble_a_utf8_file():
     assert read("a.jsonl", lines().encode().replace("£".encode(), b"\xa3")) == ROWS
 
 
+def test_a_stray_nul_does_not_make_a_file_binary():
+    assert read("a.csv", table().replace("train", "train\0")) == ROWS
+
+
 def test_numeric_ids_and_other_names_for_splits():
     names = ["Train", "valid", "validation", " dev", "TEST", None]
     rows = [
