@@ -13,12 +13,9 @@ A `Text` is an array with a row for each token: its `word` in the corpus's lexic
 """
 
 import html
-import json
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,14 +24,16 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_packed_sequence
 
-from support import cli, demo, devices, options, prepared, preparing, pretrained
+from support import data_cli, devices, prepared, preparing, pretrained
 from support.console import UserError, progress, run_command
 from support.english import HTML_BLOCK, HTML_INLINE
 from support.images import open_image
 from support.prepared import TOKEN, Corpus, Parts, Preparation, Text
 from support.readers import MAX_ARTICLE
-from support.reports import Caption, format_statistics
+from support.reports import Caption
+from support.runs import Run
 
 # ---- Cleaning -------------------------------------------------------------------------------
 
@@ -176,6 +175,24 @@ class Vocabulary:
         return [self.tokens[number] for number in ids]
 
 
+def tag_unknown_entities(text: Text, ids: np.ndarray) -> np.ndarray:
+    """Visual News §4.4: an entity with any word outside the vocabulary becomes one tag. Returns the
+    text's `ids` with that tag at the entity's first word and PAD, to be dropped, at its others."""
+    entity = np.cumsum(text["entity"]) * (text["tag"] > 0)  # numbered from 1; 0 outside any
+    has_unknown = np.bincount(entity, ids == UNK) > 0
+    tags = np.where(text["entity"], FIRST_TAG - 1 + text["tag"], PAD)
+    return np.where(has_unknown[entity] & (entity > 0), tags, ids)
+
+
+def entity_set(text: Text, ids: np.ndarray) -> np.ndarray:
+    """Visual News §4.2: the ids of the article's distinct entities, in order of first mention."""
+    # Differs from the paper: it has one vector for each entity, but the pointer copies words.
+    first: dict[bytes, np.ndarray] = {}
+    for start, end in entity_spans(text):
+        first.setdefault(text["word"][start:end].tobytes(), ids[start:end])
+    return np.concatenate([ids[:0], *first.values()])
+
+
 def count_words(
     corpus: Corpus, field: str, limit: int | None = None, in_entities: bool = True
 ) -> np.ndarray:
@@ -192,6 +209,14 @@ def common_words(
     """Up to `size` words seen `min_count` times or more, the commonest first."""
     kept = np.flatnonzero(counts >= min_count).tolist()
     return [lexicon[i] for i in sorted(kept, key=lambda i: (-counts[i], lexicon[i]))[:size]]
+
+
+def word_vectors(words: Sequence[str], corpus: Corpus) -> Tensor:
+    """GloVe (V, D) for the vocabulary of these words, with zeros for special tokens and tags."""
+    ids = Vocabulary(words).encode(corpus.lexicon)
+    table = np.zeros((FIRST_WORD + len(words), corpus.vectors.shape[1]), np.float32)
+    table[ids[ids != UNK]] = corpus.vectors[ids != UNK]
+    return torch.from_numpy(table)
 
 
 def detokenize(words: Sequence[str]) -> str:
@@ -224,7 +249,7 @@ def finish(
     names = "|".join(map(re.escape, sorted(tags, key=len, reverse=True)))
     found = re.findall(rf"(?<!\w)(?:{names})(?!\w)", caption) if tags else []
     listed = [{"text": name, "tag": tags[name]} for name in found]
-    return Caption(caption, detokenize(template), listed, reference)
+    return Caption(caption, detokenize(template), listed, reference, template, filled)
 
 
 # ---- Images (GoodNews §4.4, Visual News §4.1 and §5.1) ---------------------------------------
@@ -253,11 +278,65 @@ def image_features(pixels: Tensor, resnet: str) -> Tensor:
 
 
 def pad(rows: Sequence[np.ndarray]) -> Tensor:
-    """Rows of ids as one (B, longest) tensor, filled with PAD and at least one column wide."""
-    padded = np.full((len(rows), max(1, *map(len, rows))), PAD, np.int64)
+    """Rows as one (B, longest, ...) tensor, filled with PAD and at least one column wide."""
+    shape = len(rows), max(1, *map(len, rows)), *rows[0].shape[1:]
+    padded = np.full(shape, PAD, rows[0].dtype if rows[0].dtype.kind == "f" else np.int64)
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
     return torch.from_numpy(padded)
+
+
+def pack(captions: Sequence[list[str]], vocabulary: Vocabulary) -> PackedSequence:
+    """Captions without padding: all first words, then all second words, longest caption first."""
+    ids = [vocabulary.encode(words).tolist() for words in captions]
+    return pack_sequence([torch.tensor([[BOS, *w], [*w, EOS]]).T for w in ids], False)
+
+
+def unpack(steps: Sequence[Tensor], packed: PackedSequence) -> Tensor:
+    """A tensor for each step along packed captions, as one (B, T, ...) on the CPU."""
+    return pad_packed_sequence(packed._replace(data=torch.cat(list(steps))), True)[0].float().cpu()
+
+
+class TextBatch(NamedTuple):
+    """What Visual News reads. GoodNews reads sentence vectors, and makes its own batches."""
+
+    image: Tensor | None  # V: (B, K, C)
+    article: Tensor  # (B, L)
+    entities: Tensor  # (B, M)
+    caption: Tensor  # (B, T + 1): BOS, the words, EOS
+    real: Tensor  # (N,): the places in a flattened (B, T) that have a word to predict
+
+
+class TextCollate:
+    """Turns samples of any corpus into a TextBatch, with the model's own vocabulary."""
+
+    def __init__(self, config: Any, vocabulary: Vocabulary, corpus: Corpus) -> None:
+        self.config, self.vocabulary, self.corpus = config, vocabulary, corpus
+        self.table = vocabulary.encode(corpus.lexicon)
+        # Batches are alike in the article's length and, as most articles are cut, the caption's.
+        articles = corpus.lengths("article").clip(max=config.article_length)
+        self.lengths = articles + corpus.lengths("caption") / 10_000
+
+    def ids(self, text: Text) -> np.ndarray:
+        ids = self.table[text["word"]]
+        return tag_unknown_entities(text, ids) if self.config.entity_tags else ids
+
+    def words(self, index: int, ids: Sequence[int]) -> list[str]:
+        """What the ids written for a sample stand for."""
+        return self.vocabulary.decode(ids)
+
+    def __call__(self, indices: np.ndarray) -> TextBatch:
+        config, articles, entities, captions = self.config, [], [], []
+        for index in indices:
+            text = self.corpus.text(index, "article")
+            ids, words = self.ids(text), self.ids(self.corpus.text(index, "caption"))
+            opening, names = ids[: config.article_length], entity_set(text, ids)
+            articles.append(opening[opening != PAD])
+            entities.append(names[names != PAD][: config.entity_length])
+            captions.append(np.hstack([BOS, words[words != PAD][: config.max_length], EOS]))
+        caption = pad(captions)
+        real = (caption[:, 1:] != PAD).flatten().nonzero()[:, 0]
+        return TextBatch(None, pad(articles), pad(entities), caption, real)
 
 
 def similar_batches(
@@ -306,6 +385,14 @@ def load_batches(
         if with_images and corpus.features is None:
             batch = batch._replace(image=image_features(batch.image, corpus.parts["resnet"]))
         yield batch._replace(image=batch.image.float()) if with_images else batch
+
+
+def training_batches(model: Any, corpus: Corpus, run: Run, epoch: int) -> Iterator[Any]:
+    """What is left of an epoch. The run shows its progress, and saves a checkpoint now and then."""
+    collate, seed = model.collate(corpus), (model.config.seed, epoch)
+    order = similar_batches(corpus.split("train"), collate.lengths, model.config.batch_size, seed)
+    device, images = devices.device_of(model), model.fitted.image_dim > 0
+    return run.steps(load_batches(corpus, run.remaining(order), collate, device, images, seed))
 
 
 def in_order(
@@ -364,53 +451,7 @@ def prepare_one(article: str, image: str | Path | None, parts: Parts, headline: 
     return corpus
 
 
-# ---- Command line ---------------------------------------------------------------------------
-
-
-def statistics(corpus: Corpus) -> dict[str, Any]:
-    """Table 1 of both papers, and the share of caption entities that the article has too,
-    which bounds the recall of any insertion method."""
-    stats: dict[str, Any] = {"samples": len(corpus.samples), "splits": corpus.info["splits"]}
-    is_word = np.array([any(map(str.isalnum, word)) for word in corpus.lexicon])
-    for field in ("caption", "article"):
-        spans = np.unique(corpus.samples[field], axis=0)
-        totals = np.zeros(4)  # words, those in entities, sentences, those with an entity
-        for start, end in progress(spans, f"Counting {field}s"):
-            text = corpus.tokens[start:end]
-            words, sentence = text[is_word[text["word"]]], np.cumsum(text["sentence"])
-            named = len(np.unique(sentence[text["entity"]]))
-            totals += np.array([len(words), np.count_nonzero(words["tag"]), sentence[-1], named])
-        stats[f"{field}s"] = len(spans)
-        stats[f"{field}_length"] = totals[0] / len(spans)
-        stats[f"{field}_words_in_entities"] = 100 * totals[1] / max(1, totals[0])
-        stats[f"{field}_sentences_with_entities"] = 100 * totals[3] / totals[2]
-    found: Counter[bool] = Counter()
-    for i in progress(range(len(corpus.samples)), "Comparing entities"):
-        names = {entity.text for entity in entities(corpus.text(i, "article"), corpus.lexicon)}
-        found.update(e.text in names for e in entities(corpus.text(i, "caption"), corpus.lexicon))
-    return stats | {"caption_entities_in_article": 100 * found[True] / max(1, found.total())}
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    args = cli.data_parser(__doc__).parse_args(argv)
-    if args.command == "demo":
-        demo.write_demo(args.out, args.size, args.seed)
-        print(f"Wrote {args.size:,} synthetic articles to {args.out}")
-        return
-    how = replace(
-        Preparation() if args.data else preparing.DEMO, **options.given(args, Preparation)
-    )
-    if args.command == "stats":
-        corpus = prepare(args.data or preparing.demo_source(), None, replace(how, features="live"))
-        result = statistics(corpus)
-        text = f"{preparing.summary(corpus)}\n{format_statistics(result)}"
-    else:
-        corpus = prepare(args.data, args.out, how, args.device)
-        result = {"out": str(corpus.folder), "kept": len(corpus.samples)}
-        result |= {key: corpus.info[key] for key in ("skipped", "splits")}
-        text = f"{preparing.summary(corpus)}\nPrepared in {corpus.folder}"
-    print(json.dumps(result) if args.json else text)
-
+main = partial(data_cli.main, __doc__, prepare, entities)
 
 if __name__ == "__main__":
     run_command(main)

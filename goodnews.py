@@ -21,19 +21,19 @@ caption, N words in a whole batch, H hidden units, V words in the vocabulary.
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_packed_sequence, pad_sequence
+from torch.nn.utils.rnn import PackedSequence, pad_sequence
 
 import data
 import metrics
 from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag, Vocabulary
-from support import cli, commands, devices, options, speed
+from support import cli, commands, devices, explaining, options, speed
 from support.beam import beam_search, select
 from support.console import UserError, run_command
 from support.options import option
@@ -46,12 +46,10 @@ from support.runs import Run
 
 @dataclass(frozen=True)
 class Config:
-    """The defaults are the paper's, or its released code's where it is silent, but for `rescale`."""
+    """The defaults, but for `rescale`, are the paper's or else its released code's."""
 
     encoding: str = option(
-        "tbb",
-        "how a sentence becomes a vector; none ignores the article",
-        choices=("avg", "wavg", "tbb", "none"),
+        "tbb", "of a sentence; none ignores the article", choices=("avg", "wavg", "tbb", "none")
     )
     templates: bool = option(True, "write tags for names; without, the paper's No-NE row")
     image: bool = option(True, "attend to the image")
@@ -71,9 +69,7 @@ class Config:
     epochs: int = option(150, "passes over the training split, at most")
     patience: int = option(0, "stop after this many epochs with no gain; 0 never does", low=0)
     seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
-
-    def __post_init__(self) -> None:
-        options.check(self)
+    __post_init__ = options.check
 
 
 PRESETS = {
@@ -91,9 +87,7 @@ class Decoding:
     )  # fmt: skip
     gold_templates: bool = option(False, "fill the reference's own template")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
-
-    def __post_init__(self) -> None:
-        options.check(self)
+    __post_init__ = options.check
 
 
 # ---- Article encoding (§4.2) ----------------------------------------------------------------
@@ -170,14 +164,9 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
     """Count words, and in one pass over the training sentences find u and the scale."""
     lexicon, glove = corpus.lexicon, torch.from_numpy(corpus.vectors)
     if not (width := glove.shape[1]):
-        raise UserError(
-            f"{corpus.parts['spacy']} has no word vectors. Give --vectors a GloVe file."
-        )
+        raise UserError(f"{corpus.parts['spacy']} has no word vectors. Give some with --vectors.")
     counts = data.count_words(corpus, "caption", in_entities=not config.templates)
     words = data.common_words(lexicon, counts, config.min_count, config.max_words)
-    ids = torch.from_numpy(Vocabulary(words).encode(lexicon))
-    word_vectors = torch.zeros(FIRST_WORD + len(words), width)
-    word_vectors[ids[ids != UNK]] = glove[ids != UNK]
 
     tf, u, scale = {}, torch.zeros(width, dtype=torch.float64), 1.0
     if config.encoding in ("wavg", "tbb"):
@@ -197,7 +186,7 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
         variance = float(mean_square - remove_first_component(total / count, u).mean() ** 2)
         scale = variance**-0.5 if config.rescale and variance > 1e-9 else 1.0
     image_dim = corpus.parts["image_dim"] if config.image else 0
-    return Fitted(words, word_vectors, image_dim, tf, u.float(), scale)
+    return Fitted(words, data.word_vectors(words, corpus), image_dim, tf, u.float(), scale)
 
 
 # ---- Batches --------------------------------------------------------------------------------
@@ -210,12 +199,6 @@ class Batch(NamedTuple):
     captions: PackedSequence  # (N, 2): each word w_t with the next, w_t+1
 
 
-def pack(captions: Sequence[list[str]], vocabulary: Vocabulary) -> PackedSequence:
-    """Captions without padding: all first words, then all second words, longest caption first."""
-    ids = [vocabulary.encode(words).tolist() for words in captions]
-    return pack_sequence([torch.tensor([[BOS, *w], [*w, EOS]]).T for w in ids], False)
-
-
 class Collate:
     """Turns samples of any corpus into a Batch, with the model's own vocabulary and statistics."""
 
@@ -223,14 +206,13 @@ class Collate:
         self.config, self.corpus, self.vocabulary = config, corpus, Vocabulary(fitted.words)
         self.weights = _lexicon_weights(fitted.tf, corpus.lexicon, config.sif_a)  # 1s for `avg`
         self.component, self.scale = fitted.component, fitted.scale
+        self.lengths = corpus.lengths("caption").clip(max=config.max_length)  # to batch by
 
     def target(self, index: int) -> list[str]:
         text, lexicon = self.corpus.text(index, "caption"), self.corpus.lexicon
-        return (
-            data.template(text, lexicon)
-            if self.config.templates
-            else [lexicon[w] for w in text["word"]]
-        )
+        if not self.config.templates:
+            return [lexicon[word] for word in text["word"]]
+        return data.template(text, lexicon)
 
     def article(self, index: int) -> Tensor:
         """A_f: (M, D)."""
@@ -241,7 +223,7 @@ class Collate:
 
     def __call__(self, indices: np.ndarray) -> Batch:
         targets = [self.target(i)[: self.config.max_length] for i in indices]
-        captions = pack(targets, self.vocabulary)
+        captions = data.pack(targets, self.vocabulary)
         if self.config.encoding == "none":
             return Batch(None, None, None, captions)
         articles = [self.article(i) for i in indices]
@@ -312,7 +294,7 @@ class GoodNews(nn.Module):
         # The LSTM's W [x_t; I_t; A_t; h_t-1] in two parts: the first needs no earlier step.
         self.word_gates = nn.Linear(H, 4 * H)
         self.context_gates = nn.Linear(C + D + H, 4 * H, bias=False)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = speed.Dropout(config.dropout)
         self.output = nn.Linear(H, V)  # W_ie
 
     def collate(self, corpus: Corpus) -> Collate:
@@ -321,10 +303,8 @@ class GoodNews(nn.Module):
     def encode(self, batch: Batch, rows: Tensor) -> tuple[State, Memory]:
         """The first state and what the attentions read, for these rows of the batch."""
         image, sentences, mask = select(batch[:3], rows)
-        regions = self.image_attention.source(image) if self.image_attention else None
-        article = (
-            self.sentence_attention.source(sentences, mask) if self.sentence_attention else None
-        )
+        regions = self.image_attention and self.image_attention.source(image)
+        article = self.sentence_attention and self.sentence_attention.source(sentences, mask)
         if self.initial_state:
             state = self.initial_state(image.mean(1))  # (B, 2H)
         else:
@@ -333,8 +313,7 @@ class GoodNews(nn.Module):
 
     def embed(self, words: Tensor) -> Tensor:
         """x_t = W_e w_t, as its share of the LSTM's gates."""
-        gates: Tensor = self.word_gates(self.embedding(words))
-        return gates  # (N, 4H)
+        return self.word_gates(self.embedding(words))  # (N, 4H)
 
     def step(
         self, x: Tensor, state: State, memory: Memory, W: Callable[[Tensor], Tensor]
@@ -369,15 +348,13 @@ class GoodNews(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """L = -Σ_t log softmax(W_ie o_t)[w_t+1], summed over the batch."""
-        outputs, _ = self.follow(batch)
-        logits = self.output(self.dropout(outputs))  # (N, V): one product, over real words only
-        return F.cross_entropy(logits.float(), batch.captions.data[:, 1], reduction="sum")
+        o, target = self.dropout(self.follow(batch)[0]), batch.captions.data[:, 1]
+        # The output layer is one product, over real words only.
+        return -speed.log_probability(o, self.output.weight, self.output.bias, target).sum()
 
-    def next_word(
-        self, _: int, words: Tensor, state: State, memory: Memory
-    ) -> tuple[Tensor, State]:
+    def next_word(self, _: int, word: Tensor, state: State, memory: Memory) -> tuple[Tensor, State]:
         """One step of decoding: log-probabilities (B, V), without what a caption never shows."""
-        output, state, _attention = self.step(self.embed(words), state, memory, self.context_gates)
+        output, state, _attention = self.step(self.embed(word), state, memory, self.context_gates)
         log_probs = self.output(output).float().log_softmax(-1)
         log_probs[:, [PAD, BOS, UNK]] = -torch.inf
         if not self.config.templates:
@@ -387,28 +364,20 @@ class GoodNews(nn.Module):
     def generate(self, batch: Batch, beam: int = 1) -> list[list[int]]:
         rows = torch.arange(int(batch.captions.batch_sizes[0]), device=devices.device_of(self))
         start, length = torch.full_like(rows, BOS), self.config.max_length
-        state, memory = self.encode(batch, rows)
-        return beam_search(
-            self.next_word, start, state, memory, end=EOS, max_length=length, beam=beam
-        )
+        search = partial(beam_search, end=EOS, max_length=length, beam=beam)
+        return search(self.next_word, start, *self.encode(batch, rows))
 
     def attention(self, batch: Batch, templates: Sequence[list[str]]) -> list[Tensor | None]:
         """The weights at the step that wrote each word: (B, T + 1, K) and β (B, T + 1, M)."""
-        packed = pack(templates, self.vocabulary).to(device=devices.device_of(self))
+        packed = data.pack(templates, self.vocabulary).to(device=devices.device_of(self))
         _, steps = self.follow(batch._replace(captions=packed))
-        return [
-            None if weights[0] is None
-            else pad_packed_sequence(packed._replace(data=torch.cat(weights)), True)[0].float().cpu()
-            for weights in zip(*steps, strict=True)
-        ]  # fmt: skip
+        return [None if w[0] is None else data.unpack(w, packed) for w in zip(*steps, strict=True)]
 
 
 # ---- Named entity insertion (§4.3) ----------------------------------------------------------
 
 
-def insert(
-    template: Sequence[str], entities: Sequence[Entity], scores: Tensor
-) -> list[str | Entity]:
+def insert(template: list[str], entities: Sequence[Entity], scores: Tensor) -> list[str | Entity]:
     """Fill the tag at step t with the entity of that tag whose scores[t] is highest.
 
     Scores are (T, entities), or (entities,) if the same at every step. Entities of one sentence
@@ -510,26 +479,15 @@ def learning_rate(config: Config, epoch: int) -> float:
     return config.learning_rate * config.decay**decays
 
 
-def sort_lengths(config: Config, corpus: Corpus) -> np.ndarray:
-    """Captions of one length end together, so every LSTM step works on a full batch."""
-    return corpus.lengths("caption").clip(max=config.max_length)
-
-
 def train(model: GoodNews, corpus: Corpus, run: Run) -> None:
     config, device = model.config, devices.device_of(model)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     network = run.resume(model, optimizer)  # the model, wrapped for several GPUs if there are any
-    collate, images = model.collate(corpus), model.fitted.image_dim > 0
-    training, references = corpus.split("train"), corpus.captions(corpus.split("val"))
+    references = corpus.captions(corpus.split("val"))
     for epoch in run.epochs():
         model.train()
         optimizer.param_groups[0]["lr"] = learning_rate(config, epoch)
-        seed = (config.seed, epoch)
-        order = data.similar_batches(
-            training, sort_lengths(config, corpus), config.batch_size, seed
-        )
-        batches = data.load_batches(corpus, run.remaining(order), collate, device, images, seed)
-        for batch in run.steps(batches):
+        for batch in data.training_batches(model, corpus, run, epoch):
             with devices.autocast(device):
                 loss = network(batch) * run.weight  # the mean over captions
             loss.backward()
@@ -544,27 +502,11 @@ def train(model: GoodNews, corpus: Corpus, run: Run) -> None:
 
 METHOD = commands.Method(
     "goodnews", __doc__ or "", PRESETS, Decoding(), fit, Fitted, GoodNews, train, predict,
-    data.prepare, data.prepare_one, metrics.score,
+    data, metrics.score, explaining.by_sentence,
 )  # fmt: skip
-
-
-def load(run: str | Path | None = None, device: str = "auto") -> GoodNews:
-    """The best model of a run folder; by default, of the latest run."""
-    model: GoodNews = commands.load(METHOD, run, device)
-    return model
-
-
-def caption(
-    model: GoodNews, article: str, image: str | Path | None = None, **decoding: Any
-) -> Caption:
-    """Caption an image file, given its article's text. Keywords are the fields of Decoding."""
-    corpus = commands.one_sample(METHOD, model, article, image)
-    return predict(model, corpus, np.arange(1), Decoding(**decoding))[0]
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    cli.main(METHOD, argv)
-
+load = METHOD.load  # model = load("runs/..."), or load() for the latest run
+caption = METHOD.caption  # caption(model, "The article's text.", "photo.jpg", beam=3)
+main = partial(cli.main, METHOD)
 
 if __name__ == "__main__":
     run_command(main)

@@ -84,12 +84,9 @@ def _several(reference: str | Sequence[str]) -> Sequence[str]:
 # ---- BLEU (Papineni et al. 2002) ------------------------------------------------------------
 
 
-def bleu(pairs: Sequence[Pair]) -> list[float]:
-    """BLEU-1 to BLEU-4: BLEU-N = BP · (p_1 ⋯ p_N)^(1/N).
-
-    p_n is the share of generated n-grams found in a reference, each counted no more often than
-    one reference has it. The brevity penalty BP = min(1, exp(1 - r/c)) compares total lengths.
-    """
+def bleu_counts(pairs: Sequence[Pair]) -> list[int]:
+    """The lengths c and r, then for each n the generated n-grams found, then those written. An
+    n-gram is found no more often than one reference has it."""
     found, written = [0] * ORDERS, [0] * ORDERS
     c = r = 0
     for generation, references in pairs:
@@ -101,10 +98,22 @@ def bleu(pairs: Sequence[Pair]) -> list[float]:
             for gram in filter(allowed.__contains__, counts):
                 found[n] += min(counts[gram], allowed[gram])
             written[n] += max(0, length - n)
+    return [c, r, *found, *written]
+
+
+def bleu_score(counts: Sequence[int]) -> list[float]:
+    """BLEU-N = BP · (p_1 ⋯ p_N)^(1/N), where p_n is the share of generated n-grams that were found
+    and the brevity penalty BP = min(1, exp(1 - r/c)) compares total lengths."""
+    (c, r), found, written = counts[:2], counts[2:-ORDERS], counts[-ORDERS:]
     # The two small constants are pycocoevalcap's guard against dividing by zero.
     precisions = [(f + 1e-15) / (w + 1e-9) for f, w in zip(found, written, strict=True)]
     brevity = math.exp(min(0, 1 - (r + 1e-9) / (c + 1e-15)))
     return [brevity * math.prod(precisions[:n]) ** (1 / n) for n in range(1, ORDERS + 1)]
+
+
+def bleu(pairs: Sequence[Pair]) -> list[float]:
+    """BLEU-1 to BLEU-4, pooled over the corpus."""
+    return bleu_score(bleu_counts(pairs))
 
 
 # ---- METEOR (Denkowski and Lavie 2014) ------------------------------------------------------
@@ -134,7 +143,7 @@ def align(generation: Sequence[str], reference: Sequence[str]) -> list[tuple[int
     return sorted(partner.items())
 
 
-def _meteor_counts(generation: list[str], reference: list[str]) -> list[float]:
+def meteor_counts(generation: list[str], reference: list[str]) -> list[float]:
     """Weighted matches and length on each side, then the chunks and the plain matches."""
 
     def weight(word: str) -> float:
@@ -151,7 +160,7 @@ def _meteor_counts(generation: list[str], reference: list[str]) -> list[float]:
     ]  # fmt: skip
 
 
-def _meteor_score(counts: Sequence[float]) -> float:
+def meteor_score(counts: Sequence[float]) -> float:
     found, written, recalled, wanted, chunks, matches = counts
     if not matches:
         return 0.0
@@ -165,10 +174,10 @@ def meteor(pairs: Sequence[Pair]) -> float:
     """METEOR = PR / (αP + (1 - α)R) · (1 - γ (chunks / matches)^β), pooled over the corpus."""
     # Differs from the paper: no synonyms or paraphrases, so it reads lower than the Java scorer.
     best = [
-        max((_meteor_counts(generation.words, ref.words) for ref in references), key=_meteor_score)
+        max((meteor_counts(generation.words, ref.words) for ref in references), key=meteor_score)
         for generation, references in pairs
     ]
-    return _meteor_score([sum(column) for column in zip(*best, strict=True)])
+    return meteor_score([sum(column) for column in zip(*best, strict=True)])
 
 
 # ---- ROUGE-L (Lin 2004) ---------------------------------------------------------------------
@@ -206,18 +215,32 @@ def rouge_l(pairs: Sequence[Pair], beta: float = 1.2) -> float:
 # ---- CIDEr (Vedantam et al. 2015) -----------------------------------------------------------
 
 
-def cider_each(pairs: Sequence[Pair], sigma: float = 6.0) -> list[float]:
+class Idf(NamedTuple):
+    """How rare each n-gram is. Most are in one image or none, and share one weight."""
+
+    common: list[dict[str, float]]  # common[n - 1] has the n-grams of two images or more
+    rarest: float
+
+
+def inverse_document_frequency(references: Sequence[list[Sentence]]) -> Idf:
+    """idf(g) = log(images / images whose references have g)."""
+    common, rarest = [], math.log(max(1, len(references)))
+    for n in range(ORDERS):
+        images = Counter(chain.from_iterable(_in_any(several, n) for several in references))
+        common.append({gram: rarest - math.log(k) for gram, k in images.items() if k > 1})
+    return Idf(common, rarest)
+
+
+def cider_each(pairs: Sequence[Pair], sigma: float = 6.0, rarity: Idf | None = None) -> list[float]:
     """CIDEr-D for each pair: 10 × the mean, over n and references, of a cosine between tf-idf
     vectors of n-grams. A rare n-gram, such as a name, counts for most.
 
-    idf(g) = log(images / images whose references have g). The generation's counts are clipped to
-    the reference's, and a Gaussian penalises a difference in length.
+    The generation's counts are clipped to the reference's, and a Gaussian penalises a difference
+    in length. The idf is that of these pairs' references, unless `rarity` gives another.
     """
-    scores, rarest = [0.0] * len(pairs), math.log(max(1, len(pairs)))
-    for n in range(ORDERS):
-        images = Counter(chain.from_iterable(_in_any(references, n) for _, references in pairs))
-        # Most n-grams are in one image or none. They share the default, which keeps this small.
-        idf = {gram: rarest - math.log(count) for gram, count in images.items() if count > 1}
+    scores = [0.0] * len(pairs)
+    common, rarest = rarity or inverse_document_frequency([references for _, references in pairs])
+    for n, idf in enumerate(common):
         for i, (generation, references) in enumerate(pairs):
             for reference in references:
                 g, r, dot = generation.ngrams[n], reference.ngrams[n], 0.0

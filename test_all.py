@@ -184,6 +184,14 @@ def test_additive_attention_matches_its_formula():
         assert_close(result[b], sum(w * f for w, f in zip(expected, features[b], strict=True)))
 
 
+def test_additive_attention_ignores_padding():
+    attention = goodnews.AdditiveAttention(5, 4)
+    features, h = torch.randn(1, 3, 5), torch.randn(1, 4)
+    result, beta = attention(h, attention.source(features, tensor([[True, True, False]])))
+    assert beta[0, 2] == 0
+    assert_close((result, beta[:, :2]), attention(h, attention.source(features[:, :2])))
+
+
 def test_sentence_attention_sums_to_one_over_an_articles_own_sentences():
     model, batch = build(goodnews)
     _, beta = model.attention(batch, [["in"] * 3] * 6)
@@ -429,7 +437,7 @@ def test_entity_set_has_each_entity_once_in_order_of_first_mention():
     text, lexicon = marked(
         ("GPE", "Rome"), "saw", ("PERSON", "Ann", "Lee"), ("GPE", "Rome"), ("PERSON", "Lee")
     )
-    assert [lexicon[i] for i in visualnews.entity_set(text, text["word"])] == [
+    assert [lexicon[i] for i in data.entity_set(text, text["word"])] == [
         "Rome",
         "Ann",
         "Lee",
@@ -597,7 +605,7 @@ def test_an_entity_with_any_unknown_word_becomes_one_tag():
         ("PERSON", "Ann", "Xq"), ("PERSON", "Ann"), "zzz", ("FAC", "Yq", "Arena")
     )
     vocabulary = data.Vocabulary(["Ann", "Arena"])
-    ids = visualnews.tag_unknown_entities(text, vocabulary.encode(lexicon)[text["word"]])
+    ids = data.tag_unknown_entities(text, vocabulary.encode(lexicon)[text["word"]])
     assert vocabulary.decode(ids[ids != PAD]) == ["PERSON_", "Ann", "<unk>", "FAC_"]
 
 
@@ -725,6 +733,13 @@ def test_cider_matches_a_worked_example():
     # the cosine is 1/√2 for single words and for pairs of words, and the lengths differ by 1.
     pairs = metrics.pair_up(["a red boat", "a dog"], ["a red", "cats"])
     assert metrics.cider_each(pairs) == approx([10 * 2 / math.sqrt(2) / 4 * math.exp(-1 / 72), 0])
+
+
+def test_cider_clips_counts_and_averages_over_references():
+    # Every idf is log 2. Against "red boat", "red red" has counts (2, 0) and (1, 1), whose clipped
+    # dot product is 1, and no pair of words in common. It shares nothing with "ship".
+    pairs = metrics.pair_up([["red boat", "ship"], "dog"], ["red red", "dog"])
+    assert metrics.cider_each(pairs) == approx([10 / (2 * math.sqrt(2)) / 4 / 2, 10 / 4])
 
 
 def test_cider_of_a_single_pair_is_zero_and_says_why(capsys):

@@ -22,7 +22,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,12 +32,12 @@ from torch import Tensor, nn
 
 import data
 import metrics
-from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag, Vocabulary
-from support import cli, commands, devices, initial, options
+from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag, TextBatch, Vocabulary
+from support import cli, commands, devices, explaining, initial, options, speed
 from support.beam import beam_search
-from support.console import UserError, run_command, say
+from support.console import UserError, run_command
 from support.options import option
-from support.prepared import Corpus, Text
+from support.prepared import Corpus
 from support.reports import Caption
 from support.runs import Run
 
@@ -70,6 +70,7 @@ class Config:
     warmup: int = option(4000, "steps over which the learning rate rises", low=0)
     decay: float = option(1.0, "factor on the learning rate, each epoch", low=1e-3, high=1)
     decay_after: int = option(0, "epochs before the decay starts", low=0)
+    weight_decay: float = option(0.0, "decoupled, as in AdamW; the paper has none", low=0)
     hold_switches: int = option(0, "epochs before the pointer's switches start to learn", low=0)
     epochs: int = option(200, "passes over the training split, at most")
     patience: int = option(20, "stop after this many epochs with no gain; 0 never does", low=0)
@@ -99,12 +100,7 @@ PRESETS = {
 class Decoding:
     tag_cleaning: bool = option(True, "replace a written tag by an entity; without, drop it")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
-
-    def __post_init__(self) -> None:
-        options.check(self)
-
-
-# ---- The vocabulary and the three texts (§4.2, §4.4) ----------------------------------------
+    __post_init__ = options.check
 
 
 class Fitted(NamedTuple):
@@ -121,56 +117,6 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
     return Fitted(words, corpus.parts["image_dim"] if config.image else 0)
 
 
-def tag_unknown_entities(text: Text, ids: np.ndarray) -> np.ndarray:
-    """An entity with any word outside the vocabulary becomes one tag. Returns the text's `ids`
-    with that tag at the entity's first word and PAD, to be dropped, at its others."""
-    entity = np.cumsum(text["entity"]) * (text["tag"] > 0)  # numbered from 1; 0 outside any
-    has_unknown = np.bincount(entity, ids == UNK) > 0
-    tags = np.where(text["entity"], FIRST_TAG - 1 + text["tag"], PAD)
-    return np.where(has_unknown[entity] & (entity > 0), tags, ids)
-
-
-def entity_set(text: Text, ids: np.ndarray) -> np.ndarray:
-    """The ids of the article's distinct entities, word by word, in order of first mention."""
-    # Differs from the paper: it has one vector for each entity, but the pointer copies words.
-    first: dict[bytes, np.ndarray] = {}
-    for start, end in data.entity_spans(text):
-        first.setdefault(text["word"][start:end].tobytes(), ids[start:end])
-    return np.concatenate([ids[:0], *first.values()])
-
-
-class Batch(NamedTuple):
-    image: Tensor | None  # V: (B, K, C)
-    article: Tensor  # (B, L)
-    entities: Tensor  # (B, M)
-    caption: Tensor  # (B, T + 1): BOS, the words, EOS
-    real: Tensor  # (N,): the places in a flattened (B, T) that have a word to predict
-
-
-class Collate:
-    """Turns samples of any corpus into a Batch, with the model's own vocabulary."""
-
-    def __init__(self, config: Config, vocabulary: Vocabulary, corpus: Corpus) -> None:
-        self.config, self.corpus, self.table = config, corpus, vocabulary.encode(corpus.lexicon)
-
-    def ids(self, text: Text) -> np.ndarray:
-        ids = self.table[text["word"]]
-        return tag_unknown_entities(text, ids) if self.config.entity_tags else ids
-
-    def __call__(self, indices: np.ndarray) -> Batch:
-        config, articles, entities, captions = self.config, [], [], []
-        for index in indices:
-            text = self.corpus.text(index, "article")
-            ids, words = self.ids(text), self.ids(self.corpus.text(index, "caption"))
-            opening, names = ids[: config.article_length], entity_set(text, ids)
-            articles.append(opening[opening != PAD])
-            entities.append(names[names != PAD][: config.entity_length])
-            captions.append(np.hstack([BOS, words[words != PAD][: config.max_length], EOS]))
-        caption = data.pad(captions)
-        real = (caption[:, 1:] != PAD).flatten().nonzero()[:, 0]
-        return Batch(None, data.pad(articles), data.pad(entities), caption, real)
-
-
 # ---- Text encoder (§4.2) --------------------------------------------------------------------
 
 
@@ -182,8 +128,7 @@ class Embedding(nn.Module):
         self.word = nn.Embedding(words, config.hidden)
         self.position = nn.Embedding(length, config.hidden)
         self.lstm = nn.LSTM(config.hidden, config.hidden) if config.position_lstm else None
-        self.dropout = nn.Dropout(config.dropout)
-        initial.start_embeddings(self.word, self.position, self.lstm)
+        self.dropout = speed.Dropout(config.dropout)
 
     def positions(self, length: int) -> Tensor:
         """The LSTM sees positions and no words, so it runs once for a whole batch."""
@@ -201,6 +146,10 @@ class Source(NamedTuple):
     keys: Tensor  # (B, heads, S, H / heads)
     values: Tensor
     mask: Tensor | None  # true where a query may look; broadcasts to (B, heads, T, S)
+
+
+# A result (B, T, H) and, if asked to `weigh`, the heads' mean weights (B, T, S).
+Attended = tuple[Tensor, Tensor | None]
 
 
 def attention(queries: Tensor, source: Source) -> tuple[Tensor, Tensor]:
@@ -228,10 +177,7 @@ class MultiHead(nn.Module):
     def source(self, x: Tensor, mask: Tensor | None = None) -> Source:
         return Source(self._split(self.key(x)), self._split(self.value(x)), mask)
 
-    def forward(
-        self, q: Tensor, source: Source, weigh: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
-        """The result (B, T, H) and, if asked to `weigh`, the heads' mean weights (B, T, S)."""
+    def forward(self, q: Tensor, source: Source, weigh: bool = False) -> Attended:
         queries, weights = self._split(self.query(q)), None
         if weigh:
             heads, weights = attention(queries, source)
@@ -252,16 +198,9 @@ class AoA(nn.Module):
         self.attention = MultiHead(hidden, heads, source_dim or hidden)
         self.gate = nn.Linear(2 * hidden, hidden)  # W_g
         self.information = nn.Linear(2 * hidden, hidden)  # W_a
-        initial.start_audible(self.attention.out, self.information)
-        if not source_dim:  # ResNet features are large enough as they are
-            initial.start_audible(self.attention.value)
+        self.source = self.attention.source
 
-    def source(self, x: Tensor, mask: Tensor | None = None) -> Source:
-        return self.attention.source(x, mask)
-
-    def forward(
-        self, q: Tensor, source: Source, weigh: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, q: Tensor, source: Source, weigh: bool = False) -> Attended:
         v, weights = self.attention(q, source, weigh)  # Eq. 3a
         both = torch.cat([v, q], -1)  # (B, T, 2H)
         return self.gate(both).sigmoid() * self.information(both), weights  # Eq. 3b to 3d
@@ -274,7 +213,7 @@ class FeedForward(nn.Module):
         super().__init__()
         H, inner = config.hidden, config.feed_forward
         self.ffn = nn.Sequential(nn.Linear(H, inner), nn.ReLU(inplace=True), nn.Linear(inner, H))
-        self.dropout, self.norm = nn.Dropout(config.dropout), nn.LayerNorm(H)
+        self.dropout, self.norm = speed.Dropout(config.dropout), nn.LayerNorm(H)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(x + self.dropout(self.ffn(x)))
@@ -286,9 +225,8 @@ class VisualSelective(nn.Module):
     def __init__(self, hidden: int, heads: int, image_dim: int) -> None:
         super().__init__()
         self.aoa = AoA(hidden, heads, image_dim)
-        self.gate = nn.Linear(hidden, hidden)  # W_v
         # Differs from the paper: W_v has a bias, starting at 1, so that the gate starts open.
-        nn.init.ones_(self.gate.bias)
+        self.gate = nn.Linear(hidden, hidden)
 
     def forward(self, w: Tensor, real: Tensor, image: Source) -> Tensor:
         share = real / real.sum(1, keepdim=True)  # (B, S): padding has none
@@ -307,8 +245,7 @@ class EncoderLayer(nn.Module):
         super().__init__()
         H, gated = config.hidden, config.visual_selective and image_dim
         self.aoa = AoA(H, config.heads)
-        initial.start_local(self.aoa.attention.query, self.aoa.attention.key, config.heads)
-        self.dropout, self.norm = nn.Dropout(config.dropout), nn.LayerNorm(H)
+        self.dropout, self.norm = speed.Dropout(config.dropout), nn.LayerNorm(H)
         self.visual_selective = VisualSelective(H, config.heads, image_dim) if gated else None
         self.feed_forward = FeedForward(config)
 
@@ -327,28 +264,21 @@ class Encoder(nn.Module):
     def __init__(self, config: Config, words: int, image_dim: int) -> None:
         super().__init__()
         self.embedding = Embedding(config, words, max(config.article_length, config.entity_length))
-        self.layers = nn.ModuleList(
-            EncoderLayer(config, image_dim) for _ in range(config.encoder_layers)
-        )
+        layers = [EncoderLayer(config, image_dim) for _ in range(config.encoder_layers)]
+        self.layers: Any = nn.ModuleList(layers)
 
     def forward(self, texts: Sequence[Tensor], image: Tensor | None) -> list[Tensor]:
         positions = self.embedding.positions(max(text.shape[1] for text in texts))
-        encoded = [self.embedding(text, positions) for text in texts]
-        layer: Any
+        return self.read([self.embedding(text, positions) for text in texts], texts, image)
+
+    def read(self, w: list[Tensor], texts: Sequence[Tensor], image: Tensor | None) -> list[Tensor]:
         for layer in self.layers:
             regions = layer.visual_selective and layer.visual_selective.aoa.source(image)
-            encoded = [layer(w, visible(t), regions) for w, t in zip(encoded, texts, strict=True)]
-        return encoded  # A (B, L, H) and E (B, M, H)
+            w = [layer(one, visible(text), regions) for one, text in zip(w, texts, strict=True)]
+        return w  # A (B, L, H) and E (B, M, H)
 
 
 # ---- Decoder (§4.3) -------------------------------------------------------------------------
-
-
-class Read(NamedTuple):
-    """What a decoder layer took from one of the article, the entity set and the image."""
-
-    vector: Tensor  # A', E' or V': (B, T, H)
-    weights: Tensor | None  # (B, T, S), averaged over heads; in the last layer only
 
 
 class DecoderLayer(nn.Module):
@@ -358,30 +288,26 @@ class DecoderLayer(nn.Module):
         self.masked = AoA(H, config.heads)
         self.multi_modal = nn.ModuleList(AoA(H, config.heads) for _ in range(sources))
         self.masked_norm, self.context_norm = nn.LayerNorm(H), nn.LayerNorm(H)
-        self.dropout, self.feed_forward = nn.Dropout(config.dropout), FeedForward(config)
+        self.dropout, self.feed_forward = speed.Dropout(config.dropout), FeedForward(config)
 
     def forward(
         self, x: Tensor, past: Source | None, sources: Sequence[Source], filled: Tensor, last: bool
-    ) -> tuple[Tensor, Source, list[Read]]:
+    ) -> tuple[Tensor, Source, list[Attended]]:
         """x (B, T, H) is a whole caption, or one new token after the cached `past`."""
-        own = self.masked.source(x)
+        keys, values, _ = self.masked.source(x)
         if past:
-            own = Source(
-                torch.cat([past.keys, own.keys], 2), torch.cat([past.values, own.values], 2), None
-            )
-        T, seen = x.shape[1], own.keys.shape[2]
+            keys, values = torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2)
+        T, seen = x.shape[1], keys.shape[2]
         earlier = torch.ones(T, seen, dtype=torch.bool, device=x.device).tril(seen - T)
-        attended, _ = self.masked(x, own._replace(mask=earlier))  # Eq. 8
+        attended, _ = self.masked(x, Source(keys, values, earlier))  # Eq. 8
         x = self.masked_norm(x + self.dropout(attended))  # x^a
-        reads = []
+        reads = []  # A', E' and V', with their weights in the last layer
         for i, (aoa, source) in enumerate(zip(self.multi_modal, sources, strict=True)):
             vector, weights = aoa(x, source, last)  # Eq. 9 to 11
-            reads.append(
-                Read(vector * filled[:, i, None, None], weights)
-            )  # nothing from no entities
-        context = sum(read.vector for read in reads)  # Eq. 12
+            reads.append((vector * filled[:, i, None, None], weights))  # 0 if there are no entities
+        context = sum(vector for vector, _ in reads)  # Eq. 12
         x = self.context_norm(x + self.dropout(context))  # Eq. 13
-        return self.feed_forward(x), own, reads  # Eq. 14
+        return self.feed_forward(x), Source(keys, values, None), reads  # Eq. 14
 
 
 # ---- Pointer-generator (§4.3) ---------------------------------------------------------------
@@ -399,30 +325,22 @@ def _log(x: Tensor) -> Tensor:
     return torch.where(x > 0, x.clamp_min(1e-30).log(), -torch.inf)
 
 
-def mixture(
-    log_p: Tensor, switches: Tensor, weights: Sequence[Tensor], tokens: Sequence[Tensor]
-) -> Tensor:
+def mixture(log_p: Tensor, switches: Tensor, a: Sequence[Tensor], ids: Sequence[Tensor]) -> Tensor:
     """Eq. 18: log P* (N, W), where P* = p a^A + q a^E + (1 - p - q) P.
 
-    `weights` are a^A and a^E, (N, S) each, and `tokens` say which word stands at each place.
+    `a` holds a^A and a^E, (N, S) each, and `ids` say which word stands at each of their places.
     """
     copied = torch.zeros_like(log_p)
-    for i, (a, words) in enumerate(zip(weights, tokens, strict=True), 1):
-        copied = copied.scatter_add(1, words, switches[:, i, None].exp() * a)
+    for i, (weights, words) in enumerate(zip(a, ids, strict=True), 1):
+        copied = copied.scatter_add(1, words, switches[:, i, None].exp() * weights)
     return torch.logaddexp(switches[:, :1] + log_p, _log(copied))
 
 
 def mixture_at(
-    target: Tensor,
-    log_p: Tensor,
-    switches: Tensor,
-    weights: Sequence[Tensor],
-    tokens: Sequence[Tensor],
+    target: Tensor, log_p: Tensor, switches: Tensor, a: Sequence[Tensor], ids: Sequence[Tensor]
 ) -> Tensor:
     """Eq. 18 for the target words (N,) alone, given their log P (N,): all that the loss needs."""
-    copied = [
-        (a * (words == target[:, None])).sum(1) for a, words in zip(weights, tokens, strict=True)
-    ]
+    copied = [(w * (words == target[:, None])).sum(1) for w, words in zip(a, ids, strict=True)]
     return (switches + torch.stack([log_p, *map(_log, copied)], 1)).logsumexp(1)  # (N,)
 
 
@@ -457,25 +375,21 @@ class VisualNews(nn.Module):
         # Differs from the paper: §4.3 embeds captions with "the encoder", but Table 5's parameter
         # counts need a second table and position LSTM.
         self.embedding = Embedding(config, W, config.max_length + 1)
-        self.embedding.word.load_state_dict(self.encoder.embedding.word.state_dict())  # to start
-        self.layers = nn.ModuleList(
-            DecoderLayer(config, texts + images) for _ in range(config.decoder_layers)
-        )
+        layers = [DecoderLayer(config, texts + images) for _ in range(config.decoder_layers)]
+        self.layers: Any = nn.ModuleList(layers)
         self.output = nn.Linear(H, W)
-        self.switches = nn.ModuleList(
-            nn.Linear((2 + images) * H, 1) for _ in range(texts * config.pointer)
-        )  # W_p, W_q
-        for weights in self.switches.parameters():
-            nn.init.zeros_(weights)  # each source starts with an equal share
+        gates = [nn.Linear((2 + images) * H, 1) for _ in range(texts * config.pointer)]
+        self.switches = nn.ModuleList(gates)  # W_p, W_q
+        initial.start_visual_news(self)
 
-    def collate(self, corpus: Corpus) -> Collate:
-        return Collate(self.config, self.vocabulary, corpus)
+    def collate(self, corpus: Corpus) -> data.TextCollate:
+        return data.TextCollate(self.config, self.vocabulary, corpus)
 
-    def encode(self, batch: Batch) -> Memory:
+    def encode(self, batch: TextBatch) -> Memory:
         texts = (batch.article, batch.entities) if self.config.entity_guide else (batch.article,)
         return self.remember(batch, self.encoder(texts, batch.image))
 
-    def remember(self, batch: Batch, inputs: list[Tensor]) -> Memory:
+    def remember(self, batch: TextBatch, inputs: list[Tensor]) -> Memory:
         """Project A, E and Ṽ to each layer's keys and values, once for all steps."""
         texts = (batch.article, batch.entities)[: len(inputs)]
         masks: list[Tensor | None] = [visible(text)[:, None, None] for text in texts]
@@ -483,9 +397,9 @@ class VisualNews(nn.Module):
         if self.resize_image:
             inputs, masks = [*inputs, self.resize_image(batch.image)], [*masks, None]
             filled = F.pad(filled, (0, 1), value=True)
-        layers: Any = self.layers
         sources = tuple(
-            tuple(map(AoA.source, layer.multi_modal, inputs, masks)) for layer in layers
+            tuple(aoa.source(inputs[i], masks[i]) for i, aoa in enumerate(layer.multi_modal))
+            for layer in self.layers
         )
         return Memory(sources, texts, filled)
 
@@ -496,34 +410,28 @@ class VisualNews(nn.Module):
             past, last = cache[i] if cache else None, i == len(self.layers) - 1
             x, own, reads = layer(x, past, memory.sources[i], memory.filled, last)
             new_cache.append(own)
-        if self.config.pointer:
-            image = [reads[-1].vector] if self.resize_image else []
-            # Eq. 16, 17: W_p [x_t; A'; V'] and W_q [x_t; E'; V']
-            logits = [
-                W(torch.cat([x_t, reads[i].vector, *image], -1))
-                for i, W in enumerate(self.switches)
-            ]
+        vectors, weights = zip(*reads, strict=True)
+        if self.config.pointer:  # Eq. 16, 17: W_p [x_t; A'; V'] and W_q [x_t; E'; V']
+            V = vectors[len(memory.tokens) :]  # empty without images
+            logits = [W(torch.cat([x_t, vectors[i], *V], -1)) for i, W in enumerate(self.switches)]
             switches = switch(torch.cat(logits, -1), memory.filled[:, None, : len(logits)])
-        return Decoded(x, switches, [read.weights for read in reads], tuple(new_cache))
+        return Decoded(x, switches, list(weights), tuple(new_cache))
 
-    def forward(self, batch: Batch) -> Tensor:
+    def follow(self, words: Tensor, memory: Memory) -> Decoded:
+        """`decode` along the given words (B, T), all at once."""
+        return self.decode(self.embedding(words, self.embedding.positions(words.shape[1])), memory)
+
+    def forward(self, batch: TextBatch) -> Tensor:
         """Eq. 19: -Σ_t log P*(target_t), summed over the batch."""
-        memory, T = self.encode(batch), batch.caption.shape[1] - 1
-        out = self.decode(
-            self.embedding(batch.caption[:, :-1], self.embedding.positions(T)), memory
-        )
 
-        def real(
-            x: Tensor,
-        ) -> Tensor:  # (B, T, ...) to (N, ...): padding never meets the output layer
+        def real(x: Tensor) -> Tensor:  # (B, T, ...) to (N, ...): no output layer for padding
             return x.flatten(0, 1).index_select(0, batch.real)
 
-        target = real(batch.caption[:, 1:])
-        log_p = -F.cross_entropy(
-            self.output(real(out.x)).float(), target, reduction="none"
-        )  # Eq. 15
+        memory, target = self.encode(batch), real(batch.caption[:, 1:])
+        out = self.follow(batch.caption[:, :-1], memory)
+        log_p = speed.log_probability(real(out.x), self.output.weight, self.output.bias, target)
         if out.switches is not None:
-            tokens = [text[batch.real // T] for text in memory.tokens]
+            tokens = [text[batch.real // out.x.shape[1]] for text in memory.tokens]
             weights = [real(a) for a in out.weights[: len(tokens)]]
             log_p = mixture_at(target, log_p, real(out.switches), weights, tokens)
         return -log_p.sum()
@@ -536,8 +444,8 @@ class VisualNews(nn.Module):
         weights = [a[:, -1] for a in out.weights[: len(memory.tokens)]]
         return mixture(log_p, out.switches[:, -1], weights, memory.tokens)
 
-    def generate(self, batch: Batch, beam: int = 1) -> list[list[int]]:
-        length = self.config.max_length
+    def generate(self, batch: TextBatch, beam: int = 1) -> list[list[int]]:
+        start, memory, length = batch.caption[:, 0], self.encode(batch), self.config.max_length
         positions = self.embedding.positions(length)
 
         def step(t: int, words: Tensor, cache: Any, memory: Memory) -> tuple[Tensor, Any]:
@@ -548,10 +456,7 @@ class VisualNews(nn.Module):
                 log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf
             return log_p, out.cache
 
-        start = batch.caption[:, 0]
-        return beam_search(
-            step, start, (), self.encode(batch), end=EOS, max_length=length, beam=beam
-        )
+        return beam_search(step, start, (), memory, end=EOS, max_length=length, beam=beam)
 
 
 # ---- Tag-cleaning (§4.4) --------------------------------------------------------------------
@@ -579,7 +484,7 @@ def predict(
             generated = model.generate(batch, decoding.beam)
         for index, ids in zip(samples, generated, strict=True):
             entities = data.entities(corpus.text(index, "article"), corpus.lexicon)
-            words = model.vocabulary.decode(ids)
+            words = collate.words(index, ids)
             cleaned = clean_tags(words, entities if decoding.tag_cleaning else [])
             results.append(data.finish(words, cleaned, entities, corpus.record(index)["caption"]))
     return results
@@ -594,30 +499,14 @@ def learning_rate(config: Config, step: int, epoch: int) -> float:
     return config.learning_rate * warm * config.decay ** max(0, epoch - config.decay_after)
 
 
-def sort_lengths(config: Config, corpus: Corpus) -> np.ndarray:
-    """Batches are alike in the article's length and, as most articles are cut, the caption's."""
-    articles = corpus.lengths("article").clip(max=config.article_length)
-    return articles + corpus.lengths("caption") / 10_000
-
-
 def train(model: VisualNews, corpus: Corpus, run: Run) -> None:
     config, device = model.config, devices.device_of(model)
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=config.weight_decay, fused=True)
     network = run.resume(model, optimizer)  # the model, wrapped for several GPUs if there are any
-    collate, images = model.collate(corpus), model.fitted.image_dim > 0
-    training, references = corpus.split("train"), corpus.captions(corpus.split("val"))
-    if config.warmup > len(training) / config.batch_size * min(
-        config.epochs, config.patience or math.inf
-    ):
-        say("Training may stop before the warm-up ends on so few samples. Lower --warmup.")
+    references = corpus.captions(corpus.split("val"))
     for epoch in run.epochs():  # it stops when validation CIDEr has not risen for `patience` epochs
         model.train()
-        seed = (config.seed, epoch)
-        order = data.similar_batches(
-            training, sort_lengths(config, corpus), config.batch_size, seed
-        )
-        batches = data.load_batches(corpus, run.remaining(order), collate, device, images, seed)
-        for batch in run.steps(batches):
+        for batch in data.training_batches(model, corpus, run, epoch):
             optimizer.param_groups[0]["lr"] = learning_rate(config, run.step, epoch)
             with devices.autocast(device):
                 loss = network(batch) * run.weight  # the mean over captions
@@ -636,27 +525,11 @@ def train(model: VisualNews, corpus: Corpus, run: Run) -> None:
 
 METHOD = commands.Method(
     "visualnews", __doc__ or "", PRESETS, Decoding(), fit, Fitted, VisualNews, train, predict,
-    data.prepare, data.prepare_one, metrics.score,
+    data, metrics.score, explaining.by_token,
 )  # fmt: skip
-
-
-def load(run: str | Path | None = None, device: str = "auto") -> VisualNews:
-    """The best model of a run folder; by default, of the latest run."""
-    model: VisualNews = commands.load(METHOD, run, device)
-    return model
-
-
-def caption(
-    model: VisualNews, article: str, image: str | Path | None = None, **decoding: Any
-) -> Caption:
-    """Caption an image file, given its article's text. Keywords are the fields of Decoding."""
-    corpus = commands.one_sample(METHOD, model, article, image)
-    return predict(model, corpus, np.arange(1), Decoding(**decoding))[0]
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    cli.main(METHOD, argv)
-
+load = METHOD.load  # model = load("runs/..."), or load() for the latest run
+caption = METHOD.caption  # caption(model, "The article's text.", "photo.jpg", beam=3)
+main = partial(cli.main, METHOD)
 
 if __name__ == "__main__":
     run_command(main)

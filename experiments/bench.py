@@ -76,7 +76,7 @@ def goodnews_operations(model: goodnews.GoodNews, batch: goodnews.Batch) -> floa
     return 6.0 * trained + 4.0 * frozen
 
 
-def visualnews_operations(model: visualnews.VisualNews, batch: visualnews.Batch) -> float:
+def visualnews_operations(model: visualnews.VisualNews, batch: data.TextBatch) -> float:
     assert batch.image is not None
     config, (B, K, C) = model.config, batch.image.shape
     H, ffn = config.hidden, 2 * config.hidden * config.feed_forward
@@ -100,8 +100,8 @@ def _same(what: str, ours: Any, plain: Any) -> None:
 def _training(paper: Any, model: Any, corpus: Corpus, steps: int, compile: bool) -> Figures:
     """Whole steps as `train` takes them: loading, forwards, backwards and the optimiser."""
     device, size, name = devices.device_of(model), model.config.batch_size, paper.__name__
-    lengths, collate = paper.sort_lengths(model.config, corpus), model.collate(corpus)
-    epoch = data.similar_batches(corpus.split("train"), lengths, size, (0,))
+    collate = model.collate(corpus)
+    epoch = data.similar_batches(corpus.split("train"), collate.lengths, size, (0,))
     # Batches of similar length differ in cost, so take them evenly from shortest to longest.
     epoch.sort(key=lambda indices: corpus.lengths("caption")[indices].sum())
     order = [epoch[int((i + 0.5) * len(epoch) / steps)] for i in reversed(range(steps))]

@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pad_packed_sequence
 
 import goodnews
 import visualnews
-from data import BOS, EOS, PAD, UNK
+from data import BOS, EOS, PAD, UNK, TextBatch
 from support.beam import select
 
 
@@ -45,7 +45,7 @@ def goodnews_generate(model: goodnews.GoodNews, batch: goodnews.Batch) -> list[l
 def _every_step(model: visualnews.VisualNews, words: Tensor, memory: visualnews.Memory) -> Tensor:
     """log P* (B, T, W): the whole mixed distribution, at every place of the captions."""
     B, T = words.shape
-    out = model.decode(model.embedding(words, model.embedding.positions(T)), memory)
+    out = model.follow(words, memory)
     assert out.switches is not None
     log_p = model.output(out.x).float().log_softmax(-1).flatten(0, 1)
     weights = [a.flatten(0, 1) for a in out.weights[: len(memory.tokens)]]
@@ -53,13 +53,13 @@ def _every_step(model: visualnews.VisualNews, words: Tensor, memory: visualnews.
     return visualnews.mixture(log_p, out.switches.flatten(0, 1), weights, tokens).view(B, T, -1)
 
 
-def visualnews_loss(model: visualnews.VisualNews, batch: visualnews.Batch) -> Tensor:
+def visualnews_loss(model: visualnews.VisualNews, batch: TextBatch) -> Tensor:
     """Builds the distribution over the vocabulary everywhere, padding included."""
     log_p = _every_step(model, batch.caption[:, :-1], model.encode(batch)).flatten(0, 1)
     return F.nll_loss(log_p, batch.caption[:, 1:].flatten(), ignore_index=PAD, reduction="sum")
 
 
-def visualnews_generate(model: visualnews.VisualNews, batch: visualnews.Batch) -> list[list[int]]:
+def visualnews_generate(model: visualnews.VisualNews, batch: TextBatch) -> list[list[int]]:
     """Greedy, one caption at a time. The article is encoded once, and each step runs the decoder
     over the whole caption so far, projecting its sources anew."""
     captions = []

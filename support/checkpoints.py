@@ -43,7 +43,8 @@ def read(path: Path, model: str) -> dict[str, Any]:
         )
     if checkpoint["model"] != model:
         theirs = checkpoint["model"]
-        raise UserError(f"{path} is a {theirs} checkpoint, not {model}. Open it with {theirs}.py.")
+        command = f"{theirs}.py" if theirs in ("goodnews", "visualnews") else "its own command"
+        raise UserError(f"{path} is a {theirs} checkpoint, not {model}. Open it with {command}.")
     return checkpoint
 
 

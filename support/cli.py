@@ -7,9 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from support import commands, demo, devices, options, runs
+from support import commands, devices, options, runs
 from support.commands import Method
 from support.console import UserError, say
 from support.files import read_text
@@ -19,8 +17,8 @@ from support.readers import MAX_ARTICLE, SPLITS
 from support.reports import format_examples, format_scores
 
 
-def _parser(method: Method) -> argparse.ArgumentParser:
-    parser = options.Parser(description=method.description)
+def _parser(method: Method, prog: str | None) -> argparse.ArgumentParser:
+    parser = options.Parser(prog=prog, description=method.description)
     choices = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str, example: str) -> argparse.ArgumentParser:
@@ -66,57 +64,17 @@ def _parser(method: Method) -> argparse.ArgumentParser:
     caption.add_argument("--article", type=Path, required=True, metavar="FILE", help="its text")
     caption.add_argument("--image", metavar="FILE", help="the photo, unless the model is text-only")
     caption.add_argument("--headline", default="", metavar="TEXT", help="for models that read one")
+    if method.explain:
+        caption.add_argument("--explain", metavar="OUT", help="show attention in an .html or .png")
     for part in ("resnet", "spacy"):
         caption.add_argument(f"--{part}", metavar="NAME", help="where the run's own has moved to")
     return parser
 
 
-def data_parser(description: str | None) -> argparse.ArgumentParser:
-    parser = options.Parser(description=description)
-    choices = parser.add_subparsers(dest="command", required=True)
-    example = "example:\n  %(prog)s news.jsonl --out prepared --resnet resnet50"
-    prepare = choices.add_parser(
-        "prepare", help="annotate a source and cache its image features", epilog=example
-    )
-    prepare.add_argument("data", type=Path, metavar="SOURCE", help="a file, or the folder with it")
-    prepare.add_argument("--out", type=Path, metavar="DIR", help="(default: in the cache)")
-    prepare.add_argument("--device", default="auto", help="for the ResNet (default: auto)")
-    stats = choices.add_parser(
-        "stats",
-        help="describe a corpus, as the papers' Table 1 does",
-        epilog="example:\n  %(prog)s --data prepared",
-    )
-    stats.add_argument(
-        "--data",
-        type=Path,
-        metavar="PATH",
-        help="a raw source or a prepared folder (default: the demo)",
-    )
-    for sub in (prepare, stats):
-        sub.add_argument("--json", action="store_true", help="print one JSON object")
-        add_flags(sub, {"": Preparation()}, "preparing a raw source")
-    write = choices.add_parser(
-        "demo",
-        help="write the synthetic demo corpus",
-        epilog="example:\n  %(prog)s my-demo --size 100",
-    )
-    write.add_argument("out", type=Path, metavar="OUT", help="a new folder")
-    write.add_argument(
-        "--size", type=int, default=demo.SIZE, help="articles (default: %(default)s)"
-    )
-    write.add_argument("--seed", type=int, default=0, help="(default: 0)")
-    return parser
-
-
-def _report(
-    args: argparse.Namespace,
-    corpus: Corpus,
-    split: str,
-    scores: dict[str, Any],
-    captions: list[Any],
+def report(
+    args: argparse.Namespace, corpus: Corpus, split: str, scores: dict[str, Any], captions: Any
 ) -> None:
-    name = corpus.info["name"] + " (synthetic)" * corpus.info["synthetic"]
-    heading = f"{name}, {split} split, {scores['n']:,} captions"
+    heading = f"{corpus.title}, {split} split, {scores['n']:,} captions"
     text = f"{heading}\n{format_scores(scores)}\n\n{format_examples(captions[:3])}"
     print(json.dumps(scores) if args.json else text)
 
@@ -145,7 +103,7 @@ def _train(method: Method, args: argparse.Namespace) -> None:
         if devices.rank() > 0:
             return
     if len(corpus.split("test")):
-        _report(args, corpus, "test", *commands.results(method, folder, corpus, execution.device))
+        report(args, corpus, "test", *commands.results(method, folder, corpus, execution.device))
     else:
         say("The test split is empty, so nothing is scored. Try `eval --split val`.")
         print(json.dumps({"n": 0}) if args.json else folder)
@@ -153,28 +111,29 @@ def _train(method: Method, args: argparse.Namespace) -> None:
 
 def _use(method: Method, args: argparse.Namespace) -> None:
     decoding = replace(method.decoding, **given(args, method.decoding))
-    model = commands.load(method, args.run, args.device or "auto")
+    model = method.load(args.run, args.device or "auto")
     moved = {name: getattr(args, name) for name in ("resnet", "spacy", "vectors")}
-    parts = model.parts | {name: value for name, value in moved.items() if value}
+    model.moved = {name: value for name, value in moved.items() if value}
+    parts = model.parts | model.moved
     if args.command == "eval":
         corpus = commands.corpus_for(method, model, args.data, given(args, Preparation), parts)
         how = args.shuffle_images, args.cased, parts["spacy"]
         scores, captions = commands.evaluate(method, model, corpus, args.split, decoding, *how)
         if args.predictions:
             commands.write_predictions(args.predictions, corpus, args.split, captions)
-        _report(args, corpus, args.split, scores, captions)
+        report(args, corpus, args.split, scores, captions)
         return
     article = read_text(args.article, MAX_ARTICLE)
     if not article.strip() or len(article) > MAX_ARTICLE:
         raise UserError(
             f"{args.article} is blank or too long. Give 1 to {MAX_ARTICLE:,} characters."
         )
-    corpus = commands.one_sample(method, model, article, args.image, args.headline, parts)
-    [result] = method.predict(model, corpus, np.arange(1), decoding)
+    more = {"headline": args.headline, "explain": getattr(args, "explain", None), **vars(decoding)}
+    result = method.caption(model, article, args.image, **more)
     fields = {name: getattr(result, name) for name in ("caption", "template", "entities")}
     print(json.dumps(fields) if args.json else result.caption)
 
 
-def main(method: Method, argv: Sequence[str] | None = None) -> None:
-    args = _parser(method).parse_args(argv)
+def main(method: Method, argv: Sequence[str] | None = None, prog: str | None = None) -> None:
+    args = _parser(method, prog).parse_args(argv)
     (_train if args.command == "train" else _use)(method, args)

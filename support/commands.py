@@ -5,15 +5,20 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from support import checkpoints, devices, preparing, runs
+from support import checkpoints, devices, figures, page, preparing, runs
 from support.console import UserError, say
+from support.explaining import Explain
 from support.files import replacing, write_json
 from support.prepared import Corpus, Parts, Preparation, is_prepared, open_prepared
 from support.reports import Caption
+
+_DRAW = {".html": page.render, ".htm": page.render, ".png": figures.attention}
 
 
 class Method(NamedTuple):
@@ -28,9 +33,39 @@ class Method(NamedTuple):
     model: Callable[[Any, Any], Any]  # (config, fitted) -> nn.Module
     train: Callable[[Any, Corpus, runs.Run], None]
     predict: Callable[..., list[Caption]]  # (model, corpus, indices, decoding)
-    prepare: Callable[..., Corpus]  # data.prepare
-    prepare_one: Callable[..., Corpus]  # data.prepare_one
+    data: ModuleType  # data.py, which is built on this package and so cannot be imported here
     score: Callable[..., dict[str, Any]]  # metrics.score
+    explain: Explain | None
+
+    def load(self, run: str | Path | None = None, device: str = "auto") -> Any:
+        """The best model of a run folder; by default, of the latest run. It knows the pretrained
+        `parts` and the prepared folder, `data`, that it learnt from."""
+        chosen, path = devices.choose_device(device), checkpoints.find(run, self.name)
+        checkpoint = checkpoints.read(path, self.name)
+        config = type(self.presets["paper"])(**checkpoint["config"])
+        model = self.model(config, self.fitted(**checkpoint["fitted"]))
+        model.load_state_dict(checkpoint["weights"])
+        model.parts, model.data = checkpoint["parts"], Path(checkpoint["data"])
+        return model.to(chosen).eval()
+
+    def caption(
+        self, model: Any, article: str, image: str | Path | None = None, *, headline: str = "",
+        explain: str | Path | None = None, **decoding: Any,
+    ) -> Caption:  # fmt: skip
+        """Caption an image file, given its article's text. `explain` names an .html or .png file
+        for the attention. Other keywords are the fields of the model's Decoding."""
+        if explain and not (self.explain and Path(explain).suffix.lower() in _DRAW):
+            cure = "Name an .html or a .png file" if self.explain else "This model has no such page"
+            raise UserError(f"Cannot write the explanation to {explain}. {cure}.")
+        if explain and image and Path(explain).resolve() == Path(image).resolve():
+            raise UserError(f"{explain} is the photo itself. Give --explain another name.")
+        corpus = _one_sample(self, model, article, image, headline)
+        [result] = self.predict(model, corpus, np.arange(1), replace(self.decoding, **decoding))
+        if explain and self.explain:
+            draw = _DRAW[Path(explain).suffix.lower()]
+            with replacing(Path(explain)) as file:
+                file.write(draw(self.explain(self.data, model, corpus, result)))
+        return result
 
 
 def open_corpus(
@@ -53,7 +88,7 @@ def open_corpus(
         prefer_live &= os.path.isfile(ready.record(0)["image"])  # it may have come without them
     if how.features == "auto" and prefer_live:
         how = replace(how, features="live")
-    corpus = method.prepare(data or preparing.demo_source(), None, how, device)
+    corpus = method.data.prepare(data or preparing.demo_source(), None, how, device)
     if vectors:
         corpus.use_vectors(Path(vectors))
     say(preparing.summary(corpus))
@@ -74,6 +109,9 @@ def train(
             return
         if (count := len(corpus.split("val"))) < 2:
             say(f"The val split is too small to validate on ({count}), so the last epoch is kept.")
+        epochs = min(config.epochs, config.patience or config.epochs)
+        if getattr(config, "warmup", 0) > epochs * len(corpus.split("train")) / config.batch_size:
+            say("Training may stop before the warm-up ends on so few samples. Lower --warmup.")
         fitted = (
             method.fitted(**run.checkpoint["fitted"])
             if run.checkpoint
@@ -88,17 +126,6 @@ def train(
         if device.type == "cpu":
             devices.keep_freed_memory()
         method.train(model, corpus, run)
-
-
-def load(method: Method, run: str | Path | None = None, device: str = "auto") -> Any:
-    """A run's best model, with the `parts` and the prepared folder, `data`, that it learnt from."""
-    chosen, path = devices.choose_device(device), checkpoints.find(run, method.name)
-    checkpoint = checkpoints.read(path, method.name)
-    config = type(method.presets["paper"])(**checkpoint["config"])
-    model = method.model(config, method.fitted(**checkpoint["fitted"]))
-    model.load_state_dict(checkpoint["weights"])
-    model.parts, model.data = checkpoint["parts"], Path(checkpoint["data"])
-    return model.to(chosen).eval()
 
 
 def _check_parts(model: Any, corpus: Corpus) -> None:
@@ -172,25 +199,26 @@ def results(
             return stored["scores"], [Caption(*example) for example in stored["examples"]]
     except (OSError, ValueError, KeyError, TypeError):
         pass  # not there yet, or spoilt: either way it can be worked out again
-    scores, captions = evaluate(
-        method, load(method, folder, device), corpus, "test", method.decoding
-    )
+    model = method.load(folder, device)
+    scores, captions = evaluate(method, model, corpus, "test", method.decoding)
     write_predictions(folder / "test.jsonl", corpus, "test", captions)
-    write_json(path, {"checkpoint": stamp, "scores": scores, "examples": captions[:3]})
+    write_json(
+        path, {"checkpoint": stamp, "scores": scores, "examples": [c[:4] for c in captions[:3]]}
+    )
     return scores, captions[:3]
 
 
-def one_sample(
-    method: Method, model: Any, article: str, image: str | Path | None, headline: str = "",
-    parts: Parts | None = None,
-) -> Corpus:  # fmt: skip
+def _one_sample(
+    method: Method, model: Any, article: str, image: str | Path | None, headline: str
+) -> Corpus:
     """A new article and photo as a corpus of one, checked against what the model was trained on."""
     if model.fitted.image_dim and not image:
         raise UserError("This model was trained with images. Give --image.")
     if image and not model.fitted.image_dim:
         say("This model was trained without images, so the image is ignored.")
         image = None
-    parts = (parts or model.parts) | ({} if model.needs_vectors else {"vectors": ""})
-    corpus = method.prepare_one(article, image, parts, headline)
+    moved = getattr(model, "moved", {})  # where the command line says that the parts are now
+    parts = model.parts | moved | ({} if model.needs_vectors else {"vectors": ""})
+    corpus = method.data.prepare_one(article, image, parts, headline)
     _check_parts(model, corpus)
     return corpus

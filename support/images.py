@@ -45,3 +45,14 @@ def open_image(path: str) -> Image.Image:
         raise BadImage(path, f"image over {MAX_PIXELS // 10**6} megapixels") from None
     except (OSError, ValueError, SyntaxError, EOFError):
         raise BadImage(path, "truncated or unreadable image") from None
+
+
+def shorter_side(path: str) -> int:
+    """In pixels, from the header alone. 0 for a file that `open_image` will refuse."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with Image.open(path) as image:
+                return min(image.size)
+    except (Image.DecompressionBombError, OSError, ValueError, SyntaxError, EOFError):
+        return 0

@@ -5,35 +5,52 @@ a token learns of its neighbours only after many thousands of steps. These start
 at them. Every weight is then trained as usual.
 """
 
+from typing import Any
+
 import torch
 from torch import nn
 
 
-@torch.no_grad()
-def start_embeddings(word: nn.Embedding, position: nn.Embedding, lstm: nn.LSTM | None) -> None:
+def _start_embedding(embedding: Any) -> None:
     """Small words, and sinusoids for positions, which the LSTM at first passes through."""
-    length, width = position.weight.shape
-    nn.init.normal_(word.weight, std=0.3)
+    (length, width), lstm = embedding.position.weight.shape, embedding.lstm
+    nn.init.normal_(embedding.word.weight, std=0.3)
     unit = torch.arange(width)
     angles = torch.arange(length)[:, None] * 100 ** (-2 * (unit // 2) / width)
-    position.weight.copy_(torch.sin(angles + unit % 2 * torch.pi / 2) * (1.4 if lstm else 0.75))
+    waves = torch.sin(angles + unit % 2 * torch.pi / 2)
+    embedding.position.weight.copy_(waves * (1.4 if lstm else 0.75))
     if lstm:
-        weight, bias = lstm.get_parameter("weight_ih_l0"), lstm.get_parameter("bias_ih_l0")
-        weight.view(4, width, width)[2] = torch.eye(width)  # the candidate is the input
-        bias.view(4, width).copy_(
-            torch.tensor([[3.0], [-3.0], [0.0], [3.0]])
-        )  # write, forget, show
+        lstm.weight_ih_l0.view(4, width, width)[2] = torch.eye(width)  # the candidate is the input
+        write_forget_show = torch.tensor([[3.0], [-3.0], [0.0], [3.0]])
+        lstm.bias_ih_l0.view(4, width).copy_(write_forget_show)
 
 
-@torch.no_grad()
-def start_audible(*layers: nn.Linear) -> None:
-    """Layers in a row that must not shrink what passes through them."""
-    for layer in layers:
+def _start_audible(aoa: Any, reads_image: bool = False) -> None:
+    """Layers in a row must not shrink what passes through. ResNet features are large already."""
+    for layer in [aoa.attention.out, aoa.information] + [aoa.attention.value] * (not reads_image):
         nn.init.xavier_uniform_(layer.weight, gain=1.5)
 
 
-@torch.no_grad()
-def start_local(query: nn.Linear, key: nn.Linear, heads: int) -> None:
+def _start_local(attention: Any) -> None:
     """With equal projections, like attends to like, and so a position to those near it."""
-    nn.init.orthogonal_(query.weight, gain=4 / (query.out_features / heads) ** 0.25)
-    key.weight.copy_(query.weight)
+    width = attention.query.out_features / attention.heads
+    nn.init.orthogonal_(attention.query.weight, gain=4 / width**0.25)
+    attention.key.weight.copy_(attention.query.weight)
+
+
+@torch.no_grad()
+def start_visual_news(model: Any) -> None:
+    _start_embedding(model.encoder.embedding)
+    _start_embedding(model.embedding)
+    model.embedding.word.weight.copy_(model.encoder.embedding.word.weight)
+    for layer in model.encoder.layers:
+        _start_audible(layer.aoa)
+        _start_local(layer.aoa.attention)
+        if layer.visual_selective:
+            _start_audible(layer.visual_selective.aoa, reads_image=True)
+            nn.init.ones_(layer.visual_selective.gate.bias)  # open
+    for layer in model.layers:
+        for aoa in (layer.masked, *layer.multi_modal):
+            _start_audible(aoa)
+    for weights in model.switches.parameters():
+        nn.init.zeros_(weights)  # each source starts with an equal share

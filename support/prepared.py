@@ -37,6 +37,12 @@ class Preparation:
     resnet: str = option("resnet152", "a torchvision ResNet, or a file of its weights")
     spacy: str = option(SPACY, "a spaCy pipeline, or its folder")
     limit: int = option(0, "read only the first N records; 0 reads all", low=0)
+    sampling: str = option(
+        "all",
+        "visualnews keeps, as that paper does, captions of 5 to 31 words, images of 180 pixels "
+        "or more, and equal numbers from each source",
+        choices=("all", "visualnews"),
+    )
     image_size: int = option(224, "side of the crop that the ResNet sees", low=32, high=1024)
     features: str = option(
         "auto",
@@ -76,6 +82,11 @@ class Corpus:
     folder: Path | None = None
     image_of: np.ndarray | None = None  # whose image each sample gets, when they are shuffled
 
+    @property
+    def title(self) -> str:
+        """The name to print beside a score."""
+        return self.info["name"] + " (synthetic)" * self.info["synthetic"]
+
     def text(self, index: int, field: str) -> Text:
         """A sample's caption, article or headline."""
         start, end = self.samples[field][index]
@@ -93,6 +104,11 @@ class Corpus:
 
     def split(self, name: str) -> np.ndarray:
         return np.flatnonzero(self.samples["split"] == SPLITS.index(name))
+
+    def sources(self) -> dict[str, np.ndarray]:
+        """The samples of each outlet that has any."""
+        numbers, names = self.samples["source"], self.info["sources"]
+        return {names[n]: np.flatnonzero(numbers == n) for n in np.unique(numbers)}
 
     def lengths(self, field: str) -> np.ndarray:
         return np.diff(self.samples[field])[:, 0]

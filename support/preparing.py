@@ -87,6 +87,7 @@ def prepare_text(
     key = digest(
         FORMAT, seen.digest, _content(how.spacy), resnet and (_content(resnet), how.image_size)
     )
+    key = key if how.sampling == "all" else digest(key, how.sampling)
     place = (
         source.resolve()
         if source.is_dir()
@@ -110,9 +111,8 @@ def prepare_text(
             )
             with_spacy: Annotate = partial(annotate, spacy=how.spacy)  # type: ignore[assignment]
             parts = describe_parts(how.spacy, resnet, how.image_size)
-            write_prepared(
-                out, source, cleaned, seen, with_spacy, parts, {"name": name, "digest": key}
-            )
+            info, sample = {"name": name, "digest": key}, how.sampling == "visualnews"
+            write_prepared(out, source, cleaned, seen, with_spacy, parts, info, sample)
     corpus = open_prepared(out)
     if corpus.info["digest"] != key:
         raise UserError(

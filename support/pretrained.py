@@ -67,20 +67,33 @@ def find_spacy(name: str) -> str | Path:
     return name if importlib.util.find_spec(name) else _fetch_spacy(name)
 
 
-@cache
-def load_spacy(name: str = SPACY) -> "Language":
-    """Only the entity recogniser and a sentence splitter: twice as fast as the whole pipeline."""
+def _load_without(name: str, pipes: list[str]) -> "Language":
     place = find_spacy(name)
     import spacy
 
     try:
-        nlp = spacy.load(place, exclude=_UNUSED_PIPES)
+        return spacy.load(place, exclude=pipes)
     except (OSError, ValueError, EOFError) as error:
         raise NoSpacy(f"Cannot load {place} ({error}). Delete it and fetch it again.") from None
+
+
+@cache
+def load_spacy(name: str = SPACY) -> "Language":
+    """Only the entity recogniser and a sentence splitter: twice as fast as the whole pipeline."""
+    nlp = _load_without(name, _UNUSED_PIPES)
     if "senter" in nlp.disabled:
         nlp.enable_pipe("senter")
     elif not {"senter", "sentencizer"} & set(nlp.pipe_names):
         nlp.add_pipe("sentencizer", first=True)
+    return nlp
+
+
+@cache
+def load_parser(name: str = SPACY) -> "Language":
+    """The rest of the pipeline: parts of speech, lemmas and dependencies."""
+    nlp = _load_without(name, ["ner", "senter"])
+    if "parser" not in nlp.pipe_names:
+        raise NoSpacy(f"{name} has no parser. Give --spacy a whole pipeline, such as {SPACY}.")
     return nlp
 
 

@@ -14,6 +14,8 @@ class Caption(NamedTuple):
     template: str  # before the names went in
     entities: list[dict[str, str]]  # the article's entities in the caption: text and tag
     reference: str = ""  # what it is scored against
+    words: Sequence[str] = ()  # the template's, as the model wrote them
+    filled: Sequence[Any] = ()  # the same, with a data.Entity or "" in the place of each tag
 
 
 def format_scores(scores: dict[str, Any]) -> str:
@@ -32,12 +34,3 @@ def format_scores(scores: dict[str, Any]) -> str:
 
 def format_examples(captions: Sequence[Caption]) -> str:
     return "\n\n".join(f"reference  {c.reference}\ngenerated  {c.caption}" for c in captions)
-
-
-def format_statistics(stats: dict[str, Any]) -> str:
-    lines = []
-    for name, value in stats.items():
-        shown = f"{value:.1f}" if isinstance(value, float) else str(value)
-        unit = "%" if "entities" in name else " words" if "length" in name else ""
-        lines += [] if name == "splits" else [f"{name.replace('_', ' '):<34}{shown}{unit}"]
-    return "\n".join(lines)

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from support import checkpoints, devices, options
+from support import checkpoints, devices, figures, options
 from support.console import UserError, progress, say
-from support.files import digest, locked, write_json
+from support.files import digest, locked, replacing, write_json
 from support.options import option
 from support.prepared import Corpus
 
@@ -233,6 +233,10 @@ class Run:
         self.history.append({"loss": loss, "cider": 100 * cider, "seconds": seconds})
         self._batch, self._loss = 0, torch.zeros_like(self._loss)
         self._save(*(["best.pt"] if is_best else []), "last.pt")
+        if devices.rank() == 0:
+            title = f"{self._name} on {self._corpus.title}"
+            with replacing(self.folder / "curves.png") as file:
+                file.write(figures.curves(self.history, title))
         scored = f"  validation CIDEr {100 * cider:.1f}{' *' * is_best}" * self._can_validate
         say(f"Epoch {len(self.history):>2}  {seconds:3.0f} s  loss {loss:.2f}{scored}")
 

@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from support import pretrained
+from support import pretrained, sampling
 from support.console import UserError, progress
 from support.devices import cores
 from support.files import digest, file_digest, replacing, write_json, writing
@@ -197,11 +197,15 @@ _CURES = {
     "missing article": "Unpack the articles beside the source file.",
     "no caption or article field": "Give each record the fields 'caption' and 'article'.",
     "unknown split name": "Name the splits train, val and test.",
+    **dict.fromkeys((sampling.LENGTH, sampling.SMALL), "Drop --sampling visualnews."),
 }
 
 
-def _join_records(shards: list[Path], folder: Path, source: Path) -> tuple[int, dict[str, Any]]:
-    """Write samples.npy, records.jsonl and skipped.jsonl. Returns the token count and a summary."""
+def _join_records(
+    shards: list[Path], folder: Path, source: Path, chosen: dict[str, str] | None = None
+) -> tuple[int, dict[str, Any]]:
+    """Write samples.npy, records.jsonl and skipped.jsonl. Returns the token count and a summary.
+    If there is a `chosen`, it has the only ids to keep, and their splits."""
     ends, samples, groups, given = [0], [], [], []
     skipped: Counter[str] = Counter()
     example: dict[str, str] = {}
@@ -214,7 +218,8 @@ def _join_records(shards: list[Path], folder: Path, source: Path) -> tuple[int, 
             ends += (ends[-1] + np.cumsum(notes["lengths"], dtype=np.int64)).tolist()
             part = []
             for row in notes["rows"]:
-                if reason := row["problem"] or "repeated id" * (row["id"] in ids):
+                surplus = sampling.SURPLUS * (chosen is not None and row["id"] not in chosen)
+                if reason := row["problem"] or "repeated id" * (row["id"] in ids) or surplus:
                     skipped[reason] += 1
                     example.setdefault(reason, f"{row['where']} {row['detail'][:300]}".strip())
                     entry = {name: row[name] for name in ("where", "id", "detail")}
@@ -232,7 +237,7 @@ def _join_records(shards: list[Path], folder: Path, source: Path) -> tuple[int, 
                 group = group_of.get(text) or group_of.get(name) or row["article"]
                 group_of[text] = group_of[name] = group
                 groups.append(group)
-                given.append(sys.intern(row["split"]))
+                given.append(sys.intern(chosen[row["id"]] if chosen else row["split"]))
             samples.append(np.array(part, SAMPLE))
     if not groups:
         reason, count = skipped.most_common(1)[0]
@@ -264,14 +269,17 @@ def _join_tokens(shards: list[Path], folder: Path, count: int) -> list[str]:
 
 def write_prepared(
     out: Path, source: Path, records: Iterable[Record], seen: Survey, annotate: Annotate,
-    parts: Parts, info: dict[str, Any],
+    parts: Parts, info: dict[str, Any], sample: bool = False,
 ) -> None:  # fmt: skip
     """Build the folder under a temporary name, then rename it. The caller holds its lock."""
     folder = out.with_name(f".{out.name}.partial")
     nlp = pretrained.load_spacy(parts["spacy"])
     records = _screen(records, seen.has_images)
+    records = map(sampling.screen, records) if sample else records
     shards = _annotate_shards(records, seen.records, folder / "shards", annotate, parts["spacy"])
     count, summary = _join_records(shards, folder, source)
+    if sample:  # sources can be evened out only once the usable records and their splits are known
+        count, summary = _join_records(shards, folder, source, sampling.balanced(folder))
     lexicon = _join_tokens(shards, folder, count)
     with writing(folder / "vectors.npy") as file:
         write_header(file, np.dtype("<f4"), (len(lexicon), nlp.vocab.vectors_length))

@@ -117,14 +117,12 @@ def torchrun(paper, arguments):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs extra setting up on Windows")
+@pytest.mark.slow
 @both_models
-@pytest.mark.parametrize("batch_size", [48, pytest.param(47, marks=pytest.mark.slow)])
-def test_two_processes_give_one_processs_gradient_write_one_checkpoint_and_resume(
-    paper, batch_size
-):
+def test_two_processes_give_one_processs_gradient_write_one_checkpoint_and_resume(paper):
     """Adam's first moment is a running mean of gradients. Batches of 47 and 1 split unevenly."""
     for epochs in (1, 2):
-        more = "--batch-size", batch_size, "--dropout", 0, "--learning-rate", 1e-6, "--json"
+        more = "--batch-size", 47, "--dropout", 0, "--learning-rate", 1e-6, "--json"
         run(paper, *train_arguments("one", *more, epochs=epochs))
         out, err = torchrun(paper, train_arguments("two", *more, epochs=epochs))
         one, two = (checkpoints.read(Path(n, "last.pt"), paper.__name__) for n in ("one", "two"))

@@ -17,7 +17,7 @@ from PIL import Image
 
 import data
 import goodnews
-from support import pretrained, shards, tables
+from support import files, pretrained, shards, tables
 from support.console import UserError
 from support.images import open_image
 from support.readers import read_records
@@ -36,8 +36,10 @@ from support.testing import (
 )
 
 ROWS = [
-    {"id": "7", "caption": "José at the café…”", "article": 'He said "no", twice; then left.\n\nIt rained.', "split": "train"},
-    {"id": "8", "caption": '"Stop," she said', "article": "A\ttab costs €3 – or £2.", "split": "val"},
+    {"id": "7", "caption": "José at the café…”",
+     "article": 'He said "no", twice; then left.\n\nIt rained.', "split": "train"},
+    {"id": "8", "caption": '"Stop," she said',
+     "article": "A\ttab costs €3 – or £2.", "split": "val"},
 ]  # fmt: skip
 RESNET = ("--resnet", "resnet18", "--image-size", 64)
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
@@ -173,7 +175,7 @@ def test_vectors_and_articles_in_any_encoding(capsys, encoding):
     assert vectors.tolist() == [[1, 2], [0, 0], [3, 4]]
     Path("story.txt").write_bytes("José García won.\r\n".encode(encoding))
     assert data.prepare_one(
-        data.cli.read_text(Path("story.txt"), 99), None, text_corpus(("a", "b")).parts
+        files.read_text(Path("story.txt"), 99), None, text_corpus(("a", "b")).parts
     ).lexicon == ["José", "García", "won", "."]
 
 

@@ -21,7 +21,7 @@ import torch
 import data
 import goodnews
 import visualnews
-from support import checkpoints, files, pretrained, preparing, runs, shards
+from support import checkpoints, files, preparing, pretrained, runs, shards
 from support.console import UserError
 from support.testing import (
     ROOT,
@@ -316,7 +316,7 @@ def test_half_a_download_is_never_kept(monkeypatch):
 
 def test_a_failed_spacy_download_gives_the_commands_to_run(monkeypatch):
     monkeypatch.setenv("NEWS_CAPTIONING_MODELS", "models")
-    fails = "import pathlib, sys; p = pathlib.Path(sys.argv[1]); p.mkdir(); (p / 'config.cfg').touch(); sys.exit(1)"
+    fails = "import os, sys; os.makedirs(sys.argv[1] + '/config.cfg'); sys.exit(1)"
     monkeypatch.setattr(
         pretrained, "_spacy_commands", lambda _, folder: [[sys.executable, "-c", fails, folder]]
     )

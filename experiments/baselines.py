@@ -1,0 +1,258 @@
+"""The captioners that both papers compare against.
+
+Five are decoders, trained by GoodNews's loop and filled by its `rand` or `ctx` insertion, or
+trained with --no-templates. Three need no training. Show, Attend and Tell is
+`python goodnews.py train --encoding none`. Shapes are those of goodnews.py.
+
+    python -m experiments.baselines train --model up-down
+    python -m experiments.baselines eval --model up-down --insertion rand
+    python -m experiments.baselines eval --model textrank --data news.jsonl
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import data
+import goodnews
+import metrics
+from goodnews import AdditiveAttention, Attention, Batch, Fitted, Memory, State, lstm_step
+from support import cli, commands, options
+from support.beam import select
+from support.console import UserError, run_command, say
+from support.english import FUNCTION_WORDS, stem
+from support.options import option
+from support.prepared import Corpus, Preparation
+from support.readers import SPLITS
+from support.reports import Caption
+
+Gates = Callable[[Tensor], Tensor]  # `context_gates`, whose result a step adds to x
+Step = tuple[Tensor, State, Attention]
+
+
+@dataclass(frozen=True)
+class Config(goodnews.Config):
+    encoding: str = option("none", "no baseline attends to sentences", choices=("none",))
+
+
+PRESETS = {name: Config(**asdict(c) | {"encoding": "none"}) for name, c in goodnews.PRESETS.items()}
+PRESETS["demo"] = replace(PRESETS["demo"], epochs=4)  # with no sentence to find, they learn sooner
+
+
+def _channels(fitted: Fitted) -> int:
+    if not fitted.image_dim:
+        raise UserError("This baseline reads only the image. Give it a corpus with images.")
+    return fitted.image_dim
+
+
+class ShowAndTell(goodnews.GoodNews):
+    """Vinyals et al. 2015: x_-1 = CNN(I). The image is the LSTM's first input, and no other."""
+
+    def __init__(self, config: Config, fitted: Fitted, inputs: int = 0) -> None:
+        super().__init__(config, fitted._replace(image_dim=0))  # the LSTM without its attention
+        self.fitted, self.first_input = (
+            fitted,
+            nn.Linear(inputs or _channels(fitted), config.hidden),
+        )
+
+    def summary(self, batch: Batch) -> Tensor:
+        assert batch.image is not None
+        return batch.image.mean(1)
+
+    def encode(self, batch: Batch, rows: Tensor) -> tuple[State, Memory]:
+        x = self.first_input(self.summary(batch)[rows])
+        return lstm_step(self.word_gates(x), torch.zeros_like(x)), (None, None)
+
+
+class _WordCollate(goodnews.Collate):
+    def __call__(self, indices: np.ndarray) -> Batch:
+        """In place of sentences, GloVe (B, L, D) for the article's first 300 words."""
+        words = [self.corpus.text(index, "article")["word"][:300] for index in indices]
+        mask = data.pad([np.ones(len(some)) for some in words]).bool()
+        vectors = data.pad([self.corpus.vectors[some] for some in words])
+        return super().__call__(indices)._replace(sentences=vectors, mask=mask)
+
+
+class BreakingNews(ShowAndTell):
+    """Ramisa et al. 2018: x_-1 = W [CNN(I); max_i ReLU(conv(w_i-2 ... w_i+2))]. The article is one
+    vector, with no attention over it."""
+
+    def __init__(self, config: Config, fitted: Fitted) -> None:
+        filters = config.hidden // 2 + 1
+        super().__init__(config, fitted, filters + fitted.image_dim)
+        self.convolution = nn.Conv1d(fitted.word_vectors.shape[1], filters, 5, padding=2)
+
+    def collate(self, corpus: Corpus) -> goodnews.Collate:
+        return _WordCollate(self.config, self.fitted, corpus)
+
+    def summary(self, batch: Batch) -> Tensor:
+        assert batch.sentences is not None and batch.mask is not None
+        features = self.convolution(batch.sentences.transpose(1, 2)).relu()  # (B, filters, L)
+        article = (features * batch.mask[:, None]).amax(2)
+        return article if batch.image is None else torch.cat([article, batch.image.mean(1)], 1)
+
+
+class _Attending(goodnews.GoodNews):
+    """What the next three share: regions v_k = ReLU(W I_k), an attention, and zeros to start."""
+
+    def __init__(
+        self, config: Config, fitted: Fitted, inputs: int, gates: int, states: int
+    ) -> None:
+        super().__init__(config, fitted._replace(image_dim=0))
+        H, self.fitted, self.states = config.hidden, fitted, states
+        self.regions, self.attend = nn.Linear(_channels(fitted), H), AdditiveAttention(H, H)
+        self.word_gates = nn.Linear(H, gates * H)
+        self.context_gates = nn.Linear(inputs * H, gates * H, bias=False)
+
+    def encode(self, batch: Batch, rows: Tensor) -> tuple[State, Memory]:
+        v = self.regions(select(batch.image, rows)).relu()  # (B, K, H)
+        return (torch.zeros_like(v[:, 0]),) * self.states, (self.attend.source(v), None)
+
+
+class Att2in2(_Attending):
+    """Rennie et al. 2017: c_t = f c_t-1 + i maxout(W_x x_t + W_h h_t-1 + W_I I_t). The attended
+    image goes into the cell's input alone, and into none of the three gates."""
+
+    def __init__(self, config: Config, fitted: Fitted) -> None:
+        super().__init__(config, fitted, inputs=1, gates=5, states=2)
+        self.image_to_cell = nn.Linear(config.hidden, 2 * config.hidden, bias=False)
+
+    def step(self, x: Tensor, state: State, memory: Memory, W: Gates) -> Step:
+        h, c = state
+        I_t, alpha = self.attend(h, memory[0])
+        write, keep, show, *candidates = (x + W(h)).float().chunk(5, -1)
+        both = torch.cat(candidates, -1) + self.image_to_cell(I_t)
+        c = keep.sigmoid() * c + write.sigmoid() * torch.maximum(*both.chunk(2, -1))
+        h = show.sigmoid() * c.tanh()
+        return h, (h, c), (alpha, None)
+
+
+class UpDown(_Attending):
+    """Anderson et al. 2018: h¹_t = LSTM([x_t; mean v; h²_t-1]) asks, and h²_t = LSTM([Att(h¹_t, v);
+    h¹_t]) writes. The regions are the ResNet's grid here, not a detector's boxes."""
+
+    def __init__(self, config: Config, fitted: Fitted) -> None:
+        super().__init__(config, fitted, inputs=3, gates=4, states=4)
+        self.language_gates = nn.Linear(3 * config.hidden, 4 * config.hidden)
+
+    def step(self, x: Tensor, state: State, memory: Any, W: Gates) -> Step:
+        h1, c1, h2, c2 = state
+        h1, c1 = lstm_step(x + W(torch.cat([memory[0].features.mean(1), h2, h1], -1)), c1)
+        attended, alpha = self.attend(h1, memory[0])
+        h2, c2 = lstm_step(self.language_gates(torch.cat([attended, h1, h2], -1)), c2)
+        return h2, (h1, c1, h2, c2), (alpha, None)
+
+
+class Adaptive(_Attending):
+    """Lu et al. 2017: the sentinel s_t = σ(W_x x_t + W_h h_t-1) ⊙ tanh(c_t) is one more region.
+    Its share β of the attention is not spent on the image: ĉ_t = β s_t + (1 - β) Σ_k α_k v_k."""
+
+    def __init__(self, config: Config, fitted: Fitted) -> None:
+        super().__init__(config, fitted, inputs=2, gates=5, states=2)
+
+    def step(self, x: Tensor, state: State, memory: Any, W: Gates) -> Step:
+        (h, c), (v, keys, _) = state, memory[0]
+        gates, sentinel_gate = (x + W(torch.cat([v.mean(1), h], -1))).split(4 * h.shape[1], -1)
+        h, c = lstm_step(gates, c)
+        s = self.attend.source((sentinel_gate.sigmoid() * c.tanh())[:, None])
+        source = goodnews.Source(torch.cat([v, s.features], 1), torch.cat([keys, s.keys], 1), None)
+        context, alpha = self.attend(h, source)
+        return context + h, (h, c), (alpha[:, :-1], None)
+
+
+_DECODERS: dict[str, Any] = {
+    "show-and-tell": ShowAndTell, "att2in2": Att2in2, "up-down": UpDown, "adaptive": Adaptive,
+    "breakingnews": BreakingNews,
+}  # fmt: skip
+METHODS = {
+    name: goodnews.METHOD._replace(
+        name=name, description=__doc__ or "", presets=PRESETS, model=kind
+    )
+    for name, kind in _DECODERS.items()
+}
+
+
+def textrank(sentences: Sequence[Sequence[str]], damping: float = 0.85) -> Tensor:
+    """Mihalcea and Tarau 2004: S_i = (1 - d) + d Σ_j S_j w_ji / Σ_k w_jk, where w_ij is the number
+    of shared words / (log |i| + log |j|). A sentence ranks high if those like it do."""
+    words = [{stem(w) for w in some if w not in FUNCTION_WORDS} for some in sentences]
+    shared = torch.tensor([[float(len(a & b)) for b in words] for a in words]).fill_diagonal_(0)
+    sizes = torch.tensor([math.log(max(2, len(some))) for some in sentences])
+    votes = F.normalize(shared / (sizes + sizes[:, None]), p=1, dim=1)
+    scores = torch.ones(len(words))
+    for _ in range(100):
+        scores = 1 - damping + damping * scores @ votes
+    return scores
+
+
+EXTRACTS = ("textrank", "lead", "headline")
+
+
+def extract(name: str, corpus: Corpus, indices: np.ndarray) -> list[Caption]:
+    """The best sentence of the first 200 by TextRank, the first 18 words, or the headline."""
+    if name == "headline" and not corpus.lengths("headline")[indices].any():
+        raise UserError(f"{corpus.title} has no headlines. Give its records a 'headline' field.")
+    captions = []
+    for index, reference in zip(indices, corpus.captions(indices), strict=True):
+        text = corpus.text(index, "headline" if name == "headline" else "article")
+        if name == "textrank":
+            parts = np.split(text, np.flatnonzero(text["sentence"])[1:])[:200]
+            sentences = [metrics.normalise(data.spell(part, corpus.lexicon)) for part in parts]
+            text = parts[int(textrank(sentences).argmax())]
+        caption = data.spell(text, corpus.lexicon)
+        caption = " ".join(caption.split()[:18]) if name == "lead" else caption
+        captions.append(Caption(caption, caption, [], reference))
+    return captions
+
+
+def _score_extract(name: str, argv: list[str], prog: str) -> None:
+    parser = options.Parser(
+        prog=prog, description="There is nothing to train: both commands score."
+    )
+    parser.add_argument("command", choices=("train", "eval"))
+    parser.add_argument("--data", type=Path, metavar="PATH", help="(default: the demo)")
+    parser.add_argument("--split", choices=SPLITS, default="test", help="(default: test)")
+    parser.add_argument("--cased", action="store_true", help="keep the case when scoring")
+    parser.add_argument("--predictions", type=Path, metavar="FILE", help="write the captions here")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--preset", choices=list(PRESETS), help="makes no difference here")
+    options.add_flags(parser, {"": Preparation()}, "preparing a raw source")
+    args = parser.parse_args(argv)
+    how = options.given(args, Preparation) | {"features": "live"}
+    corpus = commands.open_corpus(goodnews.METHOD, args.data, how)
+    if not len(indices := corpus.split(args.split)):
+        raise UserError(f"The {args.split} split of {corpus.title} is empty. Change --split.")
+    if args.command == "train":
+        say(f"{name} needs no training.")
+    captions = extract(name, corpus, indices)
+    written = [one.caption for one in captions]
+    scores = metrics.score(corpus.captions(indices), written, args.cased, corpus.parts["spacy"])
+    if args.predictions:
+        commands.write_predictions(args.predictions, corpus, args.split, captions)
+    cli.report(args, corpus, args.split, scores, captions)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    prog, names = "python -m experiments.baselines", [*METHODS, *EXTRACTS]
+    parser = options.Parser(prog=prog, description=__doc__, add_help=False)
+    parser.add_argument("--model", choices=names, help="with --help, lists that model's flags")
+    args, rest = parser.parse_known_args(argv)
+    if not args.model and {"-h", "--help"} & set(rest):
+        parser.print_help()
+    elif not args.model:
+        raise UserError(f"Give --model one of {', '.join(names)}.")
+    elif args.model in EXTRACTS:
+        _score_extract(args.model, rest, f"{prog} --model {args.model}")
+    else:
+        cli.main(METHODS[args.model], rest, f"{prog} --model {args.model}")
+
+
+if __name__ == "__main__":
+    run_command(main)

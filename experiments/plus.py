@@ -1,0 +1,352 @@
+"""Beyond the papers: the Visual News model, with a switch for each of a few further ideas.
+
+With ten thousand captions there is little to learn about the world, and much about what to copy.
+So these ideas make copying easy and tell the model which words matter. docs/results.md gives what
+each adds. Shapes are those of visualnews.py, with S = L + M places to copy from.
+
+    python -m experiments.plus train --data news.jsonl --preset small
+    python -m experiments.plus eval --split val --no-block-repeats
+    python -m experiments.plus caption --article story.txt --headline "Pier opens at last"
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import data
+import metrics
+import visualnews
+from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Vocabulary
+from support import cli, speed
+from support.beam import beam_search, select
+from support.console import UserError, run_command
+from support.english import FUNCTION_WORDS
+from support.options import option
+from support.prepared import Corpus
+from support.reports import Caption
+from support.runs import Run
+from visualnews import Decoded, Memory
+
+
+@dataclass(frozen=True)
+class Config(visualnews.Config):
+    copy_unknown: bool = option(True, "copy words outside the vocabulary (See et al. 2017)")
+    facts: bool = option(True, "embed each token's entity type, frequency and sentence")
+    continuation: bool = option(True, "favour the token after the one just written")
+    glove: bool = option(True, "add one projection of GloVe to the embeddings and the output")
+    headline: bool = option(True, "read the headline before the article")
+    self_critical: float = option(10.0, "weight of the reward for CIDEr; 0 has none", low=0)
+    self_critical_after: int = option(20, "epochs before the reward starts", low=0)
+    splice_cost: float = option(0.03, "taken from the reward for each unheard-of trigram", low=0)
+    samples: int = option(4, "captions drawn for each reward", low=2)
+    temperature: float = option(0.5, "at which they are drawn", low=0.01)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.pointer:
+            raise UserError("These ideas all work through the pointer. Drop --no-pointer.")
+
+
+PRESETS = {
+    "demo": Config(**asdict(visualnews.PRESETS["demo"]) | {"hold_switches": 4, "epochs": 6}),
+    "small": Config(
+        hidden=96, heads=2, feed_forward=192, decoder_layers=1, article_length=110,
+        entity_length=30, max_length=32, max_words=2000, batch_size=32, learning_rate=0.003,
+        warmup=100, decay=0.5, decay_after=2, epochs=5, self_critical_after=5,
+    ),
+    "paper": Config(),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Decoding(visualnews.Decoding):
+    block_repeats: bool = option(True, "write no content word, and no pair of words, twice")
+    length_penalty: float = option(1.0, "a beam ranks by log P / length to this power", low=0)
+
+
+class Fitted(NamedTuple):
+    words: list[str]
+    image_dim: int
+    word_vectors: Tensor  # (W, D)
+
+
+def fit(config: Config, corpus: Corpus) -> Fitted:
+    words, image_dim = visualnews.fit(config, corpus)
+    if config.copy_unknown:  # the articles' words can be copied, so only the captions' are needed
+        counts = data.count_words(corpus, "caption", in_entities=True)
+        words = data.common_words(corpus.lexicon, counts, config.min_count, config.max_words)
+    return Fitted(words, image_dim, data.word_vectors(words, corpus))
+
+
+class Batch(NamedTuple):
+    image: Tensor | None
+    article: Tensor  # (B, L). Id W + k is the sample's k-th unknown word.
+    entities: Tensor  # (B, M)
+    caption: Tensor  # (B, T + 1)
+    facts: Tensor  # (B, S, 6): for each place, rows of one table of embeddings
+    vectors: Tensor  # (B, S, D): GloVe, which knows most words that the vocabulary lacks
+    spellings: list[list[str]]  # each sample's unknown words
+    references: list[str]
+
+
+_FACTS = np.cumsum([0, 2 * (len(data.TAGS) + 1), 6, 2, 8, 2, 2])  # where each kind's rows start
+
+
+class Collate(data.TextCollate):
+    def __init__(self, config: Config, vocabulary: Vocabulary, corpus: Corpus) -> None:
+        super().__init__(config, vocabulary, corpus)
+        self.capital = np.array([word[0].isupper() for word in corpus.lexicon])
+
+    def _read(self, index: int) -> tuple[list[np.ndarray], np.ndarray, list[Any], list[Any]]:
+        """A sample's three texts as ids, its unknown words, and its sources' facts and GloVe."""
+        config, caption = self.config, self.corpus.text(index, "caption")
+        title = self.corpus.text(index, "headline")[: config.article_length // 2 * config.headline]
+        text = np.concatenate([title, self.corpus.text(index, "article")])
+        word, places = text["word"], np.arange(len(text))
+        ids, target = self.table[word], self.table[caption["word"]]
+        if not config.copy_unknown:
+            ids, target = self.ids(text), self.ids(caption)
+        opening, names = places[: config.article_length], data.entity_set(text, places)
+        sources = opening[ids[opening] != PAD], names[ids[names] != PAD][: config.entity_length]
+        unknown = np.unique(word[np.hstack(sources)])
+        unknown = unknown[(self.table[unknown] == UNK) & config.copy_unknown]
+        for row, words in ((ids, word), (target, caption["word"])):
+            found = np.isin(words, unknown)
+            row[found] = len(self.vocabulary) + np.searchsorted(unknown, words[found])
+        _, which, counts = np.unique(word, return_inverse=True, return_counts=True)
+        sentence = np.cumsum(text["sentence"] & (places >= len(title)))  # 0 in the headline
+        facts = np.stack([
+            2 * text["tag"] + text["entity"], np.digitize(counts[which], [2, 3, 4, 6, 9]),
+            np.isin(word, np.intersect1d(title["word"], word[len(title) :])), sentence.clip(max=7),
+            text["sentence"], self.capital[word],
+        ], 1) + _FACTS[:-1]  # fmt: skip
+        target = np.hstack([BOS, target[target != PAD][: config.max_length], EOS])
+        texts, vectors = [ids[s] for s in sources], [self.corpus.vectors[word[s]] for s in sources]
+        return [*texts, target], unknown, [facts[s] for s in sources], vectors
+
+    def words(self, index: int, ids: Sequence[int]) -> list[str]:
+        return _spell(ids, self.vocabulary, [self.corpus.lexicon[w] for w in self._read(index)[1]])
+
+    def __call__(self, indices: np.ndarray) -> Any:
+        texts, unknown, facts, vectors = zip(*map(self._read, indices), strict=True)
+        article, entities, caption = map(data.pad, zip(*texts, strict=True))
+        spellings = [[self.corpus.lexicon[word] for word in words] for words in unknown]
+        about = (torch.cat([*map(data.pad, zip(*x, strict=True))], 1) for x in (facts, vectors))
+        rest = *about, spellings, self.corpus.captions(indices)
+        return Batch(None, article, entities, caption, *rest)  # type: ignore[arg-type]
+
+
+def _spell(ids: Sequence[int], vocabulary: Vocabulary, unknown: list[str]) -> list[str]:
+    W = len(vocabulary)
+    return [vocabulary.tokens[i] if i < W else unknown[i - W] for i in ids]
+
+
+def copy_clues(same: Tensor) -> Tensor:
+    """From same (B, T, S), true where word t stands at place s, four clues (B, T, S, 4): whether
+    the place follows the last word, the last two and the last three, and is already written."""
+    one = F.pad(same, (1, -1))
+    two = one & F.pad(one, (1, -1, 1, -1))
+    three = one & F.pad(two, (1, -1, 1, -1))
+    return torch.stack([one, two, three, same.cumsum(1) > 0], -1)
+
+
+def block_repeats(log_p: Tensor, words: Tensor, may_repeat: Tensor) -> Tensor:
+    """Forbid each content word among `words` (R, t), and whatever followed the last one before."""
+    blocked = ~may_repeat[words.clamp(max=len(may_repeat) - 1)] | (words >= len(may_repeat))
+    blocked[:, 1:] |= words[:, :-1] == words[:, -1:]
+    return log_p.scatter(1, words * blocked, -torch.inf)  # the others land on PAD, never written
+
+
+def trigrams(words: Sequence[str]) -> list[tuple[str, ...]]:
+    """Without case or quotation marks, and with every pause as one full stop."""
+    marks = ["." if word in ".,;:!?–|" else word.lower() for word in words if word not in "‘’“”"]
+    kept = [word for i, word in enumerate(marks) if word != "." or marks[i - 1 : i] != ["."]]
+    return list(zip(kept, kept[1:], kept[2:], strict=False))
+
+
+class Plus(visualnews.VisualNews):
+    needs_vectors = True
+    config: Config
+    word_vectors: Tensor
+    may_repeat: Tensor
+
+    def __init__(self, config: Config, fitted: Any) -> None:
+        super().__init__(config, fitted)
+        H, D = config.hidden, fitted.word_vectors.shape[1]
+        self.decoding = Decoding()
+        self.history: list[Any] = []  # `train` sets these three
+        self.heard: set[tuple[str, ...]] = set()  # the trigrams of training captions
+        self.rarity: metrics.Idf | None = None
+        self.glove = nn.Linear(D, H, bias=False) if config.glove else None
+        self.facts = nn.EmbeddingBag(int(_FACTS[-1]), H, mode="mean") if config.facts else None
+        self.read_back = nn.Linear(H, H, bias=False) if config.copy_unknown else None
+        self.clue_weights = nn.ModuleList(nn.Linear(H, 4) for _ in range(2 * config.continuation))
+        plain = [w.lower() in FUNCTION_WORDS or not w[0].isalnum() for w in fitted.words]
+        self.register_buffer("may_repeat", torch.tensor([False] * FIRST_WORD + plain), False)
+        self.register_buffer("word_vectors", fitted.word_vectors, False)
+
+    def collate(self, corpus: Corpus) -> Collate:
+        return Collate(self.config, self.vocabulary, corpus)
+
+    def _known(self, ids: Tensor) -> Tensor:
+        return ids.masked_fill(ids >= len(self.vocabulary), UNK)
+
+    def _encode(self, batch: Any) -> tuple[Memory, Tensor]:
+        """The paper's memory, and the encoded places (B, S, H)."""
+        texts = (batch.article, batch.entities)[: 1 + self.config.entity_guide]
+        sizes, embedding = [text.shape[1] for text in texts], self.encoder.embedding
+        facts, vectors = batch.facts[:, : sum(sizes)], batch.vectors[:, : sum(sizes)]
+        w, positions = (
+            embedding.word(self._known(torch.cat(texts, 1))),
+            embedding.positions(max(sizes)),
+        )
+        if self.facts:
+            w = w + self.facts(facts.flatten(0, 1)).view_as(w)
+        if self.glove:
+            w = w + self.glove(vectors)
+        embedded = [embedding.dropout(x + positions[: x.shape[1]]) for x in w.split(sizes, 1)]
+        encoded = self.encoder.read(embedded, texts, batch.image)
+        return self.remember(batch, encoded), torch.cat(encoded, 1)
+
+    def _shared(self, length: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The decoder's word table, positions and output weights: the same at every step."""
+        tied = self.glove(self.word_vectors) if self.glove else 0
+        table, output = self.embedding.word.weight + tied, self.output.weight + tied / 4
+        return table, self.embedding.positions(length), output
+
+    def _advance(
+        self, words: Tensor, memory: tuple[Memory, Tensor], shared: Any, cache: Any = ()
+    ) -> tuple[Decoded, Tensor]:
+        """Decode along `words` (B, t), or with a cache only the last. Both texts come back as one
+        source: `switches` (B, T, 2) and `weights[0]` (B, T, S), with its ids (B, S)."""
+        (paper, encoded), (table, positions, _) = memory, shared
+        ids, new = torch.cat(paper.tokens, 1), slice(-1 if cache else 0, None)
+        same = words[:, :, None] == ids[:, None]
+        x = F.embedding(self._known(words[:, new]), table) + positions[: words.shape[1]][new]
+        if self.read_back:  # an unknown word has no embedding, so read it where it stands
+            x = x + self.read_back(F.normalize(same[:, new].to(encoded.dtype), 1, -1) @ encoded)
+        out = self.decode(self.embedding.dropout(x), paper, cache)
+        assert out.switches is not None
+        shares = out.switches.exp().split(1, -1)
+        copy = torch.cat([p * a for p, a in zip(shares[1:], out.weights, strict=False)], -1)
+        if self.clue_weights:  # a place's share is multiplied by exp(clues · learnt weights)
+            by_step, by_place = self.clue_weights[0](out.x), self.clue_weights[1](encoded)
+            bias = (copy_clues(same)[:, new] * (by_step[:, :, None] + by_place[:, None])).sum(-1)
+            copy = copy * bias.float().clamp(-15, 15).exp()
+        total = shares[0] + copy.sum(-1, keepdim=True)
+        switches = F.pad(out.switches[..., :1], (0, 1)) - total.log()
+        return out._replace(switches=switches, weights=[copy]), ids
+
+    def log_likelihoods(self, captions: Tensor, memory: tuple[Memory, Tensor]) -> Tensor:
+        """log P* (B,) of each whole caption."""
+        shared, target = self._shared(captions.shape[1]), captions[:, 1:].flatten()
+        out, ids = self._advance(captions[:, :-1], memory, shared)
+        assert out.switches is not None
+        x, bias = out.x.flatten(0, 1), self.output.bias
+        log_p = speed.log_probability(x, shared[2], bias, self._known(target))
+        log_p = log_p.masked_fill(target >= len(self.vocabulary), -1e4)  # it can only be copied
+        copy, ids = out.weights[0].flatten(0, 1), ids.repeat_interleave(out.x.shape[1], 0)
+        log_p = visualnews.mixture_at(target, log_p, out.switches.flatten(0, 1), [copy], [ids])
+        return (log_p * (target != PAD)).view(len(captions), -1).sum(1)
+
+    def _search(self, memory: tuple[Memory, Tensor], beam: int, temperature: float = 0) -> Any:
+        config, how, shared = self.config, self.decoding, self._shared(self.config.max_length)
+
+        def step(_: int, word: Tensor, state: Any, memory: Any) -> tuple[Tensor, Any]:
+            words = torch.cat([state[0], word[:, None]], 1)
+            out, ids = self._advance(words, memory, shared, state[1])
+            assert out.switches is not None
+            log_p = F.linear(out.x[:, -1], shared[2], self.output.bias).float().log_softmax(-1)
+            log_p = F.pad(log_p, (0, ids.shape[1]), value=-torch.inf)  # room for unknown words
+            log_p = visualnews.mixture(log_p, out.switches[:, -1], [out.weights[0][:, -1]], [ids])
+            log_p[:, [PAD, BOS, UNK]] = -torch.inf
+            if config.copy_unknown or not config.entity_tags:
+                log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf
+            if how.block_repeats:
+                log_p = block_repeats(log_p, words, self.may_repeat)
+            if temperature:  # draw one of the 20 likeliest, and leave the search no other choice
+                top, choices = log_p.topk(20)
+                drawn = choices.gather(1, (top / temperature).softmax(-1).multinomial(1))
+                log_p = torch.full_like(log_p, -torch.inf).scatter_(1, drawn, 0)
+            return log_p, (words, out.cache)
+
+        start = torch.full_like(memory[0].tokens[0][:, 0], BOS)
+        limits: Any = dict(max_length=config.max_length, length_penalty=how.length_penalty)
+        return beam_search(
+            step, start, (start[:, None][:, :0], ()), memory, end=EOS, beam=beam, **limits
+        )
+
+    def generate(self, batch: Any, beam: int = 1) -> list[list[int]]:
+        return self._search(self._encode(batch), beam)
+
+    def rewards(self, batch: Batch, drawn: list[list[int]]) -> Tensor:
+        """(B, samples): CIDEr with the training split's idf. Alone, it would pay for names spliced
+        together anyhow, so each trigram of neither the article nor a training caption costs."""
+        K, pairs, splices = self.config.samples, [], []
+        starts = (batch.facts[..., 4] > int(_FACTS[4])).tolist()
+        for b, article in enumerate(batch.article.tolist()):
+            spell = partial(_spell, vocabulary=self.vocabulary, unknown=batch.spellings[b])
+            marked = zip(spell(article), starts[b], strict=False)
+            source = set(trigrams([w for word, new in marked for w in [".", word][1 - new :]]))
+            for words in map(spell, drawn[b * K : b * K + K]):
+                splices.append(
+                    sum(g not in source and g not in self.heard for g in trigrams([*words, "."]))
+                )
+                text = data.detokenize(words) * (len(words) < self.config.max_length)  # it must end
+                pairs.append((metrics.sentence(text), [metrics.sentence(batch.references[b])]))
+        cider = torch.tensor(metrics.cider_each(pairs, rarity=self.rarity))
+        return (cider - self.config.splice_cost * torch.tensor(splices)).view(-1, K)
+
+    def forward(self, batch: Any) -> Tensor:
+        """Eq. 19 and, after `self_critical_after` epochs, -(r - mean r) log P* of drawn captions
+        (Rennie et al. 2017, with the other draws as the baseline)."""
+        config, memory = self.config, self._encode(batch)
+        loss = -self.log_likelihoods(batch.caption, memory).sum()
+        if not config.self_critical or len(self.history) < config.self_critical_after:
+            return loss
+        rows = torch.arange(len(batch.caption), device=loss.device)
+        memory = select(memory, rows.repeat_interleave(config.samples))
+        with torch.no_grad():
+            drawn = self.eval()._search(memory, 1, config.temperature)
+        reward = self.rewards(batch, drawn).to(loss.device)
+        captions = data.pad([np.array([BOS, *ids, EOS]) for ids in drawn]).to(loss.device)
+        gain = (reward - reward.mean(1, keepdim=True)).flatten() / config.samples
+        likelihoods = self.log_likelihoods(captions, memory)
+        self.train()
+        return loss - config.self_critical * gain @ likelihoods
+
+
+def predict(
+    model: Plus, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
+) -> list[Caption]:
+    model.decoding = decoding
+    return visualnews.predict(model, corpus, indices, decoding)
+
+
+def train(model: Plus, corpus: Corpus, run: Run) -> None:
+    model.history = run.history
+    if model.config.self_critical and model.config.self_critical_after < model.config.epochs:
+        some = corpus.split("train")[:50_000]  # enough to tell what is rare
+        references = [[metrics.sentence(text)] for text in corpus.captions(some)]
+        model.rarity = metrics.inverse_document_frequency(references)
+        for index in some:
+            words = [corpus.lexicon[word] for word in corpus.text(index, "caption")["word"]]
+            model.heard.update(trigrams([*words, "."]))
+    visualnews.train(model, corpus, run)
+
+
+METHOD = visualnews.METHOD._replace(
+    name="plus", description=__doc__ or "", presets=PRESETS, decoding=Decoding(), fit=fit,
+    fitted=Fitted, model=Plus, train=train, predict=predict, explain=None,
+)  # fmt: skip
+load, caption = METHOD.load, METHOD.caption
+main = partial(cli.main, METHOD, prog="python -m experiments.plus")
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,178 @@
+"""Training what a table needs, once, and scoring it with a spread."""
+
+import copy
+import json
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import metrics
+from experiments import baselines, spice
+from support import checkpoints, commands, pretrained, runs
+from support.commands import Method
+from support.console import UserError, say
+from support.files import digest, write_json
+from support.prepared import Corpus
+from support.reports import Caption
+
+RESAMPLES = 200
+
+
+class Score(NamedTuple):
+    value: float
+    draws: np.ndarray  # the value for each seed or, with one seed, for each bootstrap resample
+
+    @property
+    def spread(self) -> float:
+        return float(self.draws.std(ddof=1))
+
+    def __str__(self) -> str:
+        return f"{self.value:.1f} ± {self.spread:.1f}"
+
+    def minus(self, other: "Score") -> "Score":
+        """Rows share their seeds and resamples, so the difference is a paired one."""
+        return Score(self.value - other.value, self.draws - other.draws)
+
+
+def _sheet(captions: list[Caption], spacy: str | None) -> dict[str, Any]:
+    """All that scoring needs, in a form to keep: finding entities takes longer than the rest."""
+    texts = [c.reference for c in captions], [c.caption for c in captions]
+    sheet: dict[str, Any] = {"references": texts[0], "generations": texts[1]}
+    try:
+        return sheet | (
+            {"entities": [metrics.find_entities(t, spacy) for t in texts]} if spacy else {}
+        )
+    except pretrained.NoSpacy as error:
+        say(f"Entity scores are left out: {error}")
+        return sheet
+
+
+def _entity_counts(references: list[Any], generations: list[Any]) -> dict[str, np.ndarray]:
+    """For each entity score, each sample's numerator and denominator."""
+    tags = [tag for tag, _ in Counter(tag for some in references for _, tag in some).most_common()]
+    counts: dict[str, list[tuple[int, int]]] = {}
+    for wanted, written in zip(references, generations, strict=True):
+        names = [text for text, _ in written], [text for text, _ in wanted]
+        exact, partial = (metrics.match_entities(*names, partial) for partial in (False, True))
+        for prefix, found in (("ne", len(exact)), ("ne_partial", len(partial))):
+            counts.setdefault(f"{prefix}_precision", []).append((found, len(written)))
+            counts.setdefault(f"{prefix}_recall", []).append((found, len(wanted)))
+        for tag in tags:
+            places = {j for j, mention in enumerate(wanted) if mention[1] == tag}
+            counts.setdefault(tag, []).append((len(places & exact), len(places)))
+    return {key: np.array(rows) for key, rows in counts.items()}
+
+
+def scorer(sheet: dict[str, Any]) -> Callable[[np.ndarray], dict[str, float]]:
+    """Every score of any selection of the samples. CIDEr keeps the idf of the whole split."""
+    pairs = metrics.pair_up(sheet["references"], sheet["generations"])
+    bleu = np.array([metrics.bleu_counts([pair]) for pair in pairs])
+    meteor = np.array([metrics.meteor_counts(g.words, r.words) for g, [r] in pairs])
+    each = {"rouge_l": [metrics.rouge_l([p]) for p in pairs], "cider": metrics.cider_each(pairs)}
+    each |= {"spice_spacy": sheet["spice"]} if "spice" in sheet else {}
+    ratios = {key: np.array([(x, 1) for x in values]) for key, values in each.items()}
+    ratios |= _entity_counts(*sheet["entities"]) if "entities" in sheet else {}
+
+    def scores(chosen: np.ndarray) -> dict[str, float]:
+        orders = metrics.bleu_score(bleu[chosen].sum(0).tolist())
+        result = {f"bleu{n}": value for n, value in enumerate(orders, 1)}
+        result["meteor"] = metrics.meteor_score(meteor[chosen].sum(0).tolist())
+        for key, rows in ratios.items():
+            part, whole = rows[chosen].sum(0)
+            result[key] = part / max(1, whole)
+        return {key: 100 * float(value) for key, value in result.items()}
+
+    return scores
+
+
+def summarise(sheets: list[dict[str, Any]]) -> dict[str, Score]:
+    count = len(sheets[0]["references"])
+    scorers = [scorer(sheet) for sheet in sheets]
+    values = draws = [scores(np.arange(count)) for scores in scorers]
+    if len(sheets) == 1:
+        draws = [
+            *map(scorers[0], np.random.default_rng(0).integers(count, size=(RESAMPLES, count)))
+        ]
+    return {
+        key: Score(float(np.mean([v[key] for v in values])), np.array([d[key] for d in draws]))
+        for key in values[0]
+        if all(key in v for v in values)
+    }
+
+
+def only(corpus: Corpus, indices: np.ndarray) -> Corpus:
+    """A view in which the other samples belong to no split."""
+    view = copy.copy(corpus)
+    view.samples = np.array(corpus.samples)
+    view.samples["split"][np.setdiff1d(np.arange(len(view.samples)), indices)] = 255
+    view.info = corpus.info | {"digest": digest(corpus.info["digest"], indices.tolist())}
+    return view
+
+
+@dataclass
+class Study:
+    """A corpus and how its tables are made. Runs go where `train` would put them."""
+
+    corpus: Corpus
+    preset: str
+    seeds: int = 1
+    split: str = "test"
+    device: str = "auto"
+    epochs: int = 0  # in place of the presets', unless 0
+    spice: bool = False
+
+    def _indices(self, corpus: Corpus) -> np.ndarray:
+        if len(indices := corpus.split(self.split)) < 2:
+            raise UserError(f"The {self.split} split of {corpus.title} is too small to score.")
+        return indices
+
+    def _kept(self, path: Path, make: Callable[[], dict[str, Any]], entities: bool) -> Any:
+        try:
+            sheet = json.loads(path.read_bytes())
+            sheet["entities" if entities else "generations"]
+        except (OSError, ValueError, KeyError, TypeError):
+            write_json(path, sheet := make())
+        if self.spice and "spice" not in sheet:
+            references, spacy = [[text] for text in sheet["references"]], self.corpus.parts["spacy"]
+            sheet["spice"] = spice.spice_each(references, sheet["generations"], spacy)
+            write_json(path, sheet)
+        return {key: value for key, value in sheet.items() if self.spice or key != "spice"}
+
+    def trained(
+        self, method: Method, changes: dict[str, Any], decoding: dict[str, Any] | None = None,
+        train_on: Corpus | None = None, test_on: Corpus | None = None,
+    ) -> dict[str, Score]:  # fmt: skip
+        """The scores of the preset with these changes, training whichever seed is missing."""
+        train_on, test_on = train_on or self.corpus, test_on or self.corpus
+        how, indices = replace(method.decoding, **decoding or {}), self._indices(test_on)
+        spacy = None if getattr(how, "insertion", "") == "none" else test_on.parts["spacy"]
+        changes = changes | ({"epochs": self.epochs} if self.epochs else {})
+
+        def sheet(seed: int) -> dict[str, Any]:
+            config = replace(method.presets[self.preset], **changes, seed=seed)
+            folder = runs.default_folder(method.name, config, train_on)
+            commands.train(method, config, train_on, folder, runs.Execution(self.device))
+            best = checkpoints.find(folder, method.name).stat()
+            key = digest(asdict(how), self.split, test_on.info["digest"], best.st_mtime_ns)
+
+            def make() -> dict[str, Any]:
+                model = method.load(folder, self.device)
+                return _sheet(method.predict(model, test_on, indices, how), spacy)
+
+            return self._kept(folder / "tables" / f"{key}.json", make, bool(spacy))
+
+        return summarise([sheet(seed) for seed in range(self.seeds)])
+
+    def extracted(self, name: str) -> dict[str, Score]:
+        """The scores of a baseline that needs no training, and so is the same for every seed."""
+        corpus, indices = self.corpus, self._indices(self.corpus)
+        path = checkpoints.RUNS / name / f"{digest(corpus.info['digest'], self.split)}.json"
+
+        def make() -> dict[str, Any]:
+            return _sheet(baselines.extract(name, corpus, indices), corpus.parts["spacy"])
+
+        return summarise([self._kept(path, make, True)] * self.seeds)

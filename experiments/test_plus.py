@@ -1,0 +1,136 @@
+"""The ideas beyond the papers."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import tensor
+from torch.testing import assert_close
+
+import data
+import metrics
+from data import BOS, EOS, UNK
+from experiments import plus
+from support.testing import (
+    demo_corpus,
+    in_scratch_folder,  # noqa: F401
+    run,
+    run_json,
+    text_corpus,
+    train_arguments,
+    weights,
+)
+
+IDEAS = "copy_unknown", "facts", "continuation", "glove", "headline", "entity_guide"
+
+
+def build(corpus=None, indices=range(4), **changes):
+    torch.manual_seed(0)
+    corpus = corpus or demo_corpus()
+    config = replace(plus.PRESETS["demo"], hidden=16, min_count=5, max_length=12, **changes)
+    model = plus.Plus(config, plus.fit(config, corpus)).eval()
+    return model, batch_of(model, corpus, indices)
+
+
+def batch_of(model, corpus, indices):
+    how = model.collate(corpus), torch.device("cpu"), model.fitted.image_dim > 0
+    return next(data.load_batches(corpus, [np.array(indices)], *how))
+
+
+def test_a_word_outside_the_vocabulary_is_copied_under_an_id_of_its_own():
+    corpus = text_corpus(("quokkas met wombats", "wombats met numbats", "train"))
+    model, batch = build(corpus, [0])
+    _, wombats, _, numbats, _ = batch.caption[0].tolist()
+    assert wombats == batch.article[0, 2] >= len(model.vocabulary) and numbats == UNK
+    model.decoding = plus.Decoding(block_repeats=False)
+    model.switches[0].bias.data[:] = 50  # always copy
+    assert set(plus.predict(model, corpus, np.arange(1))[0].words) <= {"quokkas", "met", "wombats"}
+    assert model.collate(corpus).words(0, [wombats]) == ["wombats"]
+
+
+def test_copy_clues_match_a_worked_example():
+    words, source = tensor([1, 2, 3]), tensor([1, 2, 3, 4, 2, 3, 5, 3, 6])
+    clues = plus.copy_clues((words[:, None] == source)[None])[0, -1]
+    places = [clue.nonzero()[:, 0].tolist() for clue in clues.T]
+    assert places == [[3, 6, 8], [3, 6], [3], [0, 1, 2, 4, 5, 7]]
+
+
+def test_repeats_are_blocked_but_not_function_words():
+    may_repeat = tensor([False] * 4 + [True, True, True, False])  # 7 and the unknown 8 have content
+    log_p = plus.block_repeats(torch.zeros(1, 10), tensor([[BOS, 4, 5, 7, 8, 6, 4]]), may_repeat)
+    assert log_p[0, 2:].isinf().nonzero()[:, 0].add(2).tolist() == [5, 7, 8]  # 5 has followed 4
+
+
+def test_the_headline_is_read_first_and_only_if_asked():
+    (_, titled), (_, plain) = build(indices=[0]), build(indices=[0], headline=False)
+    length = len(demo_corpus().text(0, "headline"))
+    assert titled.article.shape[1] == plain.article.shape[1] + length > length > 0
+    assert_close(titled.vectors[0, length : length + 9], plain.vectors[0, :9])
+
+
+@pytest.mark.parametrize("without", [None, *IDEAS])
+def test_decoding_takes_distributions_whose_product_is_the_likelihood(monkeypatch, without):
+    model, batch = build(**{without: False} if without else {})
+    seen, mixture = [], plus.visualnews.mixture
+
+    def record(*parts):
+        seen.append(mixture(*parts))
+        return seen[-1].clone()
+
+    monkeypatch.setattr(plus.visualnews, "mixture", record)
+    one = batch_of(model, demo_corpus(), [0])
+    [ids] = model.generate(one)
+    ids = [*ids, EOS][:12]
+    assert_close(torch.cat(seen).exp().sum(1), torch.ones(len(ids)))
+    expected = sum(log_p[0, word] for log_p, word in zip(seen, ids, strict=True))
+    assert_close(model.log_likelihoods(tensor([[BOS, *ids]]), model._encode(one))[0], expected)
+    assert_close(model(batch), sum(model(batch_of(model, demo_corpus(), [i])) for i in range(4)))
+    assert all(g.abs().max() > 0 for g in torch.autograd.grad(model(batch), [*model.parameters()]))
+
+
+def test_the_reward_favours_the_better_draw(monkeypatch):
+    model, _ = build(self_critical_after=0, samples=2, splice_cost=0)
+    batch, corpus = batch_of(model, demo_corpus(), [0]), demo_corpus()
+    references = [[metrics.sentence(text)] for text in corpus.captions(corpus.split("train"))]
+    model.rarity = metrics.inverse_document_frequency(references)
+    model.config = replace(model.config, max_length=30)
+    good, bad = batch.caption[0, 1:4].tolist(), batch.caption[0, 1:2].tolist()
+    [[high, low]] = model.rewards(batch, [good, bad])
+    assert (reward := high - low) > 0
+    monkeypatch.setattr(model, "_search", lambda *_: [good, bad])
+    captions = batch.caption[0], *(tensor([BOS, *ids, EOS]) for ids in (good, bad))
+    gold, better, worse = (
+        model.log_likelihoods(c[None], model._encode(batch))[0] for c in captions
+    )
+    assert_close(model(batch), -gold - model.config.self_critical * reward / 4 * (better - worse))
+
+
+def test_each_trigram_of_neither_the_article_nor_a_caption_costs():
+    corpus = text_corpus(("we saw red boats, then left. It rained.", "nothing alike", "train"))
+    model, batch = build(corpus, [0], samples=3, splice_cost=1)
+    we, saw, red, boats, _, then, left, stop = batch.article[0, :8].tolist()
+    drawn = [[we, saw, red, boats, stop], [we, saw, red, stop], [we, saw, then, left]]
+    assert model.rewards(batch, drawn).tolist() == [[0, -1, -2]]
+    model.heard.add(("saw", "red", "."))
+    assert model.rewards(batch, drawn).tolist() == [[0, 0, -2]]
+
+
+def test_plus_trains_with_its_reward_resumes_and_captions(capsys):
+    more = "--self-critical-after", 1, "--max-length", 20
+    run(plus, *train_arguments("whole", *more))
+    for epochs in (1, 2):
+        run(plus, *train_arguments("parts", *more, epochs=epochs))
+    assert_close(weights("parts"), weights("whole"), atol=0, rtol=0)
+    assert run_json(capsys, plus, "eval", "--beam", 2, "--length-penalty", 0.5)["n"] == 6
+    Path("story.txt").write_text("Ana Ruiz sailed a boat in Oslo.")
+    more = (
+        "--article",
+        "story.txt",
+        "--image",
+        demo_corpus().record(0)["image"],
+        "--headline",
+        "Ahoy",
+    )
+    assert run_json(capsys, plus, "caption", *more)["caption"]
