@@ -294,7 +294,7 @@ def pack(captions: Sequence[list[str]], vocabulary: Vocabulary) -> PackedSequenc
 
 def unpack(steps: Sequence[Tensor], packed: PackedSequence) -> Tensor:
     """A tensor for each step along packed captions, as one (B, T, ...) on the CPU."""
-    return pad_packed_sequence(packed._replace(data=torch.cat(list(steps))), True)[0].float().cpu()
+    return pad_packed_sequence(packed._replace(data=torch.cat(list(steps)).float().cpu()), True)[0]
 
 
 class TextBatch(NamedTuple):

@@ -45,7 +45,7 @@ from support.runs import Run
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(options.Checked):
     """The defaults, but for `rescale`, are the paper's or else its released code's."""
 
     encoding: str = option(
@@ -69,7 +69,6 @@ class Config:
     epochs: int = option(150, "passes over the training split, at most")
     patience: int = option(0, "stop after this many epochs with no gain; 0 never does", low=0)
     seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
-    __post_init__ = options.check
 
 
 PRESETS = {
@@ -80,14 +79,13 @@ PRESETS = {
 
 
 @dataclass(frozen=True)
-class Decoding:
+class Decoding(options.Checked):
     insertion: str = option(
         "auto", "how tags are filled; auto is att, or ctx for a model that reads no article",
         choices=("auto", "rand", "ctx", "att", "att-mean", "none"),
     )  # fmt: skip
     gold_templates: bool = option(False, "fill the reference's own template")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
-    __post_init__ = options.check
 
 
 # ---- Article encoding (§4.2) ----------------------------------------------------------------
@@ -302,11 +300,11 @@ class GoodNews(nn.Module):
 
     def encode(self, batch: Batch, rows: Tensor) -> tuple[State, Memory]:
         """The first state and what the attentions read, for these rows of the batch."""
-        image, sentences, mask = select(batch[:3], rows)
-        regions = self.image_attention and self.image_attention.source(image)
-        article = self.sentence_attention and self.sentence_attention.source(sentences, mask)
+        I_f, A_f, mask = select(batch[:3], rows)
+        regions = self.image_attention.source(I_f) if self.image_attention else None
+        article = self.sentence_attention.source(A_f, mask) if self.sentence_attention else None
         if self.initial_state:
-            state = self.initial_state(image.mean(1))  # (B, 2H)
+            state = self.initial_state(I_f.mean(1))  # (B, 2H)
         else:
             state = self.output.weight.new_zeros(len(rows), 2 * self.config.hidden)
         return state.chunk(2, -1), (regions, article)
@@ -369,8 +367,9 @@ class GoodNews(nn.Module):
 
     def attention(self, batch: Batch, templates: Sequence[list[str]]) -> list[Tensor | None]:
         """The weights at the step that wrote each word: (B, T + 1, K) and β (B, T + 1, M)."""
-        packed = data.pack(templates, self.vocabulary).to(device=devices.device_of(self))
-        _, steps = self.follow(batch._replace(captions=packed))
+        packed = data.pack(templates, self.vocabulary)
+        batch = devices.to_device(batch._replace(captions=packed), devices.device_of(self))
+        _, steps = self.follow(batch)
         return [None if w[0] is None else data.unpack(w, packed) for w in zip(*steps, strict=True)]
 
 

@@ -97,10 +97,9 @@ PRESETS = {
 
 
 @dataclass(frozen=True)
-class Decoding:
+class Decoding(options.Checked):
     tag_cleaning: bool = option(True, "replace a written tag by an entity; without, drop it")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
-    __post_init__ = options.check
 
 
 class Fitted(NamedTuple):

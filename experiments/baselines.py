@@ -42,7 +42,9 @@ class Config(goodnews.Config):
     encoding: str = option("none", "no baseline attends to sentences", choices=("none",))
 
 
-PRESETS = {name: Config(**asdict(c) | {"encoding": "none"}) for name, c in goodnews.PRESETS.items()}
+PRESETS = {
+    name: Config(**asdict(replace(c, encoding="none"))) for name, c in goodnews.PRESETS.items()
+}
 PRESETS["demo"] = replace(PRESETS["demo"], epochs=4)  # with no sentence to find, they learn sooner
 
 

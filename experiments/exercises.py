@@ -257,7 +257,7 @@ def _run(sources: Sequence[str], tests: list[str]) -> dict[str, str]:
             return dict.fromkeys(tests, f"took over {_TIME_LIMIT} s")
         if b"No module named pytest" in done.stderr:
             raise UserError("Grading needs pytest. Run `pip install pytest`.")
-        report, reasons = folder / "report.xml", {}
+        report, reasons = folder / "report.xml", dict[str, str]()
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
             test = case.attrib["name"].partition("[")[0]
             if not reasons.get(test):
@@ -278,7 +278,7 @@ def grade(folder: Path, names: Sequence[str] = ()) -> dict[str, dict[str, str]]:
     alike: dict[tuple[str, ...], list[str]] = {}
     for name in names:
         alike.setdefault(_alone(folder, name, names), []).append(name)
-    marks = {}
+    marks: dict[str, dict[str, str]] = {}
     for sources, some in progress(alike.items(), "Grading"):
         reasons = _run(sources, sorted({test for name in some for test in _tests(name)}))
         marks |= {name: {test: reasons[test] for test in _tests(name)} for name in some}

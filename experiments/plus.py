@@ -10,7 +10,7 @@ each adds. Shapes are those of visualnews.py, with S = L + M places to copy from
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -41,9 +41,9 @@ class Config(visualnews.Config):
     continuation: bool = option(True, "favour the token after the one just written")
     glove: bool = option(True, "add one projection of GloVe to the embeddings and the output")
     headline: bool = option(True, "read the headline before the article")
-    self_critical: float = option(10.0, "weight of the reward for CIDEr; 0 has none", low=0)
+    self_critical: float = option(50.0, "weight of the reward for CIDEr; 0 has none", low=0)
     self_critical_after: int = option(20, "epochs before the reward starts", low=0)
-    splice_cost: float = option(0.03, "taken from the reward for each unheard-of trigram", low=0)
+    splice_cost: float = option(0.15, "share of the reward lost for each splice", low=0, high=1)
     samples: int = option(4, "captions drawn for each reward", low=2)
     temperature: float = option(0.5, "at which they are drawn", low=0.01)
 
@@ -54,11 +54,11 @@ class Config(visualnews.Config):
 
 
 PRESETS = {
-    "demo": Config(**asdict(visualnews.PRESETS["demo"]) | {"hold_switches": 4, "epochs": 6}),
+    "demo": replace(Config(**asdict(visualnews.PRESETS["demo"])), hold_switches=4, epochs=6),
     "small": Config(
         hidden=96, heads=2, feed_forward=192, decoder_layers=1, article_length=110,
         entity_length=30, max_length=32, max_words=2000, batch_size=32, learning_rate=0.003,
-        warmup=100, decay=0.5, decay_after=2, epochs=5, self_critical_after=5,
+        warmup=100, decay=0.45, decay_after=2, epochs=5, self_critical_after=4,
     ),
     "paper": Config(),
 }  # fmt: skip
@@ -287,7 +287,7 @@ class Plus(visualnews.VisualNews):
 
     def rewards(self, batch: Batch, drawn: list[list[int]]) -> Tensor:
         """(B, samples): CIDEr with the training split's idf. Alone, it would pay for names spliced
-        together anyhow, so each trigram of neither the article nor a training caption costs."""
+        together anyhow, so it shrinks for each trigram of neither the article nor any caption."""
         K, pairs, splices = self.config.samples, [], []
         starts = (batch.facts[..., 4] > int(_FACTS[4])).tolist()
         for b, article in enumerate(batch.article.tolist()):
@@ -301,7 +301,7 @@ class Plus(visualnews.VisualNews):
                 text = data.detokenize(words) * (len(words) < self.config.max_length)  # it must end
                 pairs.append((metrics.sentence(text), [metrics.sentence(batch.references[b])]))
         cider = torch.tensor(metrics.cider_each(pairs, rarity=self.rarity))
-        return (cider - self.config.splice_cost * torch.tensor(splices)).view(-1, K)
+        return (cider * (1 - self.config.splice_cost) ** torch.tensor(splices)).view(-1, K)
 
     def forward(self, batch: Any) -> Tensor:
         """Eq. 19 and, after `self_critical_after` epochs, -(r - mean r) log P* of drawn captions

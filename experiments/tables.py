@@ -203,7 +203,7 @@ def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
 def plus_ideas(how: Study) -> Table:
     """Each training idea is taken from the model as it stands before the reward starts."""
     preset = plus.PRESETS[how.preset]
-    early = {"epochs": min(preset.epochs, preset.self_critical_after)}
+    early = {"self_critical": 0.0, "epochs": min(preset.epochs, preset.self_critical_after)}
     whole, base = how.trained(plus.METHOD, {}), how.trained(plus.METHOD, early)
     rows = {"the paper's model": how.trained(visualnews.METHOD, {}), "plus": whole}
 

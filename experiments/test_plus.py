@@ -107,14 +107,15 @@ def test_the_reward_favours_the_better_draw(monkeypatch):
     assert_close(model(batch), -gold - model.config.self_critical * reward / 4 * (better - worse))
 
 
-def test_each_trigram_of_neither_the_article_nor_a_caption_costs():
-    corpus = text_corpus(("we saw red boats, then left. It rained.", "nothing alike", "train"))
-    model, batch = build(corpus, [0], samples=3, splice_cost=1)
+def test_each_trigram_of_neither_the_article_nor_a_caption_costs(monkeypatch):
+    corpus = text_corpus(("we saw red boats, then left. It rained.", "we saw", "train"))
+    model, batch = build(corpus, [0], samples=3, splice_cost=0.5)
+    monkeypatch.setattr(metrics, "cider_each", lambda pairs, rarity: [1.0] * len(pairs))
     we, saw, red, boats, _, then, left, stop = batch.article[0, :8].tolist()
     drawn = [[we, saw, red, boats, stop], [we, saw, red, stop], [we, saw, then, left]]
-    assert model.rewards(batch, drawn).tolist() == [[0, -1, -2]]
+    assert model.rewards(batch, drawn).tolist() == [[1, 0.5, 0.25]]
     model.heard.add(("saw", "red", "."))
-    assert model.rewards(batch, drawn).tolist() == [[0, 0, -2]]
+    assert model.rewards(batch, drawn).tolist() == [[1, 1, 0.25]]
 
 
 def test_plus_trains_with_its_reward_resumes_and_captions(capsys):

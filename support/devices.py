@@ -77,8 +77,9 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move a named tuple's tensors. From pinned memory, CUDA copies while it computes."""
+    how: Any = {"device": device, "non_blocking": device.type == "cuda"}
     moved = {
-        name: value.to(device=device, non_blocking=device.type == "cuda")
+        name: value.to(**how)
         for name, value in batch._asdict().items()
         if isinstance(value, torch.Tensor | PackedSequence)
     }

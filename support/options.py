@@ -36,6 +36,13 @@ def check(options: Any) -> None:
             raise UserError(f"{flag(spec.name)} is {value}. Give {kind} {bounds}.")
 
 
+class Checked:
+    """For a dataclass of options that has no other check."""
+
+    def __post_init__(self) -> None:
+        check(self)
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter

@@ -30,7 +30,7 @@ Text = np.ndarray
 
 
 @dataclass(frozen=True)
-class Preparation:
+class Preparation(options.Checked):
     """How a raw source becomes a prepared folder."""
 
     images: str = option("", "the folder of images, if it is not beside the source")
@@ -50,9 +50,6 @@ class Preparation:
         "auto is cached, except for the paper preset on a GPU",
         choices=("auto", "cached", "live"),
     )
-
-    def __post_init__(self) -> None:
-        options.check(self)
 
 
 class Parts(TypedDict):

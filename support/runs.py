@@ -27,15 +27,12 @@ _MAY_CHANGE = ("epochs", "patience")  # they say when to stop, not how to train
 
 
 @dataclass(frozen=True)
-class Execution:
+class Execution(options.Checked):
     """How training is carried out. None of it makes a different run."""
 
     device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes the best there is")
     compile: bool = option(False, "run the model through torch.compile")
     checkpoint_every: float = option(300.0, "seconds between checkpoints within an epoch", low=0)
-
-    def __post_init__(self) -> None:
-        options.check(self)
 
 
 def _settings(config: Any, corpus: Corpus) -> dict[str, Any]:
