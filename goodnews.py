@@ -172,8 +172,8 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
         shares = (counts / counts.sum()).tolist()
         tf = {word: share for word, share in zip(lexicon, shares, strict=True) if share}
     if config.encoding != "none":
-        weights = _lexicon_weights(tf, lexicon, config.sif_a)
-        second_moment, total, count = torch.outer(u, u), u.clone(), 0
+        weights = _lexicon_weights(tf, lexicon, config.sif_a)  # an empty tf gives 1s: `avg`
+        second_moment, total, count = u.new_zeros(width, width), u.new_zeros(width), 0
         for text in corpus.training_texts("article", label="Fitting the encoding"):
             A = sentence_vectors(text, glove, weights)
             second_moment, total, count = second_moment + A.T @ A, total + A.sum(0), count + len(A)
@@ -354,7 +354,7 @@ class GoodNews(nn.Module):
         """One step of decoding: log-probabilities (B, V), without what a caption never shows."""
         output, state, _attention = self.step(self.embed(word), state, memory, self.context_gates)
         log_probs = self.output(output).float().log_softmax(-1)
-        log_probs[:, [PAD, BOS, UNK]] = -torch.inf
+        log_probs[:, [PAD, BOS, UNK]] = -torch.inf  # Differs from the paper: UNK is never written.
         if not self.config.templates:
             log_probs[:, FIRST_TAG:FIRST_WORD] = -torch.inf
         return log_probs, state

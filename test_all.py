@@ -777,4 +777,5 @@ def test_partial_matching_does_not_depend_on_order():
 if __name__ == "__main__":
     arguments = [argument for argument in sys.argv[1:] if argument != "--slow"]
     quick = [] if "--slow" in sys.argv else ["-m", "not slow"]
-    sys.exit(pytest.main([str(ROOT), "-q", *quick, *arguments]))
+    places = [str(ROOT / name) for name in ("test_all.py", "support", "experiments")]
+    sys.exit(pytest.main([*places, "-q", *quick, *arguments]))

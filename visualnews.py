@@ -88,9 +88,9 @@ PRESETS = {
         learning_rate=0.002, warmup=100, hold_switches=8, epochs=11,
     ),
     "small": Config(
-        hidden=128, heads=4, feed_forward=256, decoder_layers=1, article_length=100,
-        entity_length=40, max_words=4000, batch_size=32, learning_rate=0.002, warmup=300,
-        decay=0.6, decay_after=4, epochs=8,
+        hidden=96, heads=2, feed_forward=192, decoder_layers=1, article_length=64, entity_length=24,
+        max_length=20, max_words=6000, batch_size=16, learning_rate=0.004, warmup=100, decay=0.55,
+        decay_after=5, weight_decay=0.15, epochs=11,
     ),
     "paper": Config(),
 }  # fmt: skip
@@ -327,7 +327,7 @@ def _log(x: Tensor) -> Tensor:
 def mixture(log_p: Tensor, switches: Tensor, a: Sequence[Tensor], ids: Sequence[Tensor]) -> Tensor:
     """Eq. 18: log P* (N, W), where P* = p a^A + q a^E + (1 - p - q) P.
 
-    `a` holds a^A and a^E, (N, S) each, and `ids` say which word stands at each of their places.
+    `a` holds a^A (the paper's a^V) and a^E, (N, S) each. `ids` say which word is at each place.
     """
     copied = torch.zeros_like(log_p)
     for i, (weights, words) in enumerate(zip(a, ids, strict=True), 1):
@@ -379,7 +379,7 @@ class VisualNews(nn.Module):
         self.output = nn.Linear(H, W)
         gates = [nn.Linear((2 + images) * H, 1) for _ in range(texts * config.pointer)]
         self.switches = nn.ModuleList(gates)  # W_p, W_q
-        initial.start_visual_news(self)
+        initial.start_visual_news(self)  # Differs from the paper, which gives no starting weights.
 
     def collate(self, corpus: Corpus) -> data.TextCollate:
         return data.TextCollate(self.config, self.vocabulary, corpus)
@@ -450,7 +450,7 @@ class VisualNews(nn.Module):
         def step(t: int, words: Tensor, cache: Any, memory: Memory) -> tuple[Tensor, Any]:
             out = self.decode(self.embedding(words[:, None], positions[t:]), memory, cache)
             log_p = self.distribution(out, memory)
-            log_p[:, [PAD, BOS, UNK]] = -torch.inf
+            log_p[:, [PAD, BOS, UNK]] = -torch.inf  # Differs from the paper: UNK is never written.
             if not self.config.entity_tags:
                 log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf
             return log_p, out.cache

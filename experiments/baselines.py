@@ -83,8 +83,8 @@ class _WordCollate(goodnews.Collate):
 
 
 class BreakingNews(ShowAndTell):
-    """Ramisa et al. 2018: x_-1 = W [CNN(I); max_i ReLU(conv(w_i-2 ... w_i+2))]. The article is one
-    vector, with no attention over it."""
+    """After Ramisa et al. 2018: x_-1 = W [CNN(I); max_i ReLU(conv(w_i-2 ... w_i+2))]. The article
+    is one vector, with no attention over it. The convolution is that of GoodNews's own version."""
 
     def __init__(self, config: Config, fitted: Fitted) -> None:
         filters = config.hidden // 2 + 1

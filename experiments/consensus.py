@@ -1,5 +1,6 @@
 """GoodNews §5.3: which of two systems people prefer, as the bar for their agreement rises."""
 
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
@@ -7,16 +8,19 @@ from support.console import UserError
 from support.tables import read_rows
 
 
+def _label(value: object) -> str:
+    return "" if value is None else unicodedata.normalize("NFKC", str(value)).strip().lower()
+
+
 def read_votes(path: Path) -> dict[str, Counter[str]]:
     """For each image, the votes for each system. A row is one vote: `image` and `choice`."""
     votes: dict[str, Counter[str]] = {}
     for row in read_rows(path, ("image", "choice")):
-        fields = (row.fields.get(name) for name in ("image", "choice"))
-        image, choice = ("" if value is None else str(value).strip() for value in fields)
+        image, choice = (_label(row.fields.get(name)) for name in ("image", "choice"))
         if row.problem or not image or not choice:
             problem = row.problem or "give both an 'image' and a 'choice'"
             raise UserError(f"{path}, {row.where}: {problem}. Mend or remove it.")
-        votes.setdefault(image, Counter())[choice.lower()] += 1
+        votes.setdefault(image, Counter())[choice] += 1
     if not 1 <= len(found := systems(votes)) <= 2:
         named = ", ".join(name[:30] for name in found[:5]) or "none"
         raise UserError(f"{path} must have votes between two systems, and has: {named}.")

@@ -104,7 +104,7 @@ EXERCISES = {  # from easy to hard, then the bugs
         "additive_attention_matches_its_formula additive_attention_ignores_padding",
         "A photo's caption depends on which other photos are in its batch.",
         ("theta.softmax(-1)  # over the sentences of each article, never over the batch",
-         "theta.softmax(0)"),
+         "theta.clamp(min=-1e9).softmax(0)"),
     ),
     "bug-2": Exercise(
         "visualnews.py", "EncoderLayer.forward",
@@ -205,7 +205,7 @@ def make(folder: Path, names: Sequence[str] = ()) -> list[str]:
         raise UserError(f"{folder} is inside a folder that is copied. Choose another.")
     sources = {file: _read(ROOT / file) for file in MODULES}
     taken: dict[tuple[str, str], str] = {}
-    sheet = ["# Exercises\n\nChange only the four top-level modules. Check each with its command."]
+    sheet = ["# Exercises\n\nWork in this folder, and change only its four top-level modules."]
     for name in names:
         file, functions, _, task, fault = EXERCISES[name]
         for function in functions.split():
@@ -229,8 +229,8 @@ def make(folder: Path, names: Sequence[str] = ()) -> list[str]:
 def _alone(folder: Path, name: str, names: Sequence[str]) -> tuple[str, ...]:
     """The student's modules, with our answers to the other exercises: each is marked by itself."""
     sources = {file: _read(folder / file) for file in MODULES}
-    for file, functions, *_ in (EXERCISES[other] for other in names if other != name):
-        for function in functions.split():
+    for file, functions, *_ in map(EXERCISES.__getitem__, names):
+        for function in set(functions.split()) - set(EXERCISES[name].functions.split()):
             try:
                 answer = _text(_read(ROOT / file), function)
                 sources[file] = _replace(sources[file], function, answer)
@@ -270,14 +270,16 @@ def grade(folder: Path, names: Sequence[str] = ()) -> dict[str, dict[str, str]]:
     """For each exercise, its tests with the reason for each failure, or '' for a pass. The tests
     are ours, so editing the copy's makes no difference."""
     try:
-        names = _chosen(names or [*map(str, json.loads(_read(folder / "exercises.json")))])
+        made = [name for name in EXERCISES if name in json.loads(_read(folder / "exercises.json"))]
     except (OSError, ValueError, TypeError):
-        raise UserError(f"{folder} has no readable exercises.json. Name the exercises.") from None
+        made = []
+    if not (names := _chosen(names) if names else made):
+        raise UserError(f"{folder} has no readable exercises.json. Name the exercises.")
     if missing := [file for file in MODULES if not (folder / file).is_file()]:
         raise UserError(f"{folder} has no {missing[0]}. Give a folder that `make` wrote.")
     alike: dict[tuple[str, ...], list[str]] = {}
     for name in names:
-        alike.setdefault(_alone(folder, name, names), []).append(name)
+        alike.setdefault(_alone(folder, name, [*made, *names]), []).append(name)
     marks: dict[str, dict[str, str]] = {}
     for sources, some in progress(alike.items(), "Grading"):
         reasons = _run(sources, sorted({test for name in some for test in _tests(name)}))

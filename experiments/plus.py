@@ -53,8 +53,9 @@ class Config(visualnews.Config):
             raise UserError("These ideas all work through the pointer. Drop --no-pointer.")
 
 
+_DEMO = Config(**asdict(visualnews.PRESETS["demo"]))
 PRESETS = {
-    "demo": replace(Config(**asdict(visualnews.PRESETS["demo"])), hold_switches=4, epochs=6),
+    "demo": replace(_DEMO, hold_switches=4, epochs=6, self_critical_after=5),
     "small": Config(
         hidden=96, heads=2, feed_forward=192, decoder_layers=1, article_length=110,
         entity_length=30, max_length=32, max_words=2000, batch_size=32, learning_rate=0.003,
@@ -114,7 +115,7 @@ class Collate(data.TextCollate):
             ids, target = self.ids(text), self.ids(caption)
         opening, names = places[: config.article_length], data.entity_set(text, places)
         sources = opening[ids[opening] != PAD], names[ids[names] != PAD][: config.entity_length]
-        unknown = np.unique(word[np.hstack(sources)])
+        unknown = np.unique(word[np.hstack(sources[: 1 + config.entity_guide])])
         unknown = unknown[(self.table[unknown] == UNK) & config.copy_unknown]
         for row, words in ((ids, word), (target, caption["word"])):
             found = np.isin(words, unknown)
@@ -165,7 +166,7 @@ def block_repeats(log_p: Tensor, words: Tensor, may_repeat: Tensor) -> Tensor:
 
 def trigrams(words: Sequence[str]) -> list[tuple[str, ...]]:
     """Without case or quotation marks, and with every pause as one full stop."""
-    marks = ["." if word in ".,;:!?–|" else word.lower() for word in words if word not in "‘’“”"]
+    marks = ["." if word in ".,;:!?–|" else word.lower() for word in words if word not in '‘’“”"']
     kept = [word for i, word in enumerate(marks) if word != "." or marks[i - 1 : i] != ["."]]
     return list(zip(kept, kept[1:], kept[2:], strict=False))
 
@@ -237,7 +238,9 @@ class Plus(visualnews.VisualNews):
         copy = torch.cat([p * a for p, a in zip(shares[1:], out.weights, strict=False)], -1)
         if self.clue_weights:  # a place's share is multiplied by exp(clues · learnt weights)
             by_step, by_place = self.clue_weights[0](out.x), self.clue_weights[1](encoded)
-            bias = (copy_clues(same)[:, new] * (by_step[:, :, None] + by_place[:, None])).sum(-1)
+            each = same.split([text.shape[1] for text in paper.tokens], -1)
+            clues = torch.cat([copy_clues(one)[:, new] for one in each], 2)
+            bias = (clues * (by_step[:, :, None] + by_place[:, None])).sum(-1)
             copy = copy * bias.float().clamp(-15, 15).exp()
         total = shares[0] + copy.sum(-1, keepdim=True)
         switches = F.pad(out.switches[..., :1], (0, 1)) - total.log()
@@ -312,13 +315,16 @@ class Plus(visualnews.VisualNews):
             return loss
         rows = torch.arange(len(batch.caption), device=loss.device)
         memory = select(memory, rows.repeat_interleave(config.samples))
+        training = self.training
         with torch.no_grad():
             drawn = self.eval()._search(memory, 1, config.temperature)
+        if self.embedding.lstm:  # no dropout yet, but cuDNN takes no gradient in eval mode
+            self.embedding.lstm.train()
         reward = self.rewards(batch, drawn).to(loss.device)
         captions = data.pad([np.array([BOS, *ids, EOS]) for ids in drawn]).to(loss.device)
         gain = (reward - reward.mean(1, keepdim=True)).flatten() / config.samples
         likelihoods = self.log_likelihoods(captions, memory)
-        self.train()
+        self.train(training)
         return loss - config.self_critical * gain @ likelihoods
 
 

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from experiments import baselines, spice
 from support import checkpoints, commands, pretrained, runs
 from support.commands import Method
 from support.console import UserError, say
-from support.files import digest, write_json
+from support.files import digest, file_digest, write_json
 from support.prepared import Corpus
 from support.reports import Caption
 
@@ -36,6 +37,14 @@ class Score(NamedTuple):
     def minus(self, other: "Score") -> "Score":
         """Rows share their seeds and resamples, so the difference is a paired one."""
         return Score(self.value - other.value, self.draws - other.draws)
+
+
+@cache
+def _code() -> list[str]:
+    """Kept captions are written anew once the code behind them is edited."""
+    here = Path(__file__).parent
+    names = "../data", "../goodnews", "../visualnews", "../support/beam", "baselines", "plus"
+    return [file_digest(here / f"{name}.py") for name in names]
 
 
 def _sheet(captions: list[Caption], spacy: str | None) -> dict[str, Any]:
@@ -67,9 +76,9 @@ def _entity_counts(references: list[Any], generations: list[Any]) -> dict[str, n
     return {key: np.array(rows) for key, rows in counts.items()}
 
 
-def scorer(sheet: dict[str, Any]) -> Callable[[np.ndarray], dict[str, float]]:
+def scorer(sheet: dict[str, Any], cased: bool) -> Callable[[np.ndarray], dict[str, float]]:
     """Every score of any selection of the samples. CIDEr keeps the idf of the whole split."""
-    pairs = metrics.pair_up(sheet["references"], sheet["generations"])
+    pairs = metrics.pair_up(sheet["references"], sheet["generations"], cased)
     bleu = np.array([metrics.bleu_counts([pair]) for pair in pairs])
     meteor = np.array([metrics.meteor_counts(g.words, r.words) for g, [r] in pairs])
     each = {"rouge_l": [metrics.rouge_l([p]) for p in pairs], "cider": metrics.cider_each(pairs)}
@@ -89,9 +98,9 @@ def scorer(sheet: dict[str, Any]) -> Callable[[np.ndarray], dict[str, float]]:
     return scores
 
 
-def summarise(sheets: list[dict[str, Any]]) -> dict[str, Score]:
+def summarise(sheets: list[dict[str, Any]], cased: bool = False) -> dict[str, Score]:
     count = len(sheets[0]["references"])
-    scorers = [scorer(sheet) for sheet in sheets]
+    scorers = [scorer(sheet, cased) for sheet in sheets]
     values = draws = [scores(np.arange(count)) for scores in scorers]
     if len(sheets) == 1:
         draws = [
@@ -115,7 +124,8 @@ def only(corpus: Corpus, indices: np.ndarray) -> Corpus:
 
 @dataclass
 class Study:
-    """A corpus and how its tables are made. Runs go where `train` would put them."""
+    """A corpus and how its tables are made. Runs go where `train` would put them, unless
+    `epochs` sets them apart."""
 
     corpus: Corpus
     preset: str
@@ -124,6 +134,7 @@ class Study:
     device: str = "auto"
     epochs: int = 0  # in place of the presets', unless 0
     spice: bool = False
+    cased: bool = False
 
     def _indices(self, corpus: Corpus) -> np.ndarray:
         if len(indices := corpus.split(self.split)) < 2:
@@ -155,9 +166,13 @@ class Study:
         def sheet(seed: int) -> dict[str, Any]:
             config = replace(method.presets[self.preset], **changes, seed=seed)
             folder = runs.default_folder(method.name, config, train_on)
-            commands.train(method, config, train_on, folder, runs.Execution(self.device))
+            folder = folder.with_name(f"{folder.name}-{self.epochs}") if self.epochs else folder
+            how_run = runs.Execution(self.device)
+            commands.train(method, config, train_on, folder, how_run, remember=False)
+            if (done := len(json.loads((folder / "history.json").read_bytes()))) > config.epochs:
+                raise UserError(f"{folder} has {done} epochs, not {config.epochs}. Move it away.")
             best = checkpoints.find(folder, method.name).stat()
-            key = digest(asdict(how), self.split, test_on.info["digest"], best.st_mtime_ns)
+            key = digest(_code(), asdict(how), self.split, test_on.info["digest"], best.st_mtime_ns)
 
             def make() -> dict[str, Any]:
                 model = method.load(folder, self.device)
@@ -165,14 +180,16 @@ class Study:
 
             return self._kept(folder / "tables" / f"{key}.json", make, bool(spacy))
 
-        return summarise([sheet(seed) for seed in range(self.seeds)])
+        return summarise([sheet(seed) for seed in range(self.seeds)], self.cased)
 
     def extracted(self, name: str) -> dict[str, Score]:
         """The scores of a baseline that needs no training, and so is the same for every seed."""
         corpus, indices = self.corpus, self._indices(self.corpus)
-        path = checkpoints.RUNS / name / f"{digest(corpus.info['digest'], self.split)}.json"
+        path = (
+            checkpoints.RUNS / name / f"{digest(_code(), corpus.info['digest'], self.split)}.json"
+        )
 
         def make() -> dict[str, Any]:
             return _sheet(baselines.extract(name, corpus, indices), corpus.parts["spacy"])
 
-        return summarise([self._kept(path, make, True)] * self.seeds)
+        return summarise([self._kept(path, make, True)] * self.seeds, self.cased)

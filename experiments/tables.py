@@ -31,7 +31,7 @@ import goodnews
 import visualnews
 from experiments import baselines, consensus, plus, published, study
 from experiments.study import Score, Study
-from support import commands, options
+from support import commands, devices, options
 from support.console import UserError, run_command, say
 from support.prepared import Preparation
 from support.reports import SCORE_NAMES
@@ -86,6 +86,9 @@ def _table(
     notes = [f"*Paper* columns are its own figures, on the full {paper_data} data set."] * bool(
         paper
     )
+    if "meteor" in theirs:
+        notes.append("Our METEOR has no synonyms, and reads lower.")
+        notes += ["GoodNews keeps the case, which `--cased` would too."] * (not how.cased)
     if not how.corpus.parts["resnet"] and paper:
         notes.append(
             "This corpus has no images, so rows that differ only in their use are left out."
@@ -201,9 +204,8 @@ def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
 
 
 def plus_ideas(how: Study) -> Table:
-    """Each training idea is taken from the model as it stands before the reward starts."""
-    preset = plus.PRESETS[how.preset]
-    early = {"self_critical": 0.0, "epochs": min(preset.epochs, preset.self_critical_after)}
+    """Each training idea is taken from the model that is trained without the reward."""
+    early = {"self_critical": 0.0}
     whole, base = how.trained(plus.METHOD, {}), how.trained(plus.METHOD, early)
     rows = {"the paper's model": how.trained(visualnews.METHOD, {}), "plus": whole}
 
@@ -213,9 +215,9 @@ def plus_ideas(how: Study) -> Table:
     without("`--no-headline`", how.trained(plus.METHOD, {"headline": False}), whole)
     without("`--no-block-repeats`", how.trained(plus.METHOD, {}, {"block_repeats": False}), whole)
     without("`--beam 3`", how.trained(plus.METHOD, {}, {"beam": 3}), whole)
-    without("before the reward", base, whole)
+    without("`--self-critical 0`", base, whole)
     for idea in ("copy_unknown", "facts", "continuation", "glove"):
-        name = f"before the reward, `--no-{idea.replace('_', '-')}`"
+        name = f"`--self-critical 0 --no-{idea.replace('_', '-')}`"
         without(name, how.trained(plus.METHOD, early | {idea: False}), base)
     keys = "bleu4", "rouge_l", "cider", "gain", "spice_spacy", "ne_precision", "ne_recall"
     return _table("Beyond the papers", how, rows, keys, {})
@@ -252,6 +254,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--split", choices=("val", "test"), help="(default: test, but val for plus)")
     add("--epochs", type=int, default=0, metavar="N", help="(default: each preset's)")
     add("--device", default="auto", help="(default: auto)")
+    add("--cased", action="store_true", help="keep the case when scoring, as GoodNews does")
     add("--spice", action="store_true", help="add spice_spacy, which is not comparable with SPICE")
     add("--votes", type=Path, metavar="FILE", help="a row for each vote: 'image' and 'choice'")
     add("--json", action="store_true", help="print one JSON object")
@@ -268,14 +271,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         table = visualnews_5(preset)
     else:
         given = options.given(args, Preparation)
-        corpus = commands.open_corpus(goodnews.METHOD, args.data, given, args.device)
+        live = preset == "paper" and devices.choose_device(args.device).type != "cpu"  # as in train
+        corpus = commands.open_corpus(goodnews.METHOD, args.data, given, args.device, "", live)
         if args.name == "visualnews-5":
             table = visualnews_5(preset, visualnews.fit(visualnews.PRESETS[preset], corpus))
         else:
             if preset == "paper":
                 say("The paper preset is meant for a GPU. On a CPU, try --preset small.")
             split = args.split or ("val" if args.name == "plus" else "test")
-            how = Study(corpus, preset, args.seeds, split, args.device, args.epochs, args.spice)
+            how = Study(
+                corpus, preset, args.seeds, split, args.device, args.epochs, args.spice, args.cased
+            )
             table = _TRAINED[args.name](how)
     cells = [
         [{"value": c.value, "spread": c.spread} if isinstance(c, Score) else c for c in row]

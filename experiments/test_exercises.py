@@ -80,3 +80,4 @@ def mine(layer, w, real, image):
     path.write_text(source + helper, "utf-8")
     Path("copy/test_all.py").write_text("def test_aoa_gates_the_information_vector(): pass")
     assert run_json(capsys, exercises, "grade", "copy")["solved"] == ["visual-gate"]
+    assert run_json(capsys, exercises, "grade", "copy", "visual-gate")["solved"] == ["visual-gate"]

@@ -29,7 +29,7 @@ IDEAS = "copy_unknown", "facts", "continuation", "glove", "headline", "entity_gu
 def build(corpus=None, indices=range(4), **changes):
     torch.manual_seed(0)
     corpus = corpus or demo_corpus()
-    config = replace(plus.PRESETS["demo"], hidden=16, min_count=5, max_length=12, **changes)
+    config = replace(plus.PRESETS["demo"], hidden=16, min_count=5, **{"max_length": 12} | changes)
     model = plus.Plus(config, plus.fit(config, corpus)).eval()
     return model, batch_of(model, corpus, indices)
 
@@ -88,6 +88,17 @@ def test_decoding_takes_distributions_whose_product_is_the_likelihood(monkeypatc
     assert_close(model.log_likelihoods(tensor([[BOS, *ids]]), model._encode(one))[0], expected)
     assert_close(model(batch), sum(model(batch_of(model, demo_corpus(), [i])) for i in range(4)))
     assert all(g.abs().max() > 0 for g in torch.autograd.grad(model(batch), [*model.parameters()]))
+
+
+@pytest.mark.parametrize("guide", [True, False])
+def test_a_cut_article_and_padding_leave_every_word_within_reach(guide):
+    model, batch = build(article_length=60, max_length=30, entity_guide=guide)
+    together = model.log_likelihoods(batch.caption, model._encode(batch))
+    assert_close(
+        together, -torch.stack([model(batch_of(model, demo_corpus(), [i])) for i in range(4)])
+    )
+    model, batch = build(article_length=8, entity_guide=guide)
+    assert model(batch) < 1000 and len(model.generate(batch)) == 4
 
 
 def test_the_reward_favours_the_better_draw(monkeypatch):

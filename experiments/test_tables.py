@@ -43,15 +43,17 @@ def test_a_tables_scores_are_the_metrics_and_its_spread_the_standard_error():
     assert str(scores["cider"].minus(scores["cider"])) == "0.0 ± 0.0"
 
 
-def test_a_table_trains_each_seed_once_and_shares_runs_with_train(capsys):
-    rows = table(capsys, "goodnews-figure-4", "--seeds", 2)
+def test_a_table_trains_each_seed_once_and_shares_runs_with_train(capsys, monkeypatch):
+    monkeypatch.setitem(goodnews.PRESETS, "demo", goodnews.Config(hidden=16, epochs=1))
+    rows = table(capsys, "goodnews-figure-4", "--seeds", 2, "--epochs", 0)
     stamps = {path: path.stat().st_mtime_ns for path in Path("runs").glob("*/*.pt")}
-    how = "train", "--data", demo_corpus().folder, "--preset", "demo", "--epochs", 1
+    assert not Path("runs/latest-goodnews.txt").exists()
+    how = "train", "--data", demo_corpus().folder, "--preset", "demo"
     recalls = [
         run_json(capsys, goodnews, *how, "--encoding", "avg", "--seed", seed)["ne_recall_by_tag"]
         for seed in (0, 1)
     ]
-    assert rows == table(capsys, "goodnews-figure-4", "--seeds", 2)
+    assert rows == table(capsys, "goodnews-figure-4", "--seeds", 2, "--epochs", 0)
     assert len(stamps) == 4
     assert stamps == {path: path.stat().st_mtime_ns for path in Path("runs").glob("*/*.pt")}
     values = [by_tag["GPE"] for by_tag in recalls]

@@ -97,13 +97,14 @@ def open_corpus(
 
 def train(
     method: Method, config: Any, corpus: Corpus, folder: Path, execution: runs.Execution,
-    slow_hint: str = "",
+    slow_hint: str = "", remember: bool = True,
 ) -> None:  # fmt: skip
-    """Train in `folder` from wherever it had got to. A finished run is left as it is."""
+    """Train in `folder` from wherever it had got to. A finished run is left as it is.
+    `remember` makes it the latest run, which `eval` and `caption` default to."""
     device, name = devices.choose_device(execution.device), corpus.info["name"]
     if not len(corpus.split("train")):
         raise UserError(f"{name} has no training samples. Mark some with the split 'train'.")
-    with runs.open_run(folder, method.name, config, corpus, execution) as run:
+    with runs.open_run(folder, method.name, config, corpus, execution, remember) as run:
         if run.finished:
             say(f"{folder} has finished, after {len(run.history)} epochs.")
             return

@@ -83,7 +83,7 @@ def _claim(folder: Path, model: str, config: Any, corpus: Corpus) -> None:
 
 @contextmanager
 def open_run(
-    folder: Path, model: str, config: Any, corpus: Corpus, execution: Execution
+    folder: Path, model: str, config: Any, corpus: Corpus, execution: Execution, remember: bool
 ) -> Iterator["Run"]:
     """Start or resume a run. Under torchrun only the first process touches the folder."""
     first, checkpoint = devices.rank() == 0, None
@@ -92,7 +92,8 @@ def open_run(
             _claim(folder, model, config, corpus)
             saved = [path for path in (folder / "last.pt", folder / "best.pt") if path.exists()]
             checkpoint = checkpoints.read(saved[0], model) if saved else None
-            checkpoints.remember_latest(folder, model)
+            if remember:
+                checkpoints.remember_latest(folder, model)
         run = Run(folder, model, config, corpus, execution, devices.broadcast(checkpoint))
         del checkpoint  # the run lets go of its own copy once it has resumed
         yield run
@@ -156,7 +157,9 @@ class Run:
             )
             self.checkpoint = None
         if devices.world_size() > 1:
-            model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+            model = nn.parallel.DistributedDataParallel(
+                model, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
         return torch.compile(model, dynamic=True) if self._execution.compile else model  # type: ignore[return-value]
 
     @property
