@@ -13,7 +13,8 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, repeat
+from operator import add, mul
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,9 +53,9 @@ def _count(grams: list[str]) -> dict[str, int]:
 
 def sentence(caption: str, cased: bool = False) -> Sentence:
     words = grams = normalise(caption, cased)
-    ngrams = [_count(words)]
+    ngrams, spaced = [_count(words)], [" " + word for word in words]
     for n in range(1, ORDERS):  # each n-gram is a shorter one plus the next word
-        grams = [f"{gram} {word}" for gram, word in zip(grams, words[n:], strict=False)]
+        grams = list(map(add, grams, spaced[n:]))
         ngrams.append(_count(grams))
     return Sentence(words, ngrams)
 
@@ -247,8 +248,8 @@ def cider_each(pairs: Sequence[Pair], sigma: float = 6.0, rarity: Idf | None = N
                 for gram in filter(r.__contains__, g):
                     dot += min(g[gram], r[gram]) * r[gram] * idf.get(gram, rarest) ** 2
                 if dot:  # most long n-grams match nothing, and then the norms are not needed
-                    norm_g = math.hypot(*[k * idf.get(gram, rarest) for gram, k in g.items()])
-                    norm_r = math.hypot(*[k * idf.get(gram, rarest) for gram, k in r.items()])
+                    norm_g = math.hypot(*map(mul, g.values(), map(idf.get, g, repeat(rarest))))
+                    norm_r = math.hypot(*map(mul, r.values(), map(idf.get, r, repeat(rarest))))
                     gap = len(generation.words) - len(reference.words)
                     cosine = dot / (norm_g * norm_r) * math.exp(-(gap**2) / (2 * sigma**2))
                     scores[i] += 10 * cosine / (ORDERS * len(references))

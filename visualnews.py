@@ -500,6 +500,7 @@ def learning_rate(config: Config, step: int, epoch: int) -> float:
 
 def train(model: VisualNews, corpus: Corpus, run: Run) -> None:
     config, device = model.config, devices.device_of(model)
+    # Differs from the paper, unless 0: weight decay, against memorising a small corpus.
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=config.weight_decay, fused=True)
     network = run.resume(model, optimizer)  # the model, wrapped for several GPUs if there are any
     references = corpus.captions(corpus.split("val"))

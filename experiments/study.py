@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,14 +47,17 @@ def _code() -> list[str]:
     return [file_digest(here / f"{name}.py") for name in names]
 
 
+@lru_cache(maxsize=2)  # every row has the same references
+def _entities(captions: tuple[str, ...], spacy: str) -> list[list[metrics.Mention]]:
+    return metrics.find_entities(captions, spacy)
+
+
 def _sheet(captions: list[Caption], spacy: str | None) -> dict[str, Any]:
     """All that scoring needs, in a form to keep: finding entities takes longer than the rest."""
-    texts = [c.reference for c in captions], [c.caption for c in captions]
+    texts = tuple(c.reference for c in captions), tuple(c.caption for c in captions)
     sheet: dict[str, Any] = {"references": texts[0], "generations": texts[1]}
     try:
-        return sheet | (
-            {"entities": [metrics.find_entities(t, spacy) for t in texts]} if spacy else {}
-        )
+        return sheet | ({"entities": [_entities(some, spacy) for some in texts]} if spacy else {})
     except pretrained.NoSpacy as error:
         say(f"Entity scores are left out: {error}")
         return sheet
