@@ -151,9 +151,10 @@ def test_compiling_changes_no_result(monkeypatch, paper):
     monkeypatch.setattr(
         torch, "compile", lambda model, **how: compile(model, backend=backend, **how)
     )
-    run(paper, *train_arguments("run", "--compile"))
+    for how in ("compile", "no-compile"):  # compiled dropout draws other numbers
+        run(paper, *train_arguments(how, f"--{how}", "--dropout", 0))
     assert graphs
-    torch.testing.assert_close(weights("run"), weights(trained(paper)), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(weights("compile"), weights("no-compile"), atol=1e-4, rtol=1e-3)
 
 
 @both_models
