@@ -72,7 +72,7 @@ class Config(options.Checked):
 
 
 PRESETS = {
-    "demo": Config(hidden=96, learning_rate=0.004, epochs=10),
+    "demo": Config(hidden=96, batch_size=16, epochs=14),
     "small": Config(hidden=192, decay=0.7, decay_after=3, decay_every=1, epochs=9),
     "paper": Config(),
 }
