@@ -9,7 +9,7 @@ from support.testing import in_scratch_folder, run_json  # noqa: F401
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("encoding, seed", [("tbb", 0), ("avg", 12)])
+@pytest.mark.parametrize("encoding, seed", [("tbb", 0), ("wavg", 2)])
 def test_goodnews_finds_the_pictured_event(capsys, encoding, seed):
     def recall(*flags):
         return run_json(capsys, goodnews, "eval", "--insertion", *flags)["ne_recall"]
