@@ -225,7 +225,7 @@ class VisualSelective(nn.Module):
         super().__init__()
         self.aoa = AoA(hidden, heads, image_dim)
         # Differs from the paper: W_v has a bias, starting at 1, so that the gate starts open.
-        self.gate = nn.Linear(hidden, hidden)
+        self.gate = nn.Linear(hidden, hidden)  # W_v
 
     def forward(self, w: Tensor, real: Tensor, image: Source) -> Tensor:
         share = real / real.sum(1, keepdim=True)  # (B, S): padding has none
@@ -428,6 +428,7 @@ class VisualNews(nn.Module):
 
         memory, target = self.encode(batch), real(batch.caption[:, 1:])
         out = self.follow(batch.caption[:, :-1], memory)
+        # Eq. 15 at the target alone: log softmax(W x*)[target], of shape (N,).
         log_p = speed.log_probability(real(out.x), self.output.weight, self.output.bias, target)
         if out.switches is not None:
             tokens = [text[batch.real // out.x.shape[1]] for text in memory.tokens]

@@ -1,8 +1,8 @@
 """Beyond the papers: the Visual News model, with a switch for each of a few further ideas.
 
 With ten thousand captions there is little to learn about the world, and much about what to copy.
-So these ideas make copying easy and tell the model which words matter. docs/results.md gives what
-each adds. Shapes are those of visualnews.py, with S = L + M places to copy from.
+So these ideas make copying easy and tell the model which words matter. docs/results.md has its
+scores. Shapes are those of visualnews.py, with S = L + M places to copy from.
 
     python -m experiments.plus train --data news.jsonl --preset small
     python -m experiments.plus eval --split val --no-block-repeats
@@ -78,10 +78,12 @@ class Fitted(NamedTuple):
 
 
 def fit(config: Config, corpus: Corpus) -> Fitted:
-    words, image_dim = visualnews.fit(config, corpus)
     if config.copy_unknown:  # the articles' words can be copied, so only the captions' are needed
-        counts = data.count_words(corpus, "caption", in_entities=True)
+        counts = data.count_words(corpus, "caption")
         words = data.common_words(corpus.lexicon, counts, config.min_count, config.max_words)
+    else:
+        words = visualnews.fit(config, corpus).words
+    image_dim = corpus.parts["image_dim"] if config.image else 0
     return Fitted(words, image_dim, data.word_vectors(words, corpus))
 
 
