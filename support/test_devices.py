@@ -1,4 +1,4 @@
-"""Other devices and several processes. The CUDA and MPS tests run wherever there is one."""
+"""What a CPU can check of other devices and several processes. See experiments/test_gpu.py."""
 
 import json
 import pickle
@@ -29,13 +29,6 @@ from support.testing import (
 )
 
 CPU, META = torch.device("cpu"), torch.device("meta")
-GPUS = [
-    pytest.param(name, marks=pytest.mark.skipif(not there, reason=f"no {name} device"))
-    for name, there in (
-        ("cuda", torch.cuda.is_available()),
-        ("mps", torch.backends.mps.is_available()),
-    )
-]
 
 
 def first_batch(model, device):
@@ -155,40 +148,3 @@ def test_compiling_changes_no_result(monkeypatch, paper):
         run(paper, *train_arguments(how, f"--{how}", "--dropout", 0))
     assert graphs
     torch.testing.assert_close(weights("compile"), weights("no-compile"), atol=1e-4, rtol=1e-3)
-
-
-@both_models
-@pytest.mark.parametrize("gpu", GPUS)
-def test_a_gpu_gives_the_cpus_loss(paper, gpu):
-    models = [paper.load(trained(paper), name) for name in ("cpu", gpu)]
-    on_cpu, on_gpu = (m(first_batch(m, devices.device_of(m))).item() for m in models)
-    assert on_gpu == pytest.approx(on_cpu, rel=0.01)
-
-
-@both_models
-@pytest.mark.parametrize("gpu", GPUS)
-@pytest.mark.parametrize("features", ["cached", "live"])
-def test_a_gpu_trains_and_a_cpu_goes_on(capsys, paper, gpu, features):
-    more = "--features", features, "--batch-size", 4
-    assert run_json(capsys, paper, *train_arguments("run", *more, "--device", gpu))["n"] == 6
-    assert run_json(capsys, paper, "eval", "--device", gpu, "--beam", 3)["n"] == 6
-    run(paper, *train_arguments("run", *more, epochs=3))
-    losses = [epoch["loss"] for epoch in json.loads(Path("run/history.json").read_text())]
-    assert losses[0] > losses[1] > losses[2]
-
-
-@both_models
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda device")
-def test_a_cuda_step_never_waits_for_the_host(paper):
-    model = paper.load(trained(paper), "cuda").train()
-    device = devices.device_of(model)
-    batch, optimizer = first_batch(model, device), torch.optim.Adam(model.parameters(), fused=True)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with devices.autocast(device):
-            loss = model(batch)
-        loss.backward()
-        optimizer.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
