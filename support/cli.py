@@ -112,10 +112,9 @@ def _train(method: Method, args: argparse.Namespace) -> None:
 def _use(method: Method, args: argparse.Namespace) -> None:
     decoding = replace(method.decoding, **given(args, method.decoding))
     model = method.load(args.run, args.device or "auto")
-    moved = {name: getattr(args, name) for name in ("resnet", "spacy", "vectors")}
-    model.moved = {name: value for name, value in moved.items() if value}
-    parts = model.parts | model.moved
+    moved = {name: path for name in ("resnet", "spacy", "vectors") if (path := getattr(args, name))}
     if args.command == "eval":
+        parts = model.parts | moved
         corpus = commands.corpus_for(method, model, args.data, given(args, Preparation), parts)
         how = args.shuffle_images, args.cased, parts["spacy"]
         scores, captions = commands.evaluate(method, model, corpus, args.split, decoding, *how)
@@ -129,7 +128,7 @@ def _use(method: Method, args: argparse.Namespace) -> None:
             f"{args.article} is blank or too long. Give 1 to {MAX_ARTICLE:,} characters."
         )
     more = {"headline": args.headline, "explain": getattr(args, "explain", None), **vars(decoding)}
-    result = method.caption(model, article, args.image, **more)
+    result = method.caption(model, article, args.image, moved=moved, **more)
     fields = {name: getattr(result, name) for name in ("caption", "template", "entities")}
     print(json.dumps(fields) if args.json else result.caption)
 

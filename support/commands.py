@@ -50,16 +50,17 @@ class Method(NamedTuple):
 
     def caption(
         self, model: Any, article: str, image: str | Path | None = None, *, headline: str = "",
-        explain: str | Path | None = None, **decoding: Any,
+        explain: str | Path | None = None, moved: dict[str, str] | None = None, **decoding: Any,
     ) -> Caption:  # fmt: skip
         """Caption an image file, given its article's text. `explain` names an .html or .png file
-        for the attention. Other keywords are the fields of the model's Decoding."""
+        for the attention. `moved` says where the model's own "resnet", "spacy" or "vectors" is
+        now. Other keywords are the fields of the model's Decoding."""
         if explain and not (self.explain and Path(explain).suffix.lower() in _DRAW):
             cure = "Name an .html or a .png file" if self.explain else "This model has no such page"
             raise UserError(f"Cannot write the explanation to {explain}. {cure}.")
         if explain and image and Path(explain).resolve() == Path(image).resolve():
             raise UserError(f"{explain} is the photo itself. Give --explain another name.")
-        corpus = _one_sample(self, model, article, image, headline)
+        corpus = _one_sample(self, model, article, image, headline, moved or {})
         [result] = self.predict(model, corpus, np.arange(1), replace(self.decoding, **decoding))
         if explain and self.explain:
             draw = _DRAW[Path(explain).suffix.lower()]
@@ -210,15 +211,15 @@ def results(
 
 
 def _one_sample(
-    method: Method, model: Any, article: str, image: str | Path | None, headline: str
-) -> Corpus:
+    method: Method, model: Any, article: str, image: str | Path | None, headline: str,
+    moved: dict[str, str],
+) -> Corpus:  # fmt: skip
     """A new article and photo as a corpus of one, checked against what the model was trained on."""
     if model.fitted.image_dim and not image:
         raise UserError("This model was trained with images. Give --image.")
     if image and not model.fitted.image_dim:
         say("This model was trained without images, so the image is ignored.")
         image = None
-    moved = getattr(model, "moved", {})  # where the command line says that the parts are now
     parts = model.parts | moved | ({} if model.needs_vectors else {"vectors": ""})
     corpus = method.data.prepare_one(article, image, parts, headline)
     _check_parts(model, corpus)

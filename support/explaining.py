@@ -35,9 +35,9 @@ class Explanation(NamedTuple):
 Explain = Callable[[ModuleType, Any, Corpus, Caption], Explanation]
 
 
-def _batch(data: ModuleType, model: Any, corpus: Corpus) -> Any:
+def _batch(data: ModuleType, model: Any, corpus: Corpus, collate: Any) -> Any:
     device, images = devices.device_of(model), model.fitted.image_dim > 0
-    return next(data.load_batches(corpus, [np.arange(1)], model.collate(corpus), device, images))
+    return next(data.load_batches(corpus, [np.arange(1)], collate, device, images))
 
 
 def _name(word: str, filled: Any) -> str | None:
@@ -50,7 +50,8 @@ def by_sentence(data: ModuleType, model: Any, corpus: Corpus, result: Caption) -
     text = corpus.text(0, "article")
     starts = np.flatnonzero(text["sentence"])
     sentences = [data.spell(part, corpus.lexicon) for part in np.split(text, starts[1:])]
-    alpha, beta = model.attention(_batch(data, model, corpus), [result.words])
+    batch = _batch(data, model, corpus, model.collate(corpus))
+    alpha, beta = model.attention(batch, [result.words])
     rows = np.arange(len(sentences)).clip(max=model.config.sentences - 1)
     steps = []
     for t, (word, filled) in enumerate(zip(result.words, result.filled, strict=True)):
@@ -64,8 +65,9 @@ def by_sentence(data: ModuleType, model: Any, corpus: Corpus, result: Caption) -
 @torch.no_grad()
 def by_token(data: ModuleType, model: Any, corpus: Corpus, result: Caption) -> Explanation:
     """Visual News: the last layer's attention, and each term of Eq. 18 as a share of their sum."""
-    text, batch, config = corpus.text(0, "article"), _batch(data, model, corpus), model.config
-    ids, places = model.collate(corpus).ids(text), np.arange(len(text))
+    text, collate, config = corpus.text(0, "article"), model.collate(corpus), model.config
+    batch = _batch(data, model, corpus, collate)
+    ids, places = collate.ids(text), np.arange(len(text))
     ends = dict(data.entity_spans(text))
 
     def shown(i: int) -> str:  # a tag stands for its whole entity

@@ -47,7 +47,9 @@ def test_goodnews_shows_beta_and_the_sentence_that_a_name_came_from():
     (_, steps, [sentences], *_), model, corpus = explained(goodnews, WORDS)
     assert [step.name for step in steps] == ["Zygmunt Quill", None, None, ""]
     assert "Zygmunt Quill" in sentences[steps[0].sentence]
-    _, beta = model.attention(explaining._batch(data, model, corpus), [WORDS])
+    _, beta = model.attention(
+        explaining._batch(data, model, corpus, model.collate(corpus)), [WORDS]
+    )
     assert np.array([step.texts[0] for step in steps]) == pytest.approx(
         beta[0, :4].detach().numpy()
     )
@@ -59,7 +61,7 @@ def test_visual_news_splits_a_words_probability_by_its_source():
     assert all("Zygmunt Quill " in pieces for pieces in texts)  # one tag, shown as the whole name
     assert steps[2].shares == pytest.approx([1, 0, 0])  # "the" is in neither text
     assert steps[1].shares[1] > 0 == steps[1].shares[2]
-    batch = explaining._batch(data, model, corpus)
+    batch = explaining._batch(data, model, corpus, model.collate(corpus))
     with torch.no_grad():
         out = model.follow(batch.caption[:, :1], memory := model.encode(batch))
         whole = model.distribution(out, memory)[0, data.FIRST_TAG].exp()

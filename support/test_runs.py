@@ -459,6 +459,10 @@ def test_other_word_vectors_are_refused_by_name(capsys):
     Path("mine.txt").rename("moved.txt")
     assert "Give --vectors" in refusal(capsys, goodnews, "eval")
     assert run_json(capsys, goodnews, "eval", "--vectors", "moved.txt") == scores
+    Path("story.txt").write_text("Ana Ruiz sailed a boat in Oslo.")
+    caption = "caption", "--article", "story.txt", "--image", demo_corpus().record(0)["image"]
+    assert "mine.txt" in refusal(capsys, goodnews, *caption)
+    assert run_json(capsys, goodnews, *caption, "--vectors", "moved.txt")["caption"]
 
 
 def test_the_other_models_checkpoint_is_refused_by_name(capsys):
