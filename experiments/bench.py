@@ -17,7 +17,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -51,13 +52,22 @@ def seconds(work: Callable[[], Any], device: torch.device) -> float:
     return now() - start
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+
+
 def matmul_rate(device: torch.device) -> float:
     """Operations a second on large float32 matrices, without TF32: the median of nine."""
-    side, precision = 8192 if device.type == "cuda" else 2048, torch.get_float32_matmul_precision()
+    side = 8192 if device.type == "cuda" else 2048
     a, b, out = (torch.randn(side, side, device=device) for _ in range(3))
-    torch.set_float32_matmul_precision("highest")
-    times = [seconds(partial(torch.mm, a, b, out=out), device) for _ in range(10)]
-    torch.set_float32_matmul_precision(precision)
+    with _without_tf32():
+        times = [seconds(partial(torch.mm, a, b, out=out), device) for _ in range(10)]
     return 2 * side**3 / statistics.median(times[1:])
 
 
@@ -110,9 +120,12 @@ def _training(paper: Any, model: Any, corpus: Corpus, steps: int, compile: bool)
     operations = sum(count(model, b) for b in data.load_batches(corpus, order, collate, device))
 
     batch, results = next(data.load_batches(corpus, order[:1], collate, device)), []
-    for loss in (model.eval(), partial(plain_loss, model)):
-        value = loss(batch)
-        gradients = torch.autograd.grad(value, list(model.parameters()))
+    for module in model.modules():  # no dropout, but cuDNN takes no LSTM's gradient in eval mode
+        module.training = isinstance(module, torch.nn.LSTM)
+    for loss in (model, partial(plain_loss, model)):
+        with _without_tf32():
+            value = loss(batch)
+            gradients = torch.autograd.grad(value, list(model.parameters()))
         results.append([value.item(), math.hypot(*(g.norm().item() for g in gradients))])
     _same(f"{name}'s loss or gradient", *results)
 
@@ -160,7 +173,8 @@ def _decoding(paper: Any, model: Any, corpus: Corpus) -> Figures:
     indices = [np.arange(n) for n in (1, 4, 256 if device.type == "cuda" else 64)]
     one, few, many = data.load_batches(corpus, indices, collate, device)
     plain = partial(getattr(textbook, f"{paper.__name__}_generate"), model, few)
-    _same(f"{paper.__name__}'s captions", model.generate(few), plain())
+    with _without_tf32():
+        _same(f"{paper.__name__}'s captions", model.generate(few), plain())
     with devices.autocast(device):
         model.generate(many)
         alone = statistics.median(seconds(partial(model.generate, one), device) for _ in range(3))
