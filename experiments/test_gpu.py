@@ -18,7 +18,7 @@ from PIL import Image
 import data
 import goodnews
 import visualnews
-from experiments import baselines, generated, plus
+from experiments import baselines, bench, generated, plus
 from support import devices, prepared, pretrained
 from support.files import write_json
 from support.testing import (
@@ -127,6 +127,14 @@ def test_plus_takes_its_reward_on_a_gpu(capsys, gpu):
     assert second < first
     run(plus, "eval", "--device", gpu, "--beam", 3, "--predictions", "captions.jsonl")
     assert len(Path("captions.jsonl").read_text().splitlines()) == 6
+
+
+@both_models
+@each_gpu
+def test_the_benchmark_agrees_with_its_yardsticks_on_a_gpu(paper, gpu, tmp_path):
+    corpus = generated.write_corpus(tmp_path, 256, words=300, image_dim=24, held_out=0)
+    figures = bench.time_model(paper, corpus, devices.choose_device(gpu), 2, 3, False)
+    assert figures[f"{paper.__name__}_train_samples_per_second"] > 0
 
 
 @ONLY["cuda"]
