@@ -499,7 +499,7 @@ def learning_rate(config: Config, step: int, epoch: int) -> float:
     return config.learning_rate * warm * config.decay ** max(0, epoch - config.decay_after)
 
 
-def train(model: VisualNews, corpus: Corpus, run: Run) -> None:
+def train(model: VisualNews, corpus: Corpus, run: Run, decoding: Decoding = Decoding()) -> None:
     config, device = model.config, devices.device_of(model)
     # Differs from the paper, unless 0: weight decay, against memorising a small corpus.
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=config.weight_decay, fused=True)
@@ -518,7 +518,8 @@ def train(model: VisualNews, corpus: Corpus, run: Run) -> None:
             optimizer.step()
             optimizer.zero_grad()
             run.record(loss)
-        captions = devices.joined([c.caption for c in predict(model, corpus, run.validation)])
+        written = predict(model, corpus, run.validation, decoding)
+        captions = devices.joined([c.caption for c in written])
         run.finish_epoch(metrics.cider(metrics.pair_up(references, captions)))
 
 

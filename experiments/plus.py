@@ -1,8 +1,9 @@
 """Beyond the papers: the Visual News model, with a switch for each of a few further ideas.
 
 With ten thousand captions there is little to learn about the world, and much about what to copy.
-So these ideas make copying easy and tell the model which words matter. docs/results.md has its
-scores. Shapes are those of visualnews.py, with S = L + M places to copy from.
+So these ideas make copying easy, tell the model which words matter, and keep what it copies in
+whole clauses. docs/results.md has its scores. Shapes are those of visualnews.py, with S = L + M
+places to copy from and R captions being written.
 
     python -m experiments.plus train --data news.jsonl --preset small
     python -m experiments.plus eval --split val --no-block-repeats
@@ -26,9 +27,9 @@ from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Vocabulary
 from support import cli, speed
 from support.beam import beam_search, select
 from support.console import UserError, run_command
-from support.english import FUNCTION_WORDS
+from support.english import CLAUSE_OPENERS, FUNCTION_WORDS
 from support.options import option
-from support.prepared import Corpus
+from support.prepared import TOKEN, Corpus, Text
 from support.reports import Caption
 from support.runs import Run
 from visualnews import Decoded, Memory
@@ -41,11 +42,12 @@ class Config(visualnews.Config):
     continuation: bool = option(True, "favour the token after the one just written")
     glove: bool = option(True, "add one projection of GloVe to the embeddings and the output")
     headline: bool = option(True, "read the headline before the article")
+    splice_cost: float = option(25.0, "log-probability lost for leaving the article's text", low=0)
     self_critical: float = option(50.0, "weight of the reward for CIDEr; 0 has none", low=0)
     self_critical_after: int = option(20, "epochs before the reward starts", low=0)
-    splice_cost: float = option(0.15, "share of the reward lost for each splice", low=0, high=1)
     samples: int = option(4, "captions drawn for each reward", low=2)
     temperature: float = option(0.5, "at which they are drawn", low=0.01)
+    drawn_cost: float = option(0.16, "share of the splice cost that they pay", low=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,11 +57,11 @@ class Config(visualnews.Config):
 
 _DEMO = Config(**asdict(visualnews.PRESETS["demo"]))
 PRESETS = {
-    "demo": replace(_DEMO, hold_switches=4, epochs=6, self_critical_after=5),
+    "demo": replace(_DEMO, splice_cost=0.0, hold_switches=4, epochs=6, self_critical_after=5),
     "small": Config(
         hidden=96, heads=2, feed_forward=192, decoder_layers=1, article_length=110,
         entity_length=30, max_length=32, max_words=2000, batch_size=32, learning_rate=0.003,
-        warmup=100, decay=0.45, decay_after=2, epochs=5, self_critical_after=4,
+        warmup=100, decay=0.5, decay_after=2, epochs=6, self_critical_after=5,
     ),
     "paper": Config(),
 }  # fmt: skip
@@ -67,8 +69,9 @@ PRESETS = {
 
 @dataclass(frozen=True)
 class Decoding(visualnews.Decoding):
+    beam: int = option(3, "beam width; 1 is greedy", high=1000)
     block_repeats: bool = option(True, "write no content word, and no pair of words, twice")
-    length_penalty: float = option(1.0, "a beam ranks by log P / length to this power", low=0)
+    length_penalty: float = option(0.5, "a beam ranks by log P / length to this power", low=0)
 
 
 class Fitted(NamedTuple):
@@ -94,6 +97,7 @@ class Batch(NamedTuple):
     caption: Tensor  # (B, T + 1)
     facts: Tensor  # (B, S, 6): for each place, rows of one table of embeddings
     vectors: Tensor  # (B, S, D): GloVe, which knows most words that the vocabulary lacks
+    breaks: Tensor  # (B, L + 1): 2 before a sentence or at the end, 1 where one could be cut
     spellings: list[list[str]]  # each sample's unknown words
     references: list[str]
 
@@ -105,11 +109,28 @@ class Collate(data.TextCollate):
     def __init__(self, config: Config, vocabulary: Vocabulary, corpus: Corpus) -> None:
         super().__init__(config, vocabulary, corpus)
         self.capital = np.array([word[0].isupper() for word in corpus.lexicon])
+        kinds = CLAUSE_OPENERS, FUNCTION_WORDS | {*",;:-–—|"}, {*"'\"‘’“”()"}, {*".?!"}
+        self._opener, self._loose, self._quote, self._final = (
+            np.array([word in kind for word in corpus.lexicon]) for kind in kinds
+        )
+        self._stop = np.zeros(int("." in corpus.lexicon), TOKEN)
+        self._stop["word"] = corpus.lexicon.index(".") if len(self._stop) else 0
 
-    def _read(self, index: int) -> tuple[list[np.ndarray], np.ndarray, list[Any], list[Any]]:
-        """A sample's three texts as ids, its unknown words, and its sources' facts and GloVe."""
+    def _breaks(self, text: Text) -> np.ndarray:
+        """A cut comes after a content word and before a clause, outside names and quotations."""
+        word, places = text["word"], np.arange(len(text))
+        last_mark = np.maximum.accumulate(places * (self._quote[word] | text["sentence"]))
+        quoted = (self._quote[word] & ~text["space"] & np.roll(text["space"], 1))[last_mark]
+        cut = self._opener[word] & ~np.roll(self._loose[word] | quoted, 1)
+        cut &= text["entity"] | (text["tag"] == 0)
+        return np.append(np.where(text["sentence"], 2, cut), 2)
+
+    def _read(self, index: int) -> tuple[Any, ...]:
+        """A sample's three texts as ids, its unknown words, and what is known of its sources."""
         config, caption = self.config, self.corpus.text(index, "caption")
         title = self.corpus.text(index, "headline")[: config.article_length // 2 * config.headline]
+        if len(title) and not self._final[title["word"][-1]]:  # or a copy would run on past its end
+            title = np.concatenate([title, self._stop])
         text = np.concatenate([title, self.corpus.text(index, "article")])
         word, places = text["word"], np.arange(len(text))
         ids, target = self.table[word], self.table[caption["word"]]
@@ -131,17 +152,18 @@ class Collate(data.TextCollate):
         ], 1) + _FACTS[:-1]  # fmt: skip
         target = np.hstack([BOS, target[target != PAD][: config.max_length], EOS])
         texts, vectors = [ids[s] for s in sources], [self.corpus.vectors[word[s]] for s in sources]
-        return [*texts, target], unknown, [facts[s] for s in sources], vectors
+        texts += [target, self._breaks(text)[np.append(sources[0], len(opening))]]
+        return texts, unknown, [facts[s] for s in sources], vectors
 
     def words(self, index: int, ids: Sequence[int]) -> list[str]:
         return _spell(ids, self.vocabulary, [self.corpus.lexicon[w] for w in self._read(index)[1]])
 
     def __call__(self, indices: np.ndarray) -> Any:
         texts, unknown, facts, vectors = zip(*map(self._read, indices), strict=True)
-        article, entities, caption = map(data.pad, zip(*texts, strict=True))
+        article, entities, caption, breaks = map(data.pad, zip(*texts, strict=True))
         spellings = [[self.corpus.lexicon[word] for word in words] for words in unknown]
         about = (torch.cat([*map(data.pad, zip(*x, strict=True))], 1) for x in (facts, vectors))
-        rest = *about, spellings, self.corpus.captions(indices)
+        rest = *about, breaks, spellings, self.corpus.captions(indices)
         return Batch(None, article, entities, caption, *rest)  # type: ignore[arg-type]
 
 
@@ -166,11 +188,21 @@ def block_repeats(log_p: Tensor, words: Tensor, may_repeat: Tensor) -> Tensor:
     return log_p.scatter(1, words * blocked, -torch.inf)  # the others land on PAD, never written
 
 
-def trigrams(words: Sequence[str]) -> list[tuple[str, ...]]:
-    """Without case or quotation marks, and with every pause as one full stop."""
-    marks = ["." if word in ".,;:!?–|" else word.lower() for word in words if word not in '‘’“”"']
-    kept = [word for i, word in enumerate(marks) if word != "." or marks[i - 1 : i] != ["."]]
-    return list(zip(kept, kept[1:], kept[2:], strict=False))
+def splices(ahead: Tensor, ids: Tensor, breaks: Tensor, stop: int, W: int) -> tuple[Tensor, Tensor]:
+    """How badly each next word (R, W) would break the passage that is being copied, and the places
+    that would not. `ahead` has the places at which it goes on. All are shaped as `breaks` is."""
+    reached = (breaks * ahead).amax(1, keepdim=True)
+    free = ahead | (reached == 2) & (breaks == 2)  # after one sentence, any other may start
+    count = torch.ones(len(ids), W, device=ids.device)
+    # Ending in mid-clause reads worst: a full stop belongs at a cut, and EOS after a sentence.
+    count[:, stop], count[:, EOS] = 2.5 * (reached[:, 0] != 1), 2.5 * (reached[:, 0] != 2)
+    return count.scatter(1, ids * free, 0), free
+
+
+def follow_passage(word: Tensor, ids: Tensor, free: Tensor) -> Tensor:
+    """The places after `word` (R,): in the passage if it kept to it, else wherever it stands."""
+    same = ids == word[:, None]
+    return F.pad(same & (free | ~(same & free).any(1, keepdim=True)), (1, -1))
 
 
 class Plus(visualnews.VisualNews):
@@ -183,8 +215,7 @@ class Plus(visualnews.VisualNews):
         super().__init__(config, fitted)
         H, D = config.hidden, fitted.word_vectors.shape[1]
         self.decoding = Decoding()
-        self.history: list[Any] = []  # `train` sets these three
-        self.heard: set[tuple[str, ...]] = set()  # the trigrams of training captions
+        self.history: list[Any] = []  # `train` sets these two
         self.rarity: metrics.Idf | None = None
         self.glove = nn.Linear(D, H, bias=False) if config.glove else None
         self.facts = nn.EmbeddingBag(int(_FACTS[-1]), H, mode="mean") if config.facts else None
@@ -260,12 +291,16 @@ class Plus(visualnews.VisualNews):
         log_p = visualnews.mixture_at(target, log_p, out.switches.flatten(0, 1), [copy], [ids])
         return (log_p * (target != PAD)).view(len(captions), -1).sum(1)
 
-    def _search(self, memory: tuple[Memory, Tensor], beam: int, temperature: float = 0) -> Any:
+    def _search(self, memory: Any, breaks: Tensor, beam: int, temperature: float = 0) -> Any:
         config, how, shared = self.config, self.decoding, self._shared(self.config.max_length)
 
-        def step(_: int, word: Tensor, state: Any, memory: Any) -> tuple[Tensor, Any]:
-            words = torch.cat([state[0], word[:, None]], 1)
-            out, ids = self._advance(words, memory, shared, state[1])
+        stop = int(self.vocabulary.encode(["."])[0])
+
+        def step(t: int, word: Tensor, state: Any, given: Any) -> tuple[Tensor, Any]:
+            (words, cache, free), (memory, breaks) = state, given
+            words = torch.cat([words, word[:, None]], 1)
+            article = F.pad(memory[0].tokens[0], (0, 1))  # with a place for its end
+            out, ids = self._advance(words, memory, shared, cache)
             assert out.switches is not None
             log_p = F.linear(out.x[:, -1], shared[2], self.output.bias).float().log_softmax(-1)
             log_p = F.pad(log_p, (0, ids.shape[1]), value=-torch.inf)  # room for unknown words
@@ -275,38 +310,34 @@ class Plus(visualnews.VisualNews):
                 log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf
             if how.block_repeats:
                 log_p = block_repeats(log_p, words, self.may_repeat)
+            if t == config.max_length - 1:
+                log_p[:, EOS + 1 :] = -torch.inf  # so that running out of room pays for its ending
+            ahead = follow_passage(word, article, free) if t else free
+            count, free = splices(ahead, article, breaks, stop, log_p.shape[1])
+            count[:, EOS] += 5 * (t == 0)  # anything rather than no caption
+            log_p = log_p - config.splice_cost * (config.drawn_cost if temperature else 1) * count
             if temperature:  # draw one of the 20 likeliest, and leave the search no other choice
                 top, choices = log_p.topk(20)
                 drawn = choices.gather(1, (top / temperature).softmax(-1).multinomial(1))
                 log_p = torch.full_like(log_p, -torch.inf).scatter_(1, drawn, 0)
-            return log_p, (words, out.cache)
+            return log_p, (words, out.cache, free)
 
-        start = torch.full_like(memory[0].tokens[0][:, 0], BOS)
+        start = torch.full_like(breaks[:, 0], BOS)
+        state = start[:, None][:, :0], (), breaks == 2
         limits: Any = dict(max_length=config.max_length, length_penalty=how.length_penalty)
-        return beam_search(
-            step, start, (start[:, None][:, :0], ()), memory, end=EOS, beam=beam, **limits
-        )
+        return beam_search(step, start, state, (memory, breaks), end=EOS, beam=beam, **limits)
 
     def generate(self, batch: Any, beam: int = 1) -> list[list[int]]:
-        return self._search(self._encode(batch), beam)
+        return self._search(self._encode(batch), batch.breaks, beam)
 
     def rewards(self, batch: Batch, drawn: list[list[int]]) -> Tensor:
-        """(B, samples): CIDEr with the training split's idf. Alone, it would pay for names spliced
-        together anyhow, so it shrinks for each trigram of neither the article nor any caption."""
-        K, pairs, splices = self.config.samples, [], []
-        starts = (batch.facts[..., 4] > int(_FACTS[4])).tolist()
-        for b, article in enumerate(batch.article.tolist()):
-            spell = partial(_spell, vocabulary=self.vocabulary, unknown=batch.spellings[b])
-            marked = zip(spell(article), starts[b], strict=False)
-            source = set(trigrams([w for word, new in marked for w in [".", word][1 - new :]]))
-            for words in map(spell, drawn[b * K : b * K + K]):
-                splices.append(
-                    sum(g not in source and g not in self.heard for g in trigrams([*words, "."]))
-                )
-                text = data.detokenize(words) * (len(words) < self.config.max_length)  # it must end
-                pairs.append((metrics.sentence(text), [metrics.sentence(batch.references[b])]))
-        cider = torch.tensor(metrics.cider_each(pairs, rarity=self.rarity))
-        return (cider * (1 - self.config.splice_cost) ** torch.tensor(splices)).view(-1, K)
+        """(B, samples): CIDEr with the training split's idf, or 0 for a caption that ran out."""
+        K, pairs = self.config.samples, []
+        for i, ids in enumerate(drawn):
+            text = data.detokenize(_spell(ids, self.vocabulary, batch.spellings[i // K]))
+            written = metrics.sentence(text if len(ids) < self.config.max_length - 1 else "")
+            pairs.append((written, [metrics.sentence(batch.references[i // K])]))
+        return torch.tensor(metrics.cider_each(pairs, rarity=self.rarity)).view(-1, K)
 
     def forward(self, batch: Any) -> Tensor:
         """Eq. 19 and, after `self_critical_after` epochs, -(r - mean r) log P* of drawn captions
@@ -316,10 +347,10 @@ class Plus(visualnews.VisualNews):
         if not config.self_critical or len(self.history) < config.self_critical_after:
             return loss
         rows = torch.arange(len(batch.caption), device=loss.device)
-        memory = select(memory, rows.repeat_interleave(config.samples))
+        memory, breaks = select((memory, batch.breaks), rows.repeat_interleave(config.samples))
         training = self.training
         with torch.no_grad():
-            drawn = self.eval()._search(memory, 1, config.temperature)
+            drawn = self.eval()._search(memory, breaks, 1, config.temperature)
         if self.embedding.lstm:  # no dropout yet, but cuDNN takes no gradient in eval mode
             self.embedding.lstm.train()
         reward = self.rewards(batch, drawn).to(loss.device)
@@ -343,10 +374,7 @@ def train(model: Plus, corpus: Corpus, run: Run) -> None:
         some = corpus.split("train")[:50_000]  # enough to tell what is rare
         references = [[metrics.sentence(text)] for text in corpus.captions(some)]
         model.rarity = metrics.inverse_document_frequency(references)
-        for index in some:
-            words = [corpus.lexicon[word] for word in corpus.text(index, "caption")["word"]]
-            model.heard.update(trigrams([*words, "."]))
-    visualnews.train(model, corpus, run)
+    visualnews.train(model, corpus, run, model.decoding)
 
 
 METHOD = visualnews.METHOD._replace(

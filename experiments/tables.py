@@ -49,6 +49,11 @@ _LADDER = {
     "+ visual selective": "visual_selective", "+ position LSTM": "position_lstm",
     "+ tag-cleaning": "entity_tags",
 }  # fmt: skip
+_PLUS = {
+    "headline": False, "copy_unknown": False, "facts": False, "continuation": False, "glove": False,
+    "self_critical": 0.0, "splice_cost": 0.0, "block_repeats": False, "beam": 1,
+    "length_penalty": 1.0,
+}  # fmt: skip
 Rows = dict[str, dict[str, Score]]
 
 
@@ -204,21 +209,15 @@ def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
 
 
 def plus_ideas(how: Study) -> Table:
-    """Each training idea is taken from the model that is trained without the reward."""
-    early = {"self_critical": 0.0}
-    whole, base = how.trained(plus.METHOD, {}), how.trained(plus.METHOD, early)
+    """Each row changes one thing in the whole model."""
+    whole = how.trained(plus.METHOD, {})
     rows = {"the paper's model": how.trained(visualnews.METHOD, {}), "plus": whole}
-
-    def without(name: str, row: dict[str, Score], beside: dict[str, Score]) -> None:
-        rows[name] = row | {"gain": row["cider"].minus(beside["cider"])}
-
-    without("`--no-headline`", how.trained(plus.METHOD, {"headline": False}), whole)
-    without("`--no-block-repeats`", how.trained(plus.METHOD, {}, {"block_repeats": False}), whole)
-    without("`--beam 3`", how.trained(plus.METHOD, {}, {"beam": 3}), whole)
-    without("`--self-critical 0`", base, whole)
-    for idea in ("copy_unknown", "facts", "continuation", "glove"):
-        name = f"`--self-critical 0 --no-{idea.replace('_', '-')}`"
-        without(name, how.trained(plus.METHOD, early | {idea: False}), base)
+    for name, value in _PLUS.items():
+        change = {name: value}
+        training = hasattr(plus.Config, name)
+        row = how.trained(plus.METHOD, *((change, {}) if training else ({}, change)))
+        flag = options.flag(f"no_{name}") if value is False else f"{options.flag(name)} {value:g}"
+        rows[f"`{flag}`"] = row | {"gain": row["cider"].minus(whole["cider"])}
     keys = "bleu4", "rouge_l", "cider", "gain", "spice_spacy", "ne_precision", "ne_recall"
     return _table("Beyond the papers", how, rows, keys, {})
 

@@ -64,8 +64,9 @@ def test_repeats_are_blocked_but_not_function_words():
 
 
 def test_the_headline_is_read_first_and_only_if_asked():
-    (_, titled), (_, plain) = build(indices=[0]), build(indices=[0], headline=False)
-    length = len(demo_corpus().text(0, "headline"))
+    (model, titled), (_, plain) = build(indices=[0]), build(indices=[0], headline=False)
+    length = len(demo_corpus().text(0, "headline")) + 1
+    assert model.vocabulary.tokens[titled.article[0, length - 1]] == "."  # which it lacked
     assert titled.article.shape[1] == plain.article.shape[1] + length > length > 0
     assert_close(titled.vectors[0, length : length + 9], plain.vectors[0, :9])
 
@@ -102,7 +103,7 @@ def test_a_cut_article_and_padding_leave_every_word_within_reach(guide):
 
 
 def test_the_reward_favours_the_better_draw(monkeypatch):
-    model, _ = build(self_critical_after=0, samples=2, splice_cost=0)
+    model, _ = build(self_critical_after=0, samples=2)
     batch, corpus = batch_of(model, demo_corpus(), [0]), demo_corpus()
     references = [[metrics.sentence(text)] for text in corpus.captions(corpus.split("train"))]
     model.rarity = metrics.inverse_document_frequency(references)
@@ -118,15 +119,77 @@ def test_the_reward_favours_the_better_draw(monkeypatch):
     assert_close(model(batch), -gold - model.config.self_critical * reward / 4 * (better - worse))
 
 
-def test_each_trigram_of_neither_the_article_nor_a_caption_costs(monkeypatch):
-    corpus = text_corpus(("we saw red boats, then left. It rained.", "we saw", "train"))
-    model, batch = build(corpus, [0], samples=3, splice_cost=0.5)
-    monkeypatch.setattr(metrics, "cider_each", lambda pairs, rarity: [1.0] * len(pairs))
-    we, saw, red, boats, _, then, left, stop = batch.article[0, :8].tolist()
-    drawn = [[we, saw, red, boats, stop], [we, saw, red, stop], [we, saw, then, left]]
-    assert model.rewards(batch, drawn).tolist() == [[1, 0.5, 0.25]]
-    model.heard.add(("saw", "red", "."))
-    assert model.rewards(batch, drawn).tolist() == [[1, 1, 0.25]]
+def test_a_drawn_caption_that_runs_out_of_room_earns_nothing(monkeypatch):
+    model, batch = build(indices=[0], samples=2, max_length=6)
+    monkeypatch.setattr(
+        metrics, "cider_each", lambda pairs, rarity: [len(g.words) for g, _ in pairs]
+    )
+    words = batch.caption[0, 1:6].tolist()
+    [[ended, forced]] = model.rewards(batch, [words[:4], words])
+    assert ended > forced == 0
+
+
+STORY = "we saw red boats, then we left after dark. They said “go, now” as it rained."
+
+
+def story(**changes):
+    corpus = text_corpus((STORY, "we saw . . . . .", "train"))
+    model, batch = build(corpus, [0], **changes)
+    return model, batch, corpus, model.collate(corpus).words(0, batch.article[0].tolist())
+
+
+def test_a_sentence_may_be_cut_before_a_clause_but_not_inside_a_quotation():
+    _, batch, _, words = story()
+    marked = [
+        f"{'|' * kind}{word}" for word, kind in zip([*words, ""], batch.breaks[0], strict=True)
+    ]
+    assert " ".join(marked[:11]) == "||we saw red boats |, then we left |after dark |."
+    assert " ".join(marked[11:]) == "||They said “ go , now ” |as it rained |. ||"
+
+
+@pytest.mark.parametrize(
+    "caption, expected",
+    [
+        ("we saw red boats , then we left after dark .", 0),
+        ("we saw red boats . They said “ go , now ” .", 0),
+        ("They said “ go , now ” as it rained .", 0),
+        ("we left .", 1),  # the second "we" is not the one that was being copied
+        ("red boats .", 1),
+        ("we saw red .", 2.5),
+        ("we saw red boats", 2.5),
+        ("we saw red boats . .", 2.5),
+    ],
+)
+def test_splices_match_worked_examples(caption, expected):
+    _, batch, _, words = story()
+    ids = dict(zip(words, batch.article[0].tolist(), strict=True))
+    article, ahead, total = torch.nn.functional.pad(batch.article, (0, 1)), batch.breaks == 2, 0
+    for word in [*map(ids.get, caption.split()), EOS]:
+        count, free = plus.splices(ahead, article, batch.breaks, ids["."], 100)
+        ahead = plus.follow_passage(tensor([word]), article, free)
+        total += count[0, word]
+    assert total == expected
+
+
+def test_the_splice_cost_makes_even_an_untrained_model_write_whole_clauses():
+    def sentences(cost):
+        model, _, corpus, _ = story(splice_cost=cost, max_length=30)
+        return plus.predict(model, corpus, np.arange(1))[0].caption.split(".")
+
+    clauses = {
+        "we saw red boats", "we saw red boats, then we left", STORY.split(".")[0],
+        "They said “go, now”", "They said “go, now” as it rained",
+    }  # fmt: skip
+    *whole, rest = sentences(25)
+    assert whole and not rest and {text.strip() for text in whole} <= clauses
+    assert sentences(0)[0] not in clauses
+
+
+@pytest.mark.parametrize("article", ["boats sank at night.", "boats sank at night", "Who sank?"])
+def test_an_article_of_one_sentence_is_a_caption(article):
+    corpus = text_corpus((article, "we saw . . . . .", "train"))
+    model, _ = build(corpus, [0], splice_cost=25)
+    assert plus.predict(model, corpus, np.arange(1))[0].caption == article
 
 
 def test_plus_trains_with_its_reward_resumes_and_captions(capsys):

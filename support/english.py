@@ -23,6 +23,11 @@ FUNCTION_WORDS = frozenset(
     up upon us was we were what when where which while who whom whose why will with would you
     your""".split()
 )
+# A sentence that is cut before one of these is usually still a sentence.
+CLAUSE_OPENERS = frozenset(
+    """. , ; : – — | ( after although amid as because before but despite during following if since
+    unless until when while""".split()
+)
 
 
 def _pairs(text: str) -> dict[str, str]:
