@@ -53,6 +53,8 @@ class Config(visualnews.Config):
         super().__post_init__()
         if not self.pointer:
             raise UserError("These ideas all work through the pointer. Drop --no-pointer.")
+        if self.max_length < 2:
+            raise UserError("Here --max-length counts the caption's end too. Give 2 or more.")
 
 
 _DEMO = Config(**asdict(visualnews.PRESETS["demo"]))
@@ -86,6 +88,7 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
         words = data.common_words(corpus.lexicon, counts, config.min_count, config.max_words)
     else:
         words = visualnews.fit(config, corpus).words
+    words += ["."] * ("." not in words)  # to end a passage with
     image_dim = corpus.parts["image_dim"] if config.image else 0
     return Fitted(words, image_dim, data.word_vectors(words, corpus))
 
@@ -109,19 +112,21 @@ class Collate(data.TextCollate):
     def __init__(self, config: Config, vocabulary: Vocabulary, corpus: Corpus) -> None:
         super().__init__(config, vocabulary, corpus)
         self.capital = np.array([word[0].isupper() for word in corpus.lexicon])
-        kinds = CLAUSE_OPENERS, FUNCTION_WORDS | {*",;:-–—|"}, {*"'\"‘’“”()"}, {*".?!"}
+        kinds = CLAUSE_OPENERS, FUNCTION_WORDS | {*".?!,;:-–—|"}, {*"'\"‘’“”()"}, {*".?!"}
         self._opener, self._loose, self._quote, self._final = (
             np.array([word in kind for word in corpus.lexicon]) for kind in kinds
         )
-        self._stop = np.zeros(int("." in corpus.lexicon), TOKEN)
-        self._stop["word"] = corpus.lexicon.index(".") if len(self._stop) else 0
+        stops = [(corpus.lexicon.index("."), 0, 0, 0, 1)] if "." in corpus.lexicon else []
+        self._stop = np.array(stops, TOKEN)
 
     def _breaks(self, text: Text) -> np.ndarray:
-        """A cut comes after a content word and before a clause, outside names and quotations."""
+        """A cut comes before a clause, after four tokens that end in a content word, and neither
+        inside a name nor inside a quotation that this sentence opened."""
         word, places = text["word"], np.arange(len(text))
-        last_mark = np.maximum.accumulate(places * (self._quote[word] | text["sentence"]))
+        start = np.maximum.accumulate(places * text["sentence"])
+        last_mark = np.maximum(start, np.maximum.accumulate(places * self._quote[word]))
         quoted = (self._quote[word] & ~text["space"] & np.roll(text["space"], 1))[last_mark]
-        cut = self._opener[word] & ~np.roll(self._loose[word] | quoted, 1)
+        cut = self._opener[word] & ~np.roll(self._loose[word] | quoted, 1) & (places >= start + 4)
         cut &= text["entity"] | (text["tag"] == 0)
         return np.append(np.where(text["sentence"], 2, cut), 2)
 
@@ -129,7 +134,7 @@ class Collate(data.TextCollate):
         """A sample's three texts as ids, its unknown words, and what is known of its sources."""
         config, caption = self.config, self.corpus.text(index, "caption")
         title = self.corpus.text(index, "headline")[: config.article_length // 2 * config.headline]
-        if len(title) and not self._final[title["word"][-1]]:  # or a copy would run on past its end
+        if len(title) and not self._final[title["word"][-2:]].any():  # or a copy would run on
             title = np.concatenate([title, self._stop])
         text = np.concatenate([title, self.corpus.text(index, "article")])
         word, places = text["word"], np.arange(len(text))
@@ -199,10 +204,13 @@ def splices(ahead: Tensor, ids: Tensor, breaks: Tensor, stop: int, W: int) -> tu
     return count.scatter(1, ids * free, 0), free
 
 
-def follow_passage(word: Tensor, ids: Tensor, free: Tensor) -> Tensor:
-    """The places after `word` (R,): in the passage if it kept to it, else wherever it stands."""
-    same = ids == word[:, None]
-    return F.pad(same & (free | ~(same & free).any(1, keepdim=True)), (1, -1))
+def follow_passage(word: Tensor, ids: Tensor, breaks: Tensor, stop: int, free: Tensor) -> Tensor:
+    """The places after `word` (R, 1): in the passage if it kept to it, else wherever it stands.
+    At the start, and after a full stop that cut a passage short, those of every sentence."""
+    same = ids == word
+    left = ~(same & free).any(1, keepdim=True)
+    anew = left & ((word == stop) | (word == BOS))
+    return torch.where(anew, breaks == 2, F.pad(same & (free | left), (1, -1)))
 
 
 class Plus(visualnews.VisualNews):
@@ -308,12 +316,14 @@ class Plus(visualnews.VisualNews):
             log_p[:, [PAD, BOS, UNK]] = -torch.inf
             if config.copy_unknown or not config.entity_tags:
                 log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf
-            if how.block_repeats:
-                log_p = block_repeats(log_p, words, self.may_repeat)
+            ahead = follow_passage(word[:, None], article, breaks, stop, free)
+            count, free = splices(ahead, article, breaks, stop, log_p.shape[1])
+            if how.block_repeats:  # but the passage that is being copied may repeat itself
+                spared = article * (ahead & (breaks < 2) & (config.splice_cost > 0))
+                blocked = block_repeats(log_p, words, self.may_repeat)
+                log_p = blocked.scatter(1, spared, log_p.gather(1, spared))
             if t == config.max_length - 1:
                 log_p[:, EOS + 1 :] = -torch.inf  # so that running out of room pays for its ending
-            ahead = follow_passage(word, article, free) if t else free
-            count, free = splices(ahead, article, breaks, stop, log_p.shape[1])
             count[:, EOS] += 5 * (t == 0)  # anything rather than no caption
             log_p = log_p - config.splice_cost * (config.drawn_cost if temperature else 1) * count
             if temperature:  # draw one of the 20 likeliest, and leave the search no other choice
@@ -341,7 +351,8 @@ class Plus(visualnews.VisualNews):
 
     def forward(self, batch: Any) -> Tensor:
         """Eq. 19 and, after `self_critical_after` epochs, -(r - mean r) log P* of drawn captions
-        (Rennie et al. 2017, with the other draws as the baseline)."""
+        (Rennie et al. 2017). Unlike theirs, the baseline is the draws' mean, and the draws are not
+        from P* itself but sharpened and steered by `_search`, which biases the gradient."""
         config, memory = self.config, self._encode(batch)
         loss = -self.log_likelihoods(batch.caption, memory).sum()
         if not config.self_critical or len(self.history) < config.self_critical_after:
@@ -354,7 +365,8 @@ class Plus(visualnews.VisualNews):
         if self.embedding.lstm:  # no dropout yet, but cuDNN takes no gradient in eval mode
             self.embedding.lstm.train()
         reward = self.rewards(batch, drawn).to(loss.device)
-        captions = data.pad([np.array([BOS, *ids, EOS]) for ids in drawn]).to(loss.device)
+        chosen = [np.array([BOS, *ids, EOS][: config.max_length]) for ids in drawn]  # no forced EOS
+        captions = data.pad(chosen).to(loss.device)
         gain = (reward - reward.mean(1, keepdim=True)).flatten() / config.samples
         likelihoods = self.log_likelihoods(captions, memory)
         self.train(training)

@@ -152,6 +152,7 @@ def test_a_sentence_may_be_cut_before_a_clause_but_not_inside_a_quotation():
     [
         ("we saw red boats , then we left after dark .", 0),
         ("we saw red boats . They said “ go , now ” .", 0),
+        ("we saw red boats . ” .", 1),
         ("They said “ go , now ” as it rained .", 0),
         ("we left .", 1),  # the second "we" is not the one that was being copied
         ("red boats .", 1),
@@ -166,7 +167,7 @@ def test_splices_match_worked_examples(caption, expected):
     article, ahead, total = torch.nn.functional.pad(batch.article, (0, 1)), batch.breaks == 2, 0
     for word in [*map(ids.get, caption.split()), EOS]:
         count, free = plus.splices(ahead, article, batch.breaks, ids["."], 100)
-        ahead = plus.follow_passage(tensor([word]), article, free)
+        ahead = plus.follow_passage(tensor([[word]]), article, batch.breaks, ids["."], free)
         total += count[0, word]
     assert total == expected
 
@@ -185,11 +186,23 @@ def test_the_splice_cost_makes_even_an_untrained_model_write_whole_clauses():
     assert sentences(0)[0] not in clauses
 
 
-@pytest.mark.parametrize("article", ["boats sank at night.", "boats sank at night", "Who sank?"])
+@pytest.mark.parametrize("article", ["boats hit boats.", "boats sank at night", "Who sank?"])
 def test_an_article_of_one_sentence_is_a_caption(article):
-    corpus = text_corpus((article, "we saw . . . . .", "train"))
+    corpus = text_corpus((article, "we saw", "train"))
     model, _ = build(corpus, [0], splice_cost=25)
     assert plus.predict(model, corpus, np.arange(1))[0].caption == article
+
+
+@pytest.mark.parametrize("headline, stop", [("Boat sinks", "."), ("“We lost it!”", "")])
+def test_a_headline_ends_once_and_hides_no_quotation(headline, stop):
+    article = "“We lost the old boat, the nets and hope,” she said."
+    corpus = data.prepare_one(article, None, text_corpus(("a", "b", "train")).parts, headline)
+    config = replace(plus.PRESETS["demo"], image=False)
+    model = plus.Plus(config, plus.Fitted(["."], 0, data.word_vectors(["."], corpus)))
+    batch = batch_of(model, corpus, [0])
+    words = model.collate(corpus).words(0, batch.article[0].tolist())
+    assert data.detokenize(words) == f"{headline}{stop} {article}"
+    assert batch.breaks[0, words.index(",")] == 0
 
 
 def test_plus_trains_with_its_reward_resumes_and_captions(capsys):
