@@ -73,6 +73,7 @@ PRESETS = {
 class Decoding(visualnews.Decoding):
     beam: int = option(3, "beam width; 1 is greedy", high=1000)
     block_repeats: bool = option(True, "write no content word, and no pair of words, twice")
+    splice_share: float = option(1.0, "share of the run's splice cost to pay", low=0)
     length_penalty: float = option(0.5, "a beam ranks by log P / length to this power", low=0)
 
 
@@ -302,6 +303,7 @@ class Plus(visualnews.VisualNews):
     def _search(self, memory: Any, breaks: Tensor, beam: int, temperature: float = 0) -> Any:
         config, how, shared = self.config, self.decoding, self._shared(self.config.max_length)
 
+        cost = config.splice_cost * (config.drawn_cost if temperature else how.splice_share)
         stop = int(self.vocabulary.encode(["."])[0])
 
         def step(t: int, word: Tensor, state: Any, given: Any) -> tuple[Tensor, Any]:
@@ -319,13 +321,13 @@ class Plus(visualnews.VisualNews):
             ahead = follow_passage(word[:, None], article, breaks, stop, free)
             count, free = splices(ahead, article, breaks, stop, log_p.shape[1])
             if how.block_repeats:  # but the passage that is being copied may repeat itself
-                spared = article * (ahead & (breaks < 2) & (config.splice_cost > 0))
+                spared = article * (ahead & (breaks < 2) & (cost > 0))
                 blocked = block_repeats(log_p, words, self.may_repeat)
                 log_p = blocked.scatter(1, spared, log_p.gather(1, spared))
             if t == config.max_length - 1:
                 log_p[:, EOS + 1 :] = -torch.inf  # so that running out of room pays for its ending
             count[:, EOS] += 5 * (t == 0)  # anything rather than no caption
-            log_p = log_p - config.splice_cost * (config.drawn_cost if temperature else 1) * count
+            log_p = log_p - cost * count
             if temperature:  # draw one of the 20 likeliest, and leave the search no other choice
                 top, choices = log_p.topk(20)
                 drawn = choices.gather(1, (top / temperature).softmax(-1).multinomial(1))

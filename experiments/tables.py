@@ -51,7 +51,7 @@ _LADDER = {
 }  # fmt: skip
 _PLUS = {
     "headline": False, "copy_unknown": False, "facts": False, "continuation": False, "glove": False,
-    "self_critical": 0.0, "splice_cost": 0.0, "block_repeats": False, "beam": 1,
+    "self_critical": 0.0, "splice_share": 0.0, "block_repeats": False, "beam": 1,
     "length_penalty": 1.0,
 }  # fmt: skip
 Rows = dict[str, dict[str, Score]]

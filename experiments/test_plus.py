@@ -173,15 +173,17 @@ def test_splices_match_worked_examples(caption, expected):
 
 
 def test_the_splice_cost_makes_even_an_untrained_model_write_whole_clauses():
-    def sentences(cost):
-        model, _, corpus, _ = story(splice_cost=cost, max_length=30)
-        return plus.predict(model, corpus, np.arange(1))[0].caption.split(".")
+    model, _, corpus, _ = story(splice_cost=25, max_length=30)
+
+    def sentences(share):
+        how = plus.Decoding(splice_share=share)
+        return plus.predict(model, corpus, np.arange(1), how)[0].caption.split(".")
 
     clauses = {
         "we saw red boats", "we saw red boats, then we left", STORY.split(".")[0],
         "They said “go, now”", "They said “go, now” as it rained",
     }  # fmt: skip
-    *whole, rest = sentences(25)
+    *whole, rest = sentences(1)
     assert whole and not rest and {text.strip() for text in whole} <= clauses
     assert sentences(0)[0] not in clauses
 
