@@ -74,7 +74,7 @@ class Decoding(visualnews.Decoding):
     beam: int = option(3, "beam width; 1 is greedy", high=1000)
     block_repeats: bool = option(True, "write no content word, and no pair of words, twice")
     splice_share: float = option(1.0, "share of the run's splice cost to pay", low=0)
-    length_penalty: float = option(0.5, "a beam ranks by log P / length to this power", low=0)
+    length_penalty: float = option(1.0, "a beam ranks by log P / length to this power", low=0)
 
 
 class Fitted(NamedTuple):
@@ -302,7 +302,6 @@ class Plus(visualnews.VisualNews):
 
     def _search(self, memory: Any, breaks: Tensor, beam: int, temperature: float = 0) -> Any:
         config, how, shared = self.config, self.decoding, self._shared(self.config.max_length)
-
         cost = config.splice_cost * (config.drawn_cost if temperature else how.splice_share)
         stop = int(self.vocabulary.encode(["."])[0])
 
@@ -367,8 +366,8 @@ class Plus(visualnews.VisualNews):
         if self.embedding.lstm:  # no dropout yet, but cuDNN takes no gradient in eval mode
             self.embedding.lstm.train()
         reward = self.rewards(batch, drawn).to(loss.device)
-        chosen = [np.array([BOS, *ids, EOS][: config.max_length]) for ids in drawn]  # no forced EOS
-        captions = data.pad(chosen).to(loss.device)
+        # An EOS that was forced counts too: it was not drawn, but leaving it out scores worse.
+        captions = data.pad([np.array([BOS, *ids, EOS]) for ids in drawn]).to(loss.device)
         gain = (reward - reward.mean(1, keepdim=True)).flatten() / config.samples
         likelihoods = self.log_likelihoods(captions, memory)
         self.train(training)

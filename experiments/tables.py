@@ -52,7 +52,7 @@ _LADDER = {
 _PLUS = {
     "headline": False, "copy_unknown": False, "facts": False, "continuation": False, "glove": False,
     "self_critical": 0.0, "splice_share": 0.0, "block_repeats": False, "beam": 1,
-    "length_penalty": 1.0,
+    "length_penalty": 0.5,
 }  # fmt: skip
 Rows = dict[str, dict[str, Score]]
 
