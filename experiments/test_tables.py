@@ -73,7 +73,13 @@ def test_every_table_has_the_papers_rows_with_its_figures_apart(capsys):
     assert rows["TextRank"]["spice_spacy"]["value"] > 0
     assert len(list(Path("runs").glob("visualnews-*"))) == 6
     assert len(table(capsys, "visualnews-2", corpus=demo_corpus(400))) == 3
-    assert "`--no-headline`" in table(capsys, "plus")
+
+
+@pytest.mark.slow
+def test_the_plus_table_changes_one_thing_in_each_row(capsys):
+    rows = table(capsys, "plus")
+    assert {"`--no-headline`", "`--self-critical 0`", "`--beam 1`"} < set(rows)
+    assert len(list(Path("runs").glob("plus-*"))) == 7  # decoding flags reuse the whole model
 
 
 def test_a_view_of_one_source_trains_and_tests_on_it_alone(capsys):
