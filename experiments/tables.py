@@ -213,9 +213,10 @@ def plus_ideas(how: Study) -> Table:
     whole = how.trained(plus.METHOD, {})
     rows = {"the paper's model": how.trained(visualnews.METHOD, {}), "plus": whole}
     for name, value in _PLUS.items():
-        change = {name: value}
-        training = hasattr(plus.Config, name)
-        row = how.trained(plus.METHOD, *((change, {}) if training else ({}, change)))
+        if hasattr(plus.Config, name):
+            row = how.trained(plus.METHOD, {name: value})
+        else:
+            row = how.trained(plus.METHOD, {}, decoding={name: value})
         flag = options.flag(f"no_{name}") if value is False else f"{options.flag(name)} {value:g}"
         rows[f"`{flag}`"] = row | {"gain": row["cider"].minus(whole["cider"])}
     keys = "bleu4", "rouge_l", "cider", "gain", "spice_spacy", "ne_precision", "ne_recall"
