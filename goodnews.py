@@ -10,8 +10,8 @@ tag is filled with a name from the article, found through the same attention ove
        |                            β_t                                  v
        +------- entities ------------+------> insertion -> Einstein taught in Princeton
 
-Shapes: B samples, K image regions of C channels, M sentences of D GloVe dimensions, T words in a
-caption, N words in a whole batch, H hidden units, V words in the vocabulary.
+Shapes: B samples, K image regions of C channels, M sentences of D GloVe dimensions, N words in a
+sentence, T steps in a caption, H hidden units, V words in the vocabulary.
 
     python goodnews.py train --encoding tbb
     python goodnews.py eval --insertion att-mean
@@ -19,34 +19,37 @@ caption, N words in a whole batch, H hidden units, V words in the vocabulary.
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pad_sequence
+from torch.nn.utils.rnn import pad_sequence
 
 import data
 import metrics
-from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag, Vocabulary
-from support import cli, commands, devices, explaining, options, speed
-from support.beam import beam_search, select
+from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Caption, Entity, Tag, Vocabulary
+from support import options, released
+from support.app import batches, cli, commands, explaining
 from support.console import UserError, run_command
+from support.corpus.prepared import Corpus, Text
 from support.options import option
-from support.prepared import Corpus, Text
-from support.reports import Caption
-from support.runs import Run
+from support.training import devices
+from support.training.beam import beam_search
+from support.training.checkpoints import Checkpoint
+from support.training.runs import Run
 
 # ---- Configuration (§4.4) -------------------------------------------------------------------
 
 
 @dataclass(frozen=True)
 class Config(options.Checked):
-    """The defaults, but for `rescale`, are the paper's or else its released code's."""
+    """Each field is a flag of `train`: option(default, help, and the values allowed).
+    The defaults, but for `rescale`, are the paper's or else its released code's."""
 
     encoding: str = option(
         "tbb", "of a sentence; none ignores the article", choices=("avg", "wavg", "tbb", "none")
@@ -80,19 +83,22 @@ PRESETS = {
 
 @dataclass(frozen=True)
 class Decoding(options.Checked):
+    """Each field is a flag of `eval` and `caption`."""
+
     insertion: str = option(
-        "auto", "how tags are filled; auto is att, or ctx for a model that reads no article",
+        "auto",
+        "how tags are filled; auto is att, or ctx for a model that reads no article",
         choices=("auto", "rand", "ctx", "att", "att-mean", "none"),
-    )  # fmt: skip
+    )
     gold_templates: bool = option(False, "fill the reference's own template")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
 
 
-# ---- Article encoding (§4.2) ----------------------------------------------------------------
+# ---- Article encoding (§4.2), ahead of §4.1 because the model reads it -----------------------
 
 
 def average(vectors: Tensor) -> Tensor:
-    """A_avg = (1/n) Σ_i w_i, over the GloVe vectors (n, D) of a sentence's n words."""
+    """A_avg = (1/N) Σ_i w_i, over the GloVe vectors (N, D) of a sentence's words."""
     return vectors.mean(0)  # (D,)
 
 
@@ -102,18 +108,25 @@ def sif_weight(tf: Tensor, a: float = 1e-3) -> Tensor:
 
 
 def weighted_average(vectors: Tensor, tf: Tensor, a: float = 1e-3) -> Tensor:
-    """A_wavg = (1/n) Σ_i p(w_i) w_i, where tf (n,) holds the words' relative frequencies."""
+    """A_wavg = (1/N) Σ_i p(w_i) w_i, where tf (N,) holds the words' relative frequencies."""
     return average(sif_weight(tf, a)[:, None] * vectors)  # (D,)
 
 
-def sentence_vectors(text: Text, glove: Tensor, weights: Tensor | None = None) -> Tensor:
-    """`average`, or with `weights` for the lexicon `weighted_average`, of every sentence in one
-    kernel that never copies the words' vectors."""
+def encode_sentence(vectors: Tensor, tf: Tensor, config: Config) -> Tensor:
+    """One sentence's word vectors (N, D) as one vector (D,)."""
+    if config.encoding == "avg":
+        return average(vectors)
+    if config.encoding in ("wavg", "tbb"):  # tbb goes on in `Collate.article`
+        return weighted_average(vectors, tf, config.sif_a)
+    raise UserError(f"There is no encoding {config.encoding}. Add it to `encode_sentence`.")
+
+
+def encode_text(text: Text, glove: Tensor, tf: Tensor, config: Config) -> Tensor:
+    """A row (M, D) for each sentence. `glove` and `tf` have a row for each word of the lexicon."""
     words = torch.from_numpy(text["word"].astype(np.int64))
-    starts = torch.from_numpy(np.flatnonzero(text["sentence"]))  # (M,)
-    p = None if weights is None else weights[words]
-    sums = F.embedding_bag(words, glove, starts, mode="sum", per_sample_weights=p)  # (M, D)
-    return sums / starts.diff(append=torch.tensor([len(words)]))[:, None]
+    lengths = data.sentence_lengths(text)
+    sentences = zip(glove[words].split(lengths), tf[words].split(lengths), strict=True)
+    return torch.stack([encode_sentence(vectors, shares, config) for vectors, shares in sentences])
 
 
 def first_component(second_moment: Tensor) -> Tensor:
@@ -149,85 +162,106 @@ class Fitted(NamedTuple):
     words: list[str]  # the vocabulary
     word_vectors: Tensor  # (V, D): its GloVe vectors, for `ctx`; zeros for tags
     image_dim: int  # C, or 0 without images
-    tf: dict[str, float]  # each word's relative frequency in the articles; empty for `avg`
-    component: Tensor  # (D,): u for `tbb`, else zeros, which remove nothing
-    scale: float
+    tf: dict[str, float]  # each word's relative frequency in the articles
+    component: Tensor  # (D,): u for `tbb`, else zeros
+    scale: float  # a factor on every sentence vector
 
 
-def _lexicon_weights(tf: dict[str, float], lexicon: list[str], a: float) -> Tensor:
-    return sif_weight(torch.tensor([tf.get(word, 0.0) for word in lexicon]), a)
+def _frequencies(tf: dict[str, float], lexicon: list[str]) -> Tensor:
+    """tf for each word of a lexicon: 0 for one that no training article has."""
+    return torch.tensor([tf.get(word, 0.0) for word in lexicon])
+
+
+def _fit_encoding(config: Config, corpus: Corpus, tf: Tensor) -> tuple[Tensor, float]:
+    """u and the scale, in one pass over the training articles."""
+    glove = torch.from_numpy(corpus.vectors)
+    second_moment = total = torch.tensor(0.0)
+    count = 0
+    for text in corpus.training_texts("article", label="Fitting the encoding"):
+        A = encode_text(text, glove, tf, config).double()  # a few hundred articles' sentences
+        second_moment = second_moment + A.T @ A  # (D, D)
+        total = total + A.sum(0)  # (D,)
+        count += len(A)
+    u = first_component(second_moment) if config.encoding == "tbb" else torch.zeros_like(total)
+
+    # Differs from the paper: tbb vectors are so short that attention learns slowly, so every
+    # encoding is scaled to unit variance. Removing u takes |Au|² from A's sum of squares.
+    sum_of_squares = second_moment.trace() - u @ second_moment @ u
+    mean = remove_first_component(total / count, u).mean()
+    variance = float(sum_of_squares / (count * len(u)) - mean**2)
+    scale = variance**-0.5 if config.rescale and variance > 1e-9 else 1.0
+    return u.float(), scale
 
 
 def fit(config: Config, corpus: Corpus) -> Fitted:
-    """Count words, and in one pass over the training sentences find u and the scale."""
-    lexicon, glove = corpus.lexicon, torch.from_numpy(corpus.vectors)
-    if not (width := glove.shape[1]):
+    if not corpus.vectors.size:
         raise UserError(f"{corpus.parts['spacy']} has no word vectors. Give some with --vectors.")
-    counts = data.count_words(corpus, "caption", in_entities=not config.templates)
-    words = data.common_words(lexicon, counts, config.min_count, config.max_words)
+    in_captions = data.count_words(corpus, "caption", in_entities=not config.templates)
+    words = data.common_words(corpus.lexicon, in_captions, config.min_count, config.max_words)
 
-    tf, u, scale = {}, torch.zeros(width, dtype=torch.float64), 1.0
-    if config.encoding in ("wavg", "tbb"):
-        counts = data.count_words(corpus, "article")
-        shares = (counts / counts.sum()).tolist()
-        tf = {word: share for word, share in zip(lexicon, shares, strict=True) if share}
-    if config.encoding != "none":
-        weights = _lexicon_weights(tf, lexicon, config.sif_a)  # an empty tf gives 1s: `avg`
-        second_moment, total, count = u.new_zeros(width, width), u.new_zeros(width), 0
-        for text in corpus.training_texts("article", label="Fitting the encoding"):
-            A = sentence_vectors(text, glove, weights)
-            second_moment, total, count = second_moment + A.T @ A, total + A.sum(0), count + len(A)
-        u = first_component(second_moment) if config.encoding == "tbb" else u
-        # Differs from the paper: tbb vectors are so short that attention learns slowly, so every
-        # encoding is scaled to unit variance.
-        mean_square = (second_moment.trace() - u @ second_moment @ u) / (count * width)
-        variance = float(mean_square - remove_first_component(total / count, u).mean() ** 2)
-        scale = variance**-0.5 if config.rescale and variance > 1e-9 else 1.0
+    in_articles = data.count_words(corpus, "article")
+    shares = (in_articles / in_articles.sum()).tolist()
+    tf = {word: share for word, share in zip(corpus.lexicon, shares, strict=True) if share}
+    if config.encoding == "none":
+        u, scale = torch.zeros(corpus.vectors.shape[1]), 1.0
+    else:
+        u, scale = _fit_encoding(config, corpus, _frequencies(tf, corpus.lexicon))
     image_dim = corpus.parts["image_dim"] if config.image else 0
-    return Fitted(words, data.word_vectors(words, corpus), image_dim, tf, u.float(), scale)
+    return Fitted(words, data.word_vectors(words, corpus), image_dim, tf, u, scale)
 
 
 # ---- Batches --------------------------------------------------------------------------------
 
 
 class Batch(NamedTuple):
-    image: Tensor | None  # I_f: (B, K, C)
+    image: Tensor | None  # I_f: (B, K, C). The loader fills it in with `data.image_features`.
     sentences: Tensor | None  # A_f: (B, M, D)
-    mask: Tensor | None  # (B, M): true for an article's own sentences
-    captions: PackedSequence  # (N, 2): each word w_t with the next, w_t+1
+    mask: Tensor | None  # (B, M): true for an article's own sentences, false for padding
+    caption: Tensor  # (B, T + 1): BOS, the template, EOS, then PAD
+
+
+def _caption_ids(templates: Sequence[list[str]], vocabulary: Vocabulary) -> Tensor:
+    return data.pad([np.hstack([BOS, vocabulary.encode(words), EOS]) for words in templates])
 
 
 class Collate:
     """Turns samples of any corpus into a Batch, with the model's own vocabulary and statistics."""
 
     def __init__(self, config: Config, fitted: Fitted, corpus: Corpus) -> None:
-        self.config, self.corpus, self.vocabulary = config, corpus, Vocabulary(fitted.words)
-        self.weights = _lexicon_weights(fitted.tf, corpus.lexicon, config.sif_a)  # 1s for `avg`
-        self.component, self.scale = fitted.component, fitted.scale
-        self.lengths = corpus.lengths("caption").clip(max=config.max_length)  # to batch by
+        self.config = config
+        self.corpus = corpus
+        self.vocabulary = Vocabulary(fitted.words)
+        self.tf = _frequencies(fitted.tf, corpus.lexicon)
+        self.component = fitted.component
+        self.scale = fitted.scale
+        # The loader puts samples of similar length in a batch, so that little of it is padding.
+        self.lengths = corpus.lengths("caption").clip(max=config.max_length)
 
     def target(self, index: int) -> list[str]:
-        text, lexicon = self.corpus.text(index, "caption"), self.corpus.lexicon
+        """What the LSTM should write for a sample."""
+        text = self.corpus.text(index, "caption")
         if not self.config.templates:
-            return [lexicon[word] for word in text["word"]]
-        return data.template(text, lexicon)
+            return [self.corpus.lexicon[word] for word in text["word"]]
+        return data.template(text, self.corpus.lexicon)
 
     def article(self, index: int) -> Tensor:
         """A_f: (M, D)."""
-        glove = torch.from_numpy(self.corpus.vectors)
-        sentences = sentence_vectors(self.corpus.text(index, "article"), glove, self.weights)
-        sentences = self.scale * remove_first_component(sentences, self.component)
-        return limit_sentences(sentences, self.config.sentences)
+        text = self.corpus.text(index, "article")
+        sentences = encode_text(text, torch.from_numpy(self.corpus.vectors), self.tf, self.config)
+        if self.config.encoding == "tbb":
+            sentences = remove_first_component(sentences, self.component)
+        return limit_sentences(self.scale * sentences, self.config.sentences)
 
     def __call__(self, indices: np.ndarray) -> Batch:
-        targets = [self.target(i)[: self.config.max_length] for i in indices]
-        captions = data.pack(targets, self.vocabulary)
+        targets = [self.target(index)[: self.config.max_length] for index in indices]
+        caption = _caption_ids(targets, self.vocabulary)
         if self.config.encoding == "none":
-            return Batch(None, None, None, captions)
-        articles = [self.article(i) for i in indices]
+            return Batch(None, None, None, caption)
+        articles = [self.article(index) for index in indices]
+        sentences = pad_sequence(articles, batch_first=True)  # (B, M, D)
         lengths = torch.tensor([len(article) for article in articles])
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        return Batch(None, pad_sequence(articles, batch_first=True), mask, captions)
+        mask = torch.arange(sentences.shape[1]) < lengths[:, None]
+        return Batch(None, sentences, mask, caption)
 
 
 # ---- Template generation (§4.1) -------------------------------------------------------------
@@ -236,8 +270,8 @@ class Collate:
 class Source(NamedTuple):
     """What one attention reads: the image's K regions, or the article's M sentences."""
 
-    features: Tensor  # (B, K, C) or (B, M, D)
-    keys: Tensor  # (B, K or M, H): the same at every step, so projected once
+    features: Tensor  # f: (B, K, C) or (B, M, D)
+    keys: Tensor  # W_f f: (B, K or M, H). It is the same at every step, so it is computed once.
     mask: Tensor | None
 
 
@@ -248,16 +282,17 @@ class AdditiveAttention(nn.Module):
     # same term in h to every θ_tj, which the softmax ignores. This is Show, Attend and Tell's.
     def __init__(self, feature_dim: int, hidden: int) -> None:
         super().__init__()
-        self.key = nn.Linear(feature_dim, hidden)
-        self.query = nn.Linear(hidden, hidden, bias=False)
-        self.score = nn.Linear(hidden, 1, bias=False)
+        self.key = nn.Linear(feature_dim, hidden)  # W_f
+        self.query = nn.Linear(hidden, hidden, bias=False)  # W_h
+        self.score = nn.Linear(hidden, 1, bias=False)  # v
 
     def source(self, features: Tensor, mask: Tensor | None = None) -> Source:
         keys = self.key(features)
-        return Source(features.to(keys.dtype), keys, mask)  # under autocast, cast once too
+        return Source(features.to(keys.dtype), keys, mask)  # bfloat16 on a GPU, as the keys are
 
     def forward(self, h: Tensor, source: Source) -> tuple[Tensor, Tensor]:
-        theta = self.score(torch.tanh(source.keys + self.query(h)[:, None]))[..., 0]  # (B, M)
+        query = self.query(h)[:, None]  # (B, 1, H)
+        theta = self.score(torch.tanh(source.keys + query))[..., 0]  # (B, M)
         if source.mask is not None:
             theta = theta.masked_fill(~source.mask, -torch.inf)
         beta = theta.softmax(-1)  # over the sentences of each article, never over the batch
@@ -266,111 +301,118 @@ class AdditiveAttention(nn.Module):
 
 def lstm_step(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     """The next (h, c), from the cell c (B, H) and gates = W [input; h] + b of shape (B, 4H)."""
-    write, keep, candidate, show = gates.float().chunk(4, -1)  # c must not round at each step
+    write, keep, candidate, show = gates.float().chunk(4, -1)  # in bfloat16, c would drift
     c = keep.sigmoid() * c + write.sigmoid() * candidate.tanh()
     return show.sigmoid() * c.tanh(), c
 
 
 State = tuple[Tensor, ...]  # h and c: (B, H) each
 Memory = tuple[Source | None, Source | None]  # the image and the article
-Attention = tuple[Tensor | None, Tensor | None]  # over the image's regions, and β over sentences
+Attention = tuple[Tensor | None, Tensor | None]  # α over the image's regions, β over sentences
 
 
 class GoodNews(nn.Module):
-    needs_vectors = True
+    needs_vectors = True  # so a corpus with other word vectors than its own is refused
 
     def __init__(self, config: Config, fitted: Fitted) -> None:
         super().__init__()
-        self.config, self.fitted, self.vocabulary = config, fitted, Vocabulary(fitted.words)
-        H, V, C = config.hidden, len(self.vocabulary), fitted.image_dim
+        self.config = config
+        self.fitted = fitted
+        self.vocabulary = Vocabulary(fitted.words)
+        H = config.hidden
+        V = len(self.vocabulary)
+        C = fitted.image_dim
         D = 0 if config.encoding == "none" else len(fitted.component)
         self.embedding = nn.Embedding(V, H)  # W_e
         # Differs from the paper, which gives no first state: a linear map of the pooled image.
         self.initial_state = nn.Linear(C, 2 * H) if C else None
         self.image_attention = AdditiveAttention(C, H) if C else None
         self.sentence_attention = AdditiveAttention(D, H) if D else None
-        # The LSTM's W [x_t; I_t; A_t; h_t-1] in two parts: the first needs no earlier step.
+        # The LSTM's W [x_t; I_t; A_t; h_t-1] + b, as the word's part and the rest.
         self.word_gates = nn.Linear(H, 4 * H)
         self.context_gates = nn.Linear(C + D + H, 4 * H, bias=False)
-        self.dropout = speed.Dropout(config.dropout)
+        self.dropout = nn.Dropout(config.dropout)
         self.output = nn.Linear(H, V)  # W_ie
 
     def collate(self, corpus: Corpus) -> Collate:
         return Collate(self.config, self.fitted, corpus)
 
-    def encode(self, batch: Batch, rows: Tensor) -> tuple[State, Memory]:
-        """The first state and what the attentions read, for these rows of the batch."""
-        I_f, A_f, mask = select(batch[:3], rows)
-        regions = self.image_attention.source(I_f) if self.image_attention else None
-        article = self.sentence_attention.source(A_f, mask) if self.sentence_attention else None
-        if self.initial_state:
-            state = self.initial_state(I_f.mean(1))  # (B, 2H)
-        else:
-            state = self.output.weight.new_zeros(len(rows), 2 * self.config.hidden)
+    def start(self, batch: Batch) -> tuple[State, Memory]:
+        """The LSTM's first state, and what the two attentions will read."""
+        state = self.output.weight.new_zeros(len(batch.caption), 2 * self.config.hidden)
+        regions = article = None
+        if self.image_attention:
+            assert self.initial_state and batch.image is not None
+            state = self.initial_state(batch.image.mean(1))  # (B, 2H)
+            regions = self.image_attention.source(batch.image)
+        if self.sentence_attention:
+            assert batch.sentences is not None
+            article = self.sentence_attention.source(batch.sentences, batch.mask)
         return state.chunk(2, -1), (regions, article)
 
-    def embed(self, words: Tensor) -> Tensor:
-        """x_t = W_e w_t, as its share of the LSTM's gates."""
-        return self.word_gates(self.embedding(words))  # (N, 4H)
-
-    def step(
-        self, x: Tensor, state: State, memory: Memory, W: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, State, Attention]:
-        """o_t = LSTM([x_t; I_t; A_t]), where x comes from `embed` and W is `context_gates`."""
-        (h, c), (regions, article) = state, memory
-        context, alpha, beta = [], None, None
+    def advance(self, x_t: Tensor, state: State, memory: Memory) -> tuple[Tensor, State, Attention]:
+        """One step, in training and in decoding: o_t = LSTM([x_t; I_t; A_t]), all (B, ...)."""
+        h, c = state
+        regions, article = memory
+        context = []
+        alpha = beta = None
         if self.image_attention:
             I_t, alpha = self.image_attention(h, regions)  # I_t = Att(h_t-1, I_f)
             context.append(I_t)
         if self.sentence_attention:
             A_t, beta = self.sentence_attention(h, article)  # A_t = Σ_j β_tj A_fj
             context.append(A_t)
-        h, c = lstm_step(x + W(torch.cat([*context, h], -1)), c)
-        return h, (h, c), (alpha, beta)
+        gates = self.word_gates(x_t) + self.context_gates(torch.cat([*context, h], -1))  # (B, 4H)
+        h, c = lstm_step(gates, c)
+        return h, (h, c), (alpha, beta)  # the output o_t is h_t
 
-    def follow(self, batch: Batch) -> tuple[Tensor, list[Attention]]:
-        """Run along the batch's captions. Returns o_t (N, H) for each word, and the attention."""
-        words, sizes, longest_first, _ = batch.captions
-        assert longest_first is not None
-        state, memory = self.encode(batch, longest_first)
+    def unroll(self, batch: Batch) -> tuple[Tensor, list[Attention]]:
+        """Feed in the batch's own captions. Returns o_t (B, T, H), and each step's attention."""
+        state, memory = self.start(batch)
+        embedded = self.embedding(batch.caption[:, :-1])  # x_t = W_e w_t: (B, T, H)
         outputs, attention = [], []
-        # W's gradient is one product over all steps, not one for each.
-        embedded, W = speed.shared_linear(self.context_gates, self.embed(words[:, 0]))
-        for x in embedded.split(sizes.tolist()):
-            if len(x) < len(state[0]):  # finished captions are the last rows: drop them
-                state, memory = select((state, memory), slice(len(x)))
-            output, state, weights = self.step(x, state, memory, W)
-            outputs.append(output)
+        for x_t in embedded.unbind(1):
+            o_t, state, weights = self.advance(x_t, state, memory)
+            outputs.append(o_t)
             attention.append(weights)
-        return torch.cat(outputs), attention
+        return torch.stack(outputs, 1), attention
 
     def forward(self, batch: Batch) -> Tensor:
         """L = -Σ_t log softmax(W_ie o_t)[w_t+1], summed over the batch."""
-        o, target = self.dropout(self.follow(batch)[0]), batch.captions.data[:, 1]
-        # The output layer is one product, over real words only.
-        return -speed.log_probability(o, self.output.weight, self.output.bias, target).sum()
+        outputs, _ = self.unroll(batch)
+        logits = self.output(self.dropout(outputs)).flatten(0, 1)  # (B T, V)
+        targets = batch.caption[:, 1:].flatten()  # w_t+1: (B T,)
+        return F.cross_entropy(logits, targets, ignore_index=PAD, reduction="sum")
 
     def next_word(self, _: int, word: Tensor, state: State, memory: Memory) -> tuple[Tensor, State]:
-        """One step of decoding: log-probabilities (B, V), without what a caption never shows."""
-        output, state, _attention = self.step(self.embed(word), state, memory, self.context_gates)
-        log_probs = self.output(output).float().log_softmax(-1)
+        """Log-probabilities (B, V) after `word` (B,). The state makes the step's number idle."""
+        o_t, state, _attention = self.advance(self.embedding(word), state, memory)
+        log_probs = self.output(o_t).float().log_softmax(-1)
         log_probs[:, [PAD, BOS, UNK]] = -torch.inf  # Differs from the paper: UNK is never written.
         if not self.config.templates:
             log_probs[:, FIRST_TAG:FIRST_WORD] = -torch.inf
         return log_probs, state
 
     def generate(self, batch: Batch, beam: int = 1) -> list[list[int]]:
-        rows = torch.arange(int(batch.captions.batch_sizes[0]), device=devices.device_of(self))
-        start, length = torch.full_like(rows, BOS), self.config.max_length
-        search = partial(beam_search, end=EOS, max_length=length, beam=beam)
-        return search(self.next_word, start, *self.encode(batch, rows))
+        """Each sample's template as ids. The search feeds `next_word` its own likeliest word (or
+        the `beam` likeliest templates so far), from BOS until EOS, and returns what is between."""
+        state, memory = self.start(batch)
+        bos = batch.caption[:, 0]
+        length = self.config.max_length
+        return beam_search(
+            self.next_word, bos, state, memory, end=EOS, max_length=length, beam=beam
+        )
 
     def attention(self, batch: Batch, templates: Sequence[list[str]]) -> list[Tensor | None]:
-        """The weights at the step that wrote each word: (B, T + 1, K) and β (B, T + 1, M)."""
-        packed = data.pack(templates, self.vocabulary)
-        batch = devices.to_device(batch._replace(captions=packed), devices.device_of(self))
-        _, steps = self.follow(batch)
-        return [None if w[0] is None else data.unpack(w, packed) for w in zip(*steps, strict=True)]
+        """α (B, T, K) and β (B, T, M) at the step that wrote each word of these templates.
+        The search keeps only words, so they are fed in again, which repeats its steps."""
+        caption = _caption_ids(templates, self.vocabulary)
+        _, steps = self.unroll(batch._replace(caption=caption.to(batch.caption.device)))
+        real = caption[:, 1:, None] != PAD  # (B, T, 1)
+        return [
+            None if weights[0] is None else torch.stack(weights, 1).float().cpu() * real
+            for weights in zip(*steps, strict=True)  # every step's α, then every step's β
+        ]
 
 
 # ---- Named entity insertion (§4.3) ----------------------------------------------------------
@@ -391,7 +433,7 @@ def insert(template: list[str], entities: Sequence[Entity], scores: Tensor) -> l
             filled.append(word)
         elif candidates := [j for j, entity in enumerate(entities) if entity.tag == word.name]:
             unused = [j for j in candidates if entities[j].text not in used]
-            best = entities[max(unused or candidates, key=row.__getitem__)]
+            best = entities[max(unused or candidates, key=lambda j: row[j])]
             used.add(best.text)
             filled.append(best)
         else:
@@ -405,7 +447,8 @@ def random_scores(entities: Sequence[Entity], rng: random.Random) -> Tensor:
 
 
 def context_scores(template: Tensor, sentences: Tensor, entities: Sequence[Entity]) -> Tensor:
-    """CtxIns: the cosine between an entity's sentence and the template, both as GloVe averages."""
+    """CtxIns: the cosine between an entity's sentence (M, D) and the template's words (T, D).
+    A cosine ignores length, so the words' sum serves for their average."""
     cosines = F.cosine_similarity(sentences, template.sum(0, keepdim=True))  # (M,)
     return cosines[[entity.sentence for entity in entities]]
 
@@ -416,38 +459,53 @@ def attention_scores(beta: Tensor, entities: Sequence[Entity], mean: bool = Fals
     # where the next word depends on it, which a tag seldom does; its mean over t is steadier.
     if mean:
         beta = beta.mean(0).expand_as(beta)
-    return beta[:, [min(entity.sentence, beta.shape[1] - 1) for entity in entities]]
-
-
-def _resolve(decoding: Decoding, config: Config) -> Decoding:
-    if not config.templates and (decoding.gold_templates or decoding.insertion != "auto"):
-        raise UserError("This model writes no templates. Drop --insertion and --gold-templates.")
-    if decoding.insertion.startswith("att") and config.encoding == "none":
-        raise UserError("This model has no attention over sentences. Give --insertion ctx or rand.")
-    usual = "att" if config.encoding != "none" and config.templates else "ctx"
-    return replace(decoding, insertion=decoding.insertion.replace("auto", usual))
+    last_row = beta.shape[1] - 1  # it stands for all later sentences
+    return beta[:, [min(entity.sentence, last_row) for entity in entities]]  # (T, entities)
 
 
 def fill(
-    model: GoodNews, corpus: Corpus, index: int, template: list[str], beta: Any, how: Decoding
+    model: GoodNews,
+    corpus: Corpus,
+    index: int,
+    template: list[str],
+    beta: Tensor | None,
+    how: Decoding,
 ) -> Caption:
     """Stage two for one sample."""
-    article, gold = corpus.text(index, "article"), corpus.text(index, "caption")
-    entities, record = data.entities(article, corpus.lexicon), corpus.record(index)
+    article = corpus.text(index, "article")
+    gold = corpus.text(index, "caption")
+    record = corpus.record(index)
+    entities = data.entities(article, corpus.lexicon)
     if how.insertion == "none":  # the paper's Table 2 scores templates against templates
         reference = data.detokenize(data.template(gold, corpus.lexicon))
         return data.finish(template, template, [], reference)
     if how.insertion == "rand":  # seeded by the sample, so that its batch makes no difference
         scores = random_scores(entities, random.Random(f"{model.config.seed} {record['id']}"))
     elif how.insertion == "ctx":
-        glove, ids = torch.from_numpy(corpus.vectors), model.vocabulary.encode(template)
-        words = model.fitted.word_vectors[ids]
+        glove = torch.from_numpy(corpus.vectors)
+        words = model.fitted.word_vectors[model.vocabulary.encode(template)]
         if how.gold_templates:  # these have words outside the vocabulary too
             words = glove[gold["word"][gold["tag"] == 0].tolist()]
-        scores = context_scores(words, sentence_vectors(article, glove), entities)
-    else:
+        sentences = glove[article["word"].tolist()].split(data.sentence_lengths(article))
+        averages = torch.stack([average(vectors) for vectors in sentences])
+        scores = context_scores(words, averages, entities)
+    elif how.insertion in ("att", "att-mean") and beta is not None:
         scores = attention_scores(beta[: len(template)], entities, how.insertion == "att-mean")
+    else:
+        raise UserError(f"There is no insertion {how.insertion}. Add it to `fill`.")
     return data.finish(template, insert(template, entities, scores), entities, record["caption"])
+
+
+def _choose_insertion(decoding: Decoding, config: Config) -> Decoding:
+    """Refuse what this model cannot do, and say what `auto` means for it."""
+    if not config.templates and (decoding.gold_templates or decoding.insertion != "auto"):
+        raise UserError("This model writes no templates. Drop --insertion and --gold-templates.")
+    if decoding.insertion.startswith("att") and config.encoding == "none":
+        raise UserError("This model has no attention over sentences. Give --insertion ctx or rand.")
+    if decoding.insertion != "auto":
+        return decoding
+    can_attend = config.templates and config.encoding != "none"
+    return replace(decoding, insertion="att" if can_attend else "ctx")
 
 
 @torch.no_grad()
@@ -455,21 +513,31 @@ def predict(
     model: GoodNews, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
 ) -> list[Caption]:
     """Both stages, for these samples of a corpus."""
-    how, collate, results = _resolve(decoding, model.config), model.eval().collate(corpus), []
-    for samples, batch in data.in_order(model, corpus, indices, collate, how.beam):
+    how = _choose_insertion(decoding, model.config)
+    model.eval()
+    collate = model.collate(corpus)
+    results = []
+    for samples, batch in batches.in_order(model, corpus, indices, collate, how.beam):
         with devices.autocast(devices.device_of(model)):
             if how.gold_templates:
                 templates = [collate.target(index) for index in samples]
             else:
-                templates = list(map(model.vocabulary.decode, model.generate(batch, how.beam)))
-            betas = model.attention(batch, templates)[1] if "att" in how.insertion else None
-        for row, (index, template) in enumerate(zip(samples, templates, strict=True)):
+                templates = [model.vocabulary.decode(t) for t in model.generate(batch, how.beam)]
+            betas = None
+            if how.insertion.startswith("att"):
+                _, betas = model.attention(batch, templates)
+        for row, index in enumerate(samples):
             beta = None if betas is None else betas[row]
-            results.append(fill(model, corpus, index, template, beta, how))
+            results.append(fill(model, corpus, index, templates[row], beta, how))
     return results
 
 
 # ---- Training (§4.4) ------------------------------------------------------------------------
+
+
+def build(config: Config, corpus: Corpus) -> GoodNews:
+    """A new model. The `train` command seeds PyTorch, calls this, and then calls `train`."""
+    return GoodNews(config, fit(config, corpus))
 
 
 def learning_rate(config: Config, epoch: int) -> float:
@@ -479,33 +547,84 @@ def learning_rate(config: Config, epoch: int) -> float:
 
 
 def train(model: GoodNews, corpus: Corpus, run: Run) -> None:
-    config, device = model.config, devices.device_of(model)
+    """The `run` keeps the books: it saves checkpoints, and knows where a stopped run had got to."""
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    network = run.resume(model, optimizer)  # the model, wrapped for several GPUs if there are any
+    network = run.resume(model, optimizer)  # the same model, wrapped if there are several GPUs
     references = corpus.captions(corpus.split("val"))
-    for epoch in run.epochs():
+    for epoch in run.epochs():  # those that are left of config.epochs
         model.train()
-        optimizer.param_groups[0]["lr"] = learning_rate(config, epoch)
-        for batch in data.training_batches(model, corpus, run, epoch):
-            with devices.autocast(device):
-                loss = network(batch) * run.weight  # the mean over captions
+        optimizer.param_groups[0]["lr"] = learning_rate(model.config, epoch)
+        for batch in batches.training_batches(model, corpus, run, epoch):  # shuffled, by Collate
+            with devices.autocast(devices.device_of(model)):  # bfloat16, on a GPU that has it
+                loss = network(batch) * run.weight  # 1 / B, for the mean over captions
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             run.record(loss)
-        captions = devices.joined([c.caption for c in predict(model, corpus, run.validation)])
-        run.finish_epoch(metrics.cider(metrics.pair_up(references, captions)))
+        results = predict(model, corpus, run.validation)  # the val split, or this GPU's share
+        captions = devices.joined([result.caption for result in results])  # from every GPU
+        run.finish_epoch(metrics.cider(metrics.pair_up(references, captions)))  # keeps the best
 
 
-# ---- From a notebook, and from the command line ---------------------------------------------
+# ---- From Python, and from the command line -------------------------------------------------
 
-METHOD = commands.Method(
-    "goodnews", __doc__ or "", PRESETS, Decoding(), fit, Fitted, GoodNews, train, predict,
-    data, metrics.score, explaining.by_sentence,
-)  # fmt: skip
-load = METHOD.load  # model = load("runs/..."), or load() for the latest run
-caption = METHOD.caption  # caption(model, "The article's text.", "photo.jpg", beam=3)
-main = partial(cli.main, METHOD)
+
+def restore(checkpoint: Checkpoint) -> GoodNews:
+    model = GoodNews(Config(**checkpoint["config"]), Fitted(**checkpoint["fitted"]))
+    model.load_state_dict(checkpoint["weights"])
+    return model
+
+
+def load(run: str | Path | None = None, device: str = "auto") -> GoodNews:
+    """`restore` the best epoch of a run folder, by default of the latest run, ready to caption."""
+    return commands.load(CAPTIONER, run, device)
+
+
+def caption(
+    model: GoodNews,
+    article: str,
+    image: str | Path | None = None,
+    *,
+    headline: str = "",
+    explain: str | Path | None = None,
+    moved: dict[str, str] | None = None,
+    image_features: str | Path | None = None,
+    **decoding: Any,
+) -> Caption:
+    """Caption an image file, given its article's text. Other keywords are fields of Decoding.
+
+    `explain` names an .html or .png file for the attention. `moved` says where the model's own
+    "resnet", "spacy" or "vectors" is now. `image_features` is a .npy file to use for the image.
+    """
+    corpus = commands.one_sample(model, article, image, headline, moved, image_features)
+    [result] = predict(model, corpus, np.array([0]), Decoding(**decoding))
+    if explain:
+        commands.write_explanation(explain, explaining.by_sentence(model, corpus, result), image)
+    return result
+
+
+CAPTIONER = commands.Captioner(  # what the commands train, eval and caption call
+    name="goodnews",
+    description=__doc__,
+    presets=PRESETS,
+    decoding=Decoding(),
+    build=build,
+    train=train,
+    restore=restore,
+    predict=predict,
+    caption=caption,
+)
+
+
+def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
+    cli.main(CAPTIONER, argv, prog)
+
+
+def _command() -> None:
+    run_command(main)
+
 
 if __name__ == "__main__":
-    run_command(main)
+    _command()
+else:
+    released.keep(__name__)  # the names that earlier releases had here

@@ -10,19 +10,16 @@ the papers print them.
 import json
 import math
 import re
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain, repeat
-from operator import add, mul
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from support import options, pretrained
+from support import options
 from support.console import progress, run_command, say
-from support.english import FUNCTION_WORDS, stem
-from support.readers import read_predictions
-from support.reports import format_scores
+from support.corpus import pretrained
+from support.corpus.english import FUNCTION_WORDS, stem
+from support.corpus.readers import read_predictions
 
 ORDERS = 4  # BLEU and CIDEr count n-grams of up to four words
 
@@ -46,17 +43,19 @@ def normalise(caption: str, cased: bool = False) -> list[str]:
     return re.sub(r"[^\w\s]", "", caption if cased else caption.lower()).split()
 
 
-def _count(grams: list[str]) -> dict[str, int]:
-    counts = dict.fromkeys(grams, 1)  # few n-grams repeat, and this is much faster than a Counter
-    return counts if len(counts) == len(grams) else dict(Counter(grams))
-
-
 def sentence(caption: str, cased: bool = False) -> Sentence:
-    words = grams = normalise(caption, cased)
-    ngrams, spaced = [_count(words)], [" " + word for word in words]
-    for n in range(1, ORDERS):  # each n-gram is a shorter one plus the next word
-        grams = list(map(add, grams, spaced[n:]))
-        ngrams.append(_count(grams))
+    """
+    >>> sentence("A dog, a dog").ngrams[1]
+    {'a dog': 2, 'dog a': 1}
+    """
+    words = normalise(caption, cased)
+    ngrams = []
+    for n in range(1, ORDERS + 1):
+        counts: dict[str, int] = {}
+        for i in range(len(words) - n + 1):
+            gram = " ".join(words[i : i + n])
+            counts[gram] = counts.get(gram, 0) + 1
+        ngrams.append(counts)
     return Sentence(words, ngrams)
 
 
@@ -88,24 +87,28 @@ def _several(reference: str | Sequence[str]) -> Sequence[str]:
 def bleu_counts(pairs: Sequence[Pair]) -> list[int]:
     """The lengths c and r, then for each n the generated n-grams found, then those written. An
     n-gram is found no more often than one reference has it."""
-    found, written = [0] * ORDERS, [0] * ORDERS
+    found = [0] * ORDERS
+    written = [0] * ORDERS
     c = r = 0
     for generation, references in pairs:
         length = len(generation.words)
+        lengths = sorted(len(reference.words) for reference in references)
         c += length
-        r += min((abs(len(ref.words) - length), len(ref.words)) for ref in references)[1]  # closest
+        r += min(lengths, key=lambda other: abs(other - length))  # the closest, or the shorter
         for n, counts in enumerate(generation.ngrams):
             allowed = _in_any(references, n)
-            for gram in filter(allowed.__contains__, counts):
+            for gram in counts.keys() & allowed.keys():
                 found[n] += min(counts[gram], allowed[gram])
-            written[n] += max(0, length - n)
+            written[n] += sum(counts.values())
     return [c, r, *found, *written]
 
 
 def bleu_score(counts: Sequence[int]) -> list[float]:
     """BLEU-N = BP · (p_1 ⋯ p_N)^(1/N), where p_n is the share of generated n-grams that were found
     and the brevity penalty BP = min(1, exp(1 - r/c)) compares total lengths."""
-    (c, r), found, written = counts[:2], counts[2:-ORDERS], counts[-ORDERS:]
+    c, r = counts[:2]
+    found = counts[2:-ORDERS]
+    written = counts[-ORDERS:]
     # The two small constants are pycocoevalcap's guard against dividing by zero.
     precisions = [(f + 1e-15) / (w + 1e-9) for f, w in zip(found, written, strict=True)]
     brevity = math.exp(min(0, 1 - (r + 1e-9) / (c + 1e-15)))
@@ -127,15 +130,18 @@ def align(generation: Sequence[str], reference: Sequence[str]) -> list[tuple[int
     for j, word in enumerate(reference):
         places.setdefault(stem(word), []).append(j)
     possible = [(i, j) for i, word in enumerate(generation) for j in places.get(stem(word), ())]
-    before: dict[tuple[int, int], int] = {}  # the run of matches up to a pair, and from it on
-    after: dict[tuple[int, int], int] = {}
-    for (i, j), (k, m) in zip(possible, reversed(possible), strict=True):
+    before: dict[tuple[int, int], int] = {}  # the length of the run of matches up to a pair
+    for i, j in possible:
         before[i, j] = before.get((i - 1, j - 1), 0) + 1
-        after[k, m] = after.get((k + 1, m + 1), 0) + 1
+    after: dict[tuple[int, int], int] = {}  # and from it on
+    for i, j in reversed(possible):
+        after[i, j] = after.get((i + 1, j + 1), 0) + 1
 
     def priority(pair: tuple[int, int]) -> tuple[bool, int, int]:
         i, j = pair
-        return generation[i] != reference[j], -before[pair] - after[pair], abs(i - j)
+        inexact = generation[i] != reference[j]
+        run = before[pair] + after[pair]
+        return inexact, -run, abs(i - j)
 
     partner: dict[int, int] = {}
     for i, j in sorted(possible, key=priority):
@@ -152,21 +158,25 @@ def meteor_counts(generation: list[str], reference: list[str]) -> list[float]:
 
     pairs = align(generation, reference)
     worth = {(i, j): 1.0 if generation[i] == reference[j] else 0.6 for i, j in pairs}
-    chunks = sum((i - 1, j - 1) not in worth for i, j in pairs)
-    perfect = chunks == 1 and len(pairs) == len(generation) == len(reference)
-    return [
-        sum(weight(generation[i]) * worth[i, j] for i, j in pairs), sum(map(weight, generation)),
-        sum(weight(reference[j]) * worth[i, j] for i, j in pairs), sum(map(weight, reference)),
-        0 if perfect else chunks, len(pairs),
-    ]  # fmt: skip
+    found = sum(weight(generation[i]) * worth[i, j] for i, j in pairs)
+    recalled = sum(weight(reference[j]) * worth[i, j] for i, j in pairs)
+    written = sum(weight(word) for word in generation)
+    wanted = sum(weight(word) for word in reference)
+    chunks = sum((i - 1, j - 1) not in worth for i, j in pairs)  # pairs that follow no other
+    if chunks == 1 and len(pairs) == len(generation) == len(reference):
+        chunks = 0  # a perfect match pays no penalty
+    return [found, written, recalled, wanted, chunks, len(pairs)]
 
 
 def meteor_score(counts: Sequence[float]) -> float:
     found, written, recalled, wanted, chunks, matches = counts
     if not matches:
         return 0.0
-    alpha, beta, gamma = 0.85, 0.2, 0.6  # METEOR 1.5's, for English
-    precision, recall = found / written, recalled / wanted
+    alpha = 0.85  # METEOR 1.5's three, for English
+    beta = 0.2
+    gamma = 0.6
+    precision = found / written
+    recall = recalled / wanted
     f_mean = precision * recall / (alpha * precision + (1 - alpha) * recall)
     return f_mean * (1 - gamma * math.pow(chunks / matches, beta))
 
@@ -185,17 +195,22 @@ def meteor(pairs: Sequence[Pair]) -> float:
 
 
 def longest_common_subsequence(a: Sequence[str], b: Sequence[str]) -> int:
-    """tails[k] is the earliest place in b at which a common subsequence of k + 1 words can end.
-    Unlike the usual table, this visits only the pairs of equal words (Hunt and Szymanski 1977)."""
-    places: dict[str, list[int]] = {}
-    for j, word in enumerate(b):
-        places.setdefault(word, []).append(j)
-    tails: list[int] = []
-    for word in a:
-        for j in reversed(places.get(word, ())):  # backwards, so that a word is used only once
-            k = bisect_left(tails, j)
-            tails[k : k + 1] = [j]
-    return len(tails)
+    """table[i][j] is the length of the longest common subsequence of a[:i] and b[:j].
+
+    >>> longest_common_subsequence("a c e b".split(), "a b c d e".split())
+    3
+    """
+    table = [[0] * (len(b) + 1) for _ in range(len(a) + 1)]
+    for i, word in enumerate(a):
+        above, row = table[i : i + 2]
+        for j, other in enumerate(b):
+            if word == other:
+                row[j + 1] = above[j] + 1
+            elif above[j + 1] > row[j]:  # better without a's word than without b's
+                row[j + 1] = above[j + 1]
+            else:
+                row[j + 1] = row[j]
+    return table[-1][-1]
 
 
 def rouge_l(pairs: Sequence[Pair], beta: float = 1.2) -> float:
@@ -205,9 +220,11 @@ def rouge_l(pairs: Sequence[Pair], beta: float = 1.2) -> float:
     for generation, references in pairs:
         precision = recall = 0.0
         for reference in references:
-            a, b = generation.words or [""], reference.words or [""]  # two blanks are equal
+            a = generation.words or [""]  # two blanks are equal
+            b = reference.words or [""]
             common = longest_common_subsequence(a, b)
-            precision, recall = max(precision, common / len(a)), max(recall, common / len(b))
+            precision = max(precision, common / len(a))
+            recall = max(recall, common / len(b))
         if precision:
             total += (1 + beta**2) * precision * recall / (recall + beta**2 * precision)
     return total / len(pairs)
@@ -225,34 +242,53 @@ class Idf(NamedTuple):
 
 def inverse_document_frequency(references: Sequence[list[Sentence]]) -> Idf:
     """idf(g) = log(images / images whose references have g)."""
-    common, rarest = [], math.log(max(1, len(references)))
+    rarest = math.log(max(1, len(references)))
+    common = []
     for n in range(ORDERS):
-        images = Counter(chain.from_iterable(_in_any(several, n) for several in references))
+        images = Counter(gram for several in references for gram in _in_any(several, n))
         common.append({gram: rarest - math.log(k) for gram, k in images.items() if k > 1})
     return Idf(common, rarest)
+
+
+Vector = dict[str, float]  # a coordinate for each n-gram; those left out are 0
+
+
+def tf_idf(caption: Sentence, n: int, idf: Idf) -> Vector:
+    """Each of the caption's n-grams of n + 1 words, with its count times its idf."""
+    weights = idf.common[n]
+    counts = caption.ngrams[n]
+    return {gram: count * weights.get(gram, idf.rarest) for gram, count in counts.items()}
+
+
+def norm(vector: Vector) -> float:
+    return math.hypot(*vector.values())
+
+
+def clipped_cosine(g: Vector, r: Vector) -> float:
+    """min(g, r) · r / (|g| |r|). The min is CIDEr-D's: repeating an n-gram earns nothing."""
+    dot = sum(min(g[gram], r[gram]) * r[gram] for gram in g if gram in r)
+    return dot / (norm(g) * norm(r)) if dot else 0.0
 
 
 def cider_each(pairs: Sequence[Pair], sigma: float = 6.0, rarity: Idf | None = None) -> list[float]:
     """CIDEr-D for each pair: 10 × the mean, over n and references, of a cosine between tf-idf
     vectors of n-grams. A rare n-gram, such as a name, counts for most.
 
-    The generation's counts are clipped to the reference's, and a Gaussian penalises a difference
-    in length. The idf is that of these pairs' references, unless `rarity` gives another.
+    A Gaussian penalises a difference in length. The idf is that of these pairs' references,
+    unless `rarity` gives another.
     """
-    scores = [0.0] * len(pairs)
-    common, rarest = rarity or inverse_document_frequency([references for _, references in pairs])
-    for n, idf in enumerate(common):
-        for i, (generation, references) in enumerate(pairs):
-            for reference in references:
-                g, r, dot = generation.ngrams[n], reference.ngrams[n], 0.0
-                for gram in filter(r.__contains__, g):
-                    dot += min(g[gram], r[gram]) * r[gram] * idf.get(gram, rarest) ** 2
-                if dot:  # most long n-grams match nothing, and then the norms are not needed
-                    norm_g = math.hypot(*map(mul, g.values(), map(idf.get, g, repeat(rarest))))
-                    norm_r = math.hypot(*map(mul, r.values(), map(idf.get, r, repeat(rarest))))
-                    gap = len(generation.words) - len(reference.words)
-                    cosine = dot / (norm_g * norm_r) * math.exp(-(gap**2) / (2 * sigma**2))
-                    scores[i] += 10 * cosine / (ORDERS * len(references))
+    idf = rarity or inverse_document_frequency([references for _, references in pairs])
+    scores = []
+    for generation, references in pairs:
+        total = 0.0
+        for reference in references:
+            gap = len(generation.words) - len(reference.words)
+            penalty = math.exp(-(gap**2) / (2 * sigma**2))
+            for n in range(ORDERS):
+                g = tf_idf(generation, n, idf)
+                r = tf_idf(reference, n, idf)
+                total += penalty * clipped_cosine(g, r)
+        scores.append(10 * total / (ORDERS * len(references)))
     return scores
 
 
@@ -273,8 +309,10 @@ def find_entities(captions: Sequence[str], spacy: str = pretrained.SPACY) -> lis
 
 
 def _telling_tokens(name: str) -> set[str]:
-    tokens = re.findall(r"\w+(?:[.,'’]\w+)*", re.sub(r"['’]s\b", "", name))  # U.S. is one token
-    return {t for t in tokens if t.lower() not in FUNCTION_WORDS or t.isupper() and len(t) > 1}
+    """A name's tokens, without stop words. "US" is none, although "us" is."""
+    name = re.sub(r"['’]s\b", "", name)
+    tokens = re.findall(r"\w+(?:[.,'’]\w+)*", name)  # U.S. is one token
+    return {t for t in tokens if t.lower() not in FUNCTION_WORDS or (t.isupper() and len(t) > 1)}
 
 
 def match_entities(generated: Sequence[str], wanted: Sequence[str], partial: bool) -> set[int]:
@@ -283,7 +321,7 @@ def match_entities(generated: Sequence[str], wanted: Sequence[str], partial: boo
     partner: dict[int, int] = {}  # reference entity -> generated entity
 
     def alike(a: str, b: str) -> bool:
-        return a == b or partial and bool(_telling_tokens(a) & _telling_tokens(b))
+        return a == b or (partial and bool(_telling_tokens(a) & _telling_tokens(b)))
 
     def place(i: int, tried: set[int]) -> bool:
         """Find i a partner, moving an earlier entity to another if need be."""
@@ -308,10 +346,12 @@ def entity_scores(
     wanted: Counter[str] = Counter()
     partial = written = 0
     for reference, generation in zip(references, generations, strict=True):
-        names = [text for text, _ in generation], [text for text, _ in reference]
-        exact.update(reference[j][1] for j in match_entities(*names, partial=False))
-        wanted.update(tag for _, tag in reference)
-        partial += len(match_entities(*names, partial=True))
+        generated = [text for text, _ in generation]
+        names = [text for text, _ in reference]
+        tags = [tag for _, tag in reference]
+        exact.update(tags[j] for j in match_entities(generated, names, partial=False))
+        wanted.update(tags)
+        partial += len(match_entities(generated, names, partial=True))
         written += len(generation)
     return {
         "ne_precision": 100 * exact.total() / max(1, written),
@@ -326,9 +366,11 @@ def entity_scores(
 
 
 def score(
-    references: Sequence[str | Sequence[str]], generations: Sequence[str], cased: bool = False,
+    references: Sequence[str | Sequence[str]],
+    generations: Sequence[str],
+    cased: bool = False,
     spacy: str | None = pretrained.SPACY,
-) -> dict[str, Any]:  # fmt: skip
+) -> dict[str, Any]:
     """Every score × 100. Entity scores are left out if `spacy` is None or cannot be had."""
     pairs = pair_up(references, generations, cased)
     if not pairs:
@@ -354,6 +396,26 @@ def score(
     return scores | entity_scores(wanted, find_entities(generations, spacy))
 
 
+SCORE_NAMES = {
+    **{f"bleu{n}": f"BLEU-{n}" for n in range(1, ORDERS + 1)},
+    "meteor": "METEOR",
+    "rouge_l": "ROUGE-L",
+    "cider": "CIDEr",
+}
+
+
+def format_scores(scores: dict[str, Any]) -> str:
+    lines = ["  ".join(f"{name} {scores[key]:.1f}" for key, name in SCORE_NAMES.items())]
+    if "ne_recall" in scores:
+        exact = "precision {ne_precision:.1f}, recall {ne_recall:.1f}"
+        partial = "precision {ne_partial_precision:.1f}, recall {ne_partial_recall:.1f}"
+        lines.append(f"Entities  exact: {exact}  partial: {partial}".format(**scores))
+    if scores.get("ne_recall_by_tag"):
+        by_tag = [f"{tag} {recall:.1f}" for tag, recall in scores["ne_recall_by_tag"].items()]
+        lines.append("  ".join(["Recall by tag", *by_tag]))
+    return "\n".join(lines)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = options.Parser(description=__doc__)
     parser.add_argument("file", type=Path, help="a table of 'caption' and 'generation'")
@@ -361,9 +423,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--spacy", default=pretrained.SPACY, help="(default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args(argv)
-    scores = score(*read_predictions(args.file), args.cased, args.spacy)
+    references, generations = read_predictions(args.file)
+    scores = score(references, generations, args.cased, args.spacy)
     print(json.dumps(scores) if args.json else format_scores(scores))
 
 
-if __name__ == "__main__":
+def _command() -> None:
     run_command(main)
+
+
+if __name__ == "__main__":
+    _command()

@@ -26,14 +26,16 @@ import goodnews
 import metrics
 import visualnews
 from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag
-from support import english
-from support.testing import (
+from support.app.batches import load_batches, one_batch
+from support.corpus import cleaning, english
+from support.tests.helpers import (
     ROOT,
     both_models,
     demo_corpus,
     in_scratch_folder,  # noqa: F401
     text_corpus,
 )
+from support.training.loading import similar_batches
 
 CPU = torch.device("cpu")
 
@@ -47,13 +49,8 @@ def build(paper, corpus=None, **changes):
     """A small untrained model, and a batch of six samples for it."""
     corpus = corpus or demo_corpus()
     config = replace(paper.PRESETS["demo"], **{"hidden": 16, "min_count": 2} | changes)
-    model = paper.METHOD.model(config, paper.fit(config, corpus)).eval()
-    return model, batch_of(model, corpus, range(min(6, len(corpus.samples))))
-
-
-def batch_of(model, corpus, indices):
-    images = model.fitted.image_dim > 0
-    return next(data.load_batches(corpus, [np.array(indices)], model.collate(corpus), CPU, images))
+    model = paper.build(config, corpus).eval()
+    return model, one_batch(model, corpus, range(min(6, len(corpus.samples))))
 
 
 def marked(*tokens):
@@ -69,7 +66,7 @@ def marked(*tokens):
     return np.array(rows, data.TOKEN), list(lexicon)
 
 
-@pytest.mark.parametrize("module", [data, metrics, english])
+@pytest.mark.parametrize("module", [data, metrics, english, cleaning])
 def test_examples_in_docstrings_hold(module):
     result = doctest.testmod(module)
     assert result.attempted and not result.failed
@@ -139,7 +136,7 @@ def test_live_features_equal_cached_ones_until_the_crop_is_random():
     live = replace(cached, features=None)
 
     def images(corpus, seed=()):
-        return next(data.load_batches(corpus, indices, None, CPU, crop_seed=seed)).image
+        return next(load_batches(corpus, indices, None, CPU, crop_seed=seed)).image
 
     assert_close(images(live), images(cached), atol=0.02, rtol=0.01)
     assert not torch.allclose(images(live, (0, 1)), images(live, (0, 2)), atol=0.1)
@@ -148,7 +145,7 @@ def test_live_features_equal_cached_ones_until_the_crop_is_random():
 
 def test_an_epoch_has_every_sample_once_in_batches_of_similar_length():
     lengths = np.random.default_rng(0).integers(5, 31, 2000)
-    batches = data.similar_batches(np.arange(2000), lengths, 8, (0, 0))
+    batches = similar_batches(np.arange(2000), lengths, 8, (0, 0))
     assert sorted(np.concatenate(batches)) == list(range(2000))
     assert sum(lengths[b].max() * len(b) for b in batches) < 1.03 * lengths.sum()
 
@@ -253,18 +250,13 @@ def test_average_and_sif_match_a_worked_example():
     assert_close(goodnews.weighted_average(vectors, tf), tensor([0.5, 1.0]))
 
 
-def test_the_fused_sentence_vectors_equal_the_written_out_ones():
-    corpus = demo_corpus()
-    text, glove, tf = (
-        corpus.text(0, "article"),
-        tensor(corpus.vectors),
-        torch.rand(len(corpus.lexicon)) / 100,
-    )
-    sentences = np.split(text["word"].astype(int), np.flatnonzero(text["sentence"])[1:])
-    plain = torch.stack([goodnews.average(glove[s]) for s in sentences])
-    weighted = torch.stack([goodnews.weighted_average(glove[s], tf[s]) for s in sentences])
-    assert_close(goodnews.sentence_vectors(text, glove), plain)
-    assert_close(goodnews.sentence_vectors(text, glove, goodnews.sif_weight(tf)), weighted)
+@pytest.mark.parametrize("encoding", ["avg", "wavg"])
+def test_an_article_has_a_row_for_each_sentence(encoding):
+    text = np.concatenate([marked("a", "b", "a")[0], marked("a", "b")[0][1:]])
+    text["sentence"][3] = True  # "a b a", then "b"
+    glove, tf = tensor([[3.0, 0.0], [0.0, 12.0]]), tensor([0.001, 0.003])
+    expected = {"avg": [[2.0, 4.0], [0.0, 12.0]], "wavg": [[1.0, 1.0], [0.0, 3.0]]}[encoding]
+    assert_close(goodnews.encode_text(text, glove, tf, goodnews.Config(encoding)), tensor(expected))
 
 
 def test_tf_is_the_relative_frequency_with_each_article_counted_once():
@@ -384,17 +376,16 @@ def test_embedding_adds_the_lstm_of_the_positions():
     assert torch.equal(plain.positions(3), plain.position.weight[:3])
 
 
-@pytest.mark.parametrize("written_out", [True, False])
-def test_multi_head_attention_equals_pytorchs_own(written_out):
+def test_multi_head_attention_equals_pytorchs_own():
     ours, theirs = visualnews.MultiHead(8, 2, 8), nn.MultiheadAttention(8, 2, batch_first=True)
     theirs.in_proj_weight.data = torch.cat([ours.query.weight, ours.key.weight, ours.value.weight])
     theirs.in_proj_bias.data = torch.cat([ours.query.bias, torch.zeros(8), ours.value.bias])
     theirs.out_proj.load_state_dict(ours.out.state_dict())
     q, x, real = torch.randn(2, 3, 8), torch.randn(2, 5, 8), torch.arange(5) < tensor([[5], [2]])
-    result, weights = ours(q, ours.source(x, real[:, None, None]), weigh=written_out)
+    result, weights = ours(q, ours.source(x, real[:, None, None]), weigh=True)
     expected, expected_weights = theirs(q, x, x, key_padding_mask=~real)
     assert_close(result, expected)
-    assert_close(weights, expected_weights if written_out else None)
+    assert_close(weights, expected_weights)
 
 
 def test_aoa_gates_the_information_vector():
@@ -448,7 +439,7 @@ def test_entity_set_has_each_entity_once_in_order_of_first_mention():
 def test_the_article_is_cut_but_its_entity_set_is_not():
     model, whole = build(visualnews)
     model.config = replace(model.config, article_length=2)
-    cut = batch_of(model, demo_corpus(), range(6))
+    cut = one_batch(model, demo_corpus(), range(6))
     assert torch.equal(cut.article, whole.article[:, :2])
     assert torch.equal(cut.entities, whole.entities)
 
@@ -502,7 +493,7 @@ def test_pointer_output_is_a_distribution_for_any_gates(logits):
     weights, tokens = [torch.rand(1, 4).softmax(-1)] * 2, [torch.randint(5, (1, 4)) for _ in "AE"]
     log_mixed = visualnews.mixture(log_p, switches, weights, tokens)
     assert log_mixed.isfinite().all() and log_mixed.exp().sum().item() == approx(1)
-    visualnews.mixture_at(tensor([8]), log_p[:, 8], switches, weights, tokens).backward()
+    log_mixed[0, 8].backward()  # a word that neither text has
     assert logits.grad.isfinite().all()
 
 
@@ -544,7 +535,7 @@ def test_the_loss_equals_that_of_the_whole_mixed_distribution(ablation):
     expected = 0
     for t in range(1, batch.caption.shape[1]):
         log_p, target = (
-            model.distribution(*decoded(model, batch, batch.caption[:, :t])),
+            model.log_probabilities(*decoded(model, batch, batch.caption[:, :t]))[:, -1],
             batch.caption[:, t],
         )
         assert_close(log_p.exp().sum(1), torch.ones(6))
@@ -576,7 +567,7 @@ def test_cached_decoding_equals_uncached():
     model, batch = build(visualnews, decoder_layers=2, max_length=8)
     tokens = batch.caption[:, :1]
     for _ in range(8):
-        log_p = model.distribution(*decoded(model, batch, tokens))
+        log_p = model.log_probabilities(*decoded(model, batch, tokens))[:, -1]
         log_p[:, [PAD, BOS, UNK]] = -torch.inf
         tokens = torch.cat([tokens, log_p.argmax(1, keepdim=True)], 1)
     assert model.generate(batch) == [
@@ -648,7 +639,7 @@ def test_learning_rate_warms_up_to_the_papers():
 @pytest.mark.parametrize("beam", [1, 3])
 def test_a_caption_does_not_depend_on_its_batch_or_padding(paper, beam):
     (model, batch), corpus = build(paper, max_length=10), demo_corpus()
-    alone = [batch_of(model, corpus, [i]) for i in range(6)]
+    alone = [one_batch(model, corpus, [i]) for i in range(6)]
     assert_close(model(batch), sum(map(model, alone)))
     model.output.weight.data *= 10  # an untrained model has near ties, which rounding would decide
     together = paper.predict(model, corpus, np.arange(6), paper.Decoding(beam=beam))
@@ -757,9 +748,12 @@ def test_entity_scores_match_a_worked_example():
     ]
     scores = metrics.entity_scores([reference, [("Rome", "GPE")]], [generation, [("Rome", "GPE")]])
     assert scores == {
-        "ne_precision": 40, "ne_recall": 50, "ne_partial_precision": 60, "ne_partial_recall": 75,
+        "ne_precision": 40,
+        "ne_recall": 50,
+        "ne_partial_precision": 60,
+        "ne_partial_recall": 75,
         "ne_recall_by_tag": {"GPE": 100, "PERSON": 0, "ORG": 0},
-    }  # fmt: skip
+    }
 
 
 def test_partial_matching_takes_whole_tokens():

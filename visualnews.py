@@ -11,7 +11,7 @@ outside the vocabulary is written as its tag, which tag-cleaning then replaces.
                                                                   LeBron James wins in Miami
 
 Shapes: B samples, K image regions of C channels, L article tokens, M entity tokens, S for any of
-K, L and M, T caption tokens, N real tokens in a batch, H hidden units, W words in the vocabulary.
+K, L and M, T caption tokens, H hidden units, W words in the vocabulary.
 
     python visualnews.py train
     python visualnews.py eval --beam 3
@@ -22,8 +22,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -32,21 +32,24 @@ from torch import Tensor, nn
 
 import data
 import metrics
-from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag, TextBatch, Vocabulary
-from support import cli, commands, devices, explaining, initial, options, speed
-from support.beam import beam_search
+from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Caption, Entity, Tag, Vocabulary
+from support import options, released
+from support.app import batches, cli, commands, explaining
 from support.console import UserError, run_command
+from support.corpus.prepared import Corpus, Text
 from support.options import option
-from support.prepared import Corpus
-from support.reports import Caption
-from support.runs import Run
+from support.training import devices
+from support.training.beam import beam_search
+from support.training.checkpoints import Checkpoint
+from support.training.runs import Run
 
 # ---- Configuration (§5.1) -------------------------------------------------------------------
 
 
 @dataclass(frozen=True)
 class Config:
-    """The defaults are the paper's, or its released code's where it is silent."""
+    """Each field is a flag of `train`: option(default, help, and the values allowed).
+    The defaults are the paper's. Where it is silent, the sizes are its released code's."""
 
     entity_guide: bool = option(True, "EG: attend to the article's entity set")
     pointer: bool = option(True, "copy words from the article and the entity set")
@@ -84,22 +87,47 @@ class Config:
 
 PRESETS = {
     "demo": Config(
-        hidden=64, heads=4, feed_forward=64, decoder_layers=1, dropout=0.0, batch_size=16,
-        learning_rate=0.002, warmup=100, hold_switches=8, epochs=11,
+        hidden=64,
+        heads=4,
+        feed_forward=64,
+        decoder_layers=1,
+        dropout=0.0,
+        batch_size=16,
+        learning_rate=0.002,
+        warmup=100,
+        hold_switches=8,
+        epochs=11,
     ),
     "small": Config(
-        hidden=96, heads=2, feed_forward=192, decoder_layers=1, article_length=64, entity_length=24,
-        max_length=20, max_words=6000, batch_size=16, learning_rate=0.004, warmup=100, decay=0.55,
-        decay_after=5, weight_decay=0.15, epochs=11,
+        hidden=96,
+        heads=2,
+        feed_forward=192,
+        decoder_layers=1,
+        article_length=64,
+        entity_length=24,
+        max_length=20,
+        max_words=6000,
+        batch_size=16,
+        learning_rate=0.004,
+        warmup=100,
+        decay=0.55,
+        decay_after=5,
+        weight_decay=0.15,
+        epochs=11,
     ),
     "paper": Config(),
-}  # fmt: skip
+}
 
 
 @dataclass(frozen=True)
 class Decoding(options.Checked):
+    """Each field is a flag of `eval` and `caption`."""
+
     tag_cleaning: bool = option(True, "replace a written tag by an entity; without, drop it")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
+
+
+# ---- The vocabulary and batches -------------------------------------------------------------
 
 
 class Fitted(NamedTuple):
@@ -116,6 +144,55 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
     return Fitted(words, corpus.parts["image_dim"] if config.image else 0)
 
 
+class Batch(NamedTuple):
+    image: Tensor | None  # V: (B, K, C). The loader fills it in with `data.image_features`.
+    article: Tensor  # (B, L)
+    entities: Tensor  # (B, M)
+    caption: Tensor  # (B, T + 1): BOS, the words, EOS. All three texts are padded with PAD.
+
+
+class Collate:
+    """Turns samples of any corpus into a Batch, with the model's own vocabulary."""
+
+    def __init__(self, config: Config, vocabulary: Vocabulary, corpus: Corpus) -> None:
+        self.config = config
+        self.vocabulary = vocabulary
+        self.corpus = corpus
+        self.table = vocabulary.encode(corpus.lexicon)  # the id of each word of the lexicon
+        # The loader puts samples of similar length in a batch. The caption's length breaks ties.
+        articles = corpus.lengths("article").clip(max=config.article_length)
+        self.lengths = articles + corpus.lengths("caption") / 10_000
+
+    def ids(self, text: Text) -> np.ndarray:
+        """An id for each token. Where a name became one tag, its later words are PAD."""
+        ids = self.table[text["word"]]
+        return data.tag_unknown_entities(text, ids) if self.config.entity_tags else ids
+
+    def places(self, text: Text, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of an article's tokens are read as the article, and which as the entity set."""
+        every = np.arange(len(text))
+        opening = every[: self.config.article_length]
+        names = data.entity_set(text, every)
+        return opening[ids[opening] != PAD], names[ids[names] != PAD][: self.config.entity_length]
+
+    def words(self, index: int, ids: Sequence[int]) -> list[str]:
+        """What the ids written for a sample stand for. Here, that is the same for every sample."""
+        return self.vocabulary.decode(ids)
+
+    def __call__(self, indices: np.ndarray) -> Batch:
+        articles, entities, captions = [], [], []
+        for index in indices:
+            text = self.corpus.text(index, "article")
+            ids = self.ids(text)
+            opening, names = self.places(text, ids)
+            articles.append(ids[opening])
+            entities.append(ids[names])
+            target = self.ids(self.corpus.text(index, "caption"))
+            target = target[target != PAD][: self.config.max_length]
+            captions.append(np.hstack([BOS, target, EOS]))
+        return Batch(None, data.pad(articles), data.pad(entities), data.pad(captions))
+
+
 # ---- Text encoder (§4.2) --------------------------------------------------------------------
 
 
@@ -127,12 +204,12 @@ class Embedding(nn.Module):
         self.word = nn.Embedding(words, config.hidden)
         self.position = nn.Embedding(length, config.hidden)
         self.lstm = nn.LSTM(config.hidden, config.hidden) if config.position_lstm else None
-        self.dropout = speed.Dropout(config.dropout)
+        self.dropout = nn.Dropout(config.dropout)
 
     def positions(self, length: int) -> Tensor:
         """The LSTM sees positions and no words, so it runs once for a whole batch."""
         p = self.position.weight[:length]
-        with devices.full_precision(p.device):
+        with devices.full_precision(p.device):  # never in bfloat16, where its cell would drift
             return self.lstm(p)[0] if self.lstm else p  # (length, H)
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -143,7 +220,7 @@ class Source(NamedTuple):
     """What an attention reads, projected once however many queries come."""
 
     keys: Tensor  # (B, heads, S, H / heads)
-    values: Tensor
+    values: Tensor  # the same shape
     mask: Tensor | None  # true where a query may look; broadcasts to (B, heads, T, S)
 
 
@@ -153,7 +230,8 @@ Attended = tuple[Tensor, Tensor | None]
 
 def attention(queries: Tensor, source: Source) -> tuple[Tensor, Tensor]:
     """softmax(Q Kᵀ / √d) V for each head, and the weights (B, heads, T, S)."""
-    scores = (queries / math.sqrt(queries.shape[-1])) @ source.keys.transpose(-1, -2)
+    d = queries.shape[-1]  # H / heads
+    scores = (queries / math.sqrt(d)) @ source.keys.transpose(-1, -2)  # (B, heads, T, S)
     if source.mask is not None:
         scores = scores.masked_fill(~source.mask, -torch.inf)
     weights = scores.float().softmax(-1)
@@ -166,7 +244,8 @@ class MultiHead(nn.Module):
     def __init__(self, hidden: int, heads: int, source_dim: int) -> None:
         super().__init__()
         self.heads = heads
-        self.query, self.out = nn.Linear(hidden, hidden), nn.Linear(hidden, hidden)
+        self.query = nn.Linear(hidden, hidden)
+        self.out = nn.Linear(hidden, hidden)
         self.key = nn.Linear(source_dim, hidden, bias=False)  # the softmax would cancel a bias
         self.value = nn.Linear(source_dim, hidden)
 
@@ -177,13 +256,9 @@ class MultiHead(nn.Module):
         return Source(self._split(self.key(x)), self._split(self.value(x)), mask)
 
     def forward(self, q: Tensor, source: Source, weigh: bool = False) -> Attended:
-        queries, weights = self._split(self.query(q)), None
-        if weigh:
-            heads, weights = attention(queries, source)
-            weights = weights.mean(1)
-        else:  # the same, in a kernel that never stores the weights
-            heads = F.scaled_dot_product_attention(queries, *source)
-        return self.out(heads.transpose(1, 2).flatten(2)), weights
+        heads, weights = attention(self._split(self.query(q)), source)
+        joined = heads.transpose(1, 2).flatten(2)  # (B, T, H)
+        return self.out(joined), weights.mean(1) if weigh else None
 
 
 class AoA(nn.Module):
@@ -197,7 +272,9 @@ class AoA(nn.Module):
         self.attention = MultiHead(hidden, heads, source_dim or hidden)
         self.gate = nn.Linear(2 * hidden, hidden)  # W_g
         self.information = nn.Linear(2 * hidden, hidden)  # W_a
-        self.source = self.attention.source
+
+    def source(self, x: Tensor, mask: Tensor | None = None) -> Source:
+        return self.attention.source(x, mask)
 
     def forward(self, q: Tensor, source: Source, weigh: bool = False) -> Attended:
         v, weights = self.attention(q, source, weigh)  # Eq. 3a
@@ -210,9 +287,11 @@ class FeedForward(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        H, inner = config.hidden, config.feed_forward
-        self.ffn = nn.Sequential(nn.Linear(H, inner), nn.ReLU(inplace=True), nn.Linear(inner, H))
-        self.dropout, self.norm = speed.Dropout(config.dropout), nn.LayerNorm(H)
+        H = config.hidden
+        inner = config.feed_forward
+        self.ffn = nn.Sequential(nn.Linear(H, inner), nn.ReLU(), nn.Linear(inner, H))
+        self.dropout = nn.Dropout(config.dropout)
+        self.norm = nn.LayerNorm(H)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(x + self.dropout(self.ffn(x)))
@@ -228,28 +307,33 @@ class VisualSelective(nn.Module):
         self.gate = nn.Linear(hidden, hidden)  # W_v
 
     def forward(self, w: Tensor, real: Tensor, image: Source) -> Tensor:
-        share = real / real.sum(1, keepdim=True)  # (B, S): padding has none
+        share = real / real.sum(1, keepdim=True)  # (B, S): `real` is false on padding
         pooled = share[:, None] @ w  # Eq. 4: (B, 1, H)
-        g = self.gate(self.aoa(pooled, image)[0]).tanh()  # Eq. 5
+        attended, _ = self.aoa(pooled, image)
+        g = self.gate(attended).tanh()  # Eq. 5
         return w * g  # Eq. 6
 
 
 def visible(tokens: Tensor) -> Tensor:
     """Where attention may look: (B, S). An empty text shows one PAD, as a softmax needs a term."""
-    return (tokens != PAD) | (torch.arange(tokens.shape[1], device=tokens.device) == 0)
+    first = torch.arange(tokens.shape[1], device=tokens.device) == 0
+    return (tokens != PAD) | first
 
 
 class EncoderLayer(nn.Module):
     def __init__(self, config: Config, image_dim: int) -> None:
         super().__init__()
-        H, gated = config.hidden, config.visual_selective and image_dim
+        H = config.hidden
         self.aoa = AoA(H, config.heads)
-        self.dropout, self.norm = speed.Dropout(config.dropout), nn.LayerNorm(H)
+        self.dropout = nn.Dropout(config.dropout)
+        self.norm = nn.LayerNorm(H)
+        gated = config.visual_selective and image_dim > 0
         self.visual_selective = VisualSelective(H, config.heads, image_dim) if gated else None
         self.feed_forward = FeedForward(config)
 
     def forward(self, w: Tensor, real: Tensor, image: Source | None) -> Tensor:
-        attended, _ = self.aoa(w, self.aoa.source(w, real[:, None, None]))  # Eq. 3
+        own = self.aoa.source(w, real[:, None, None])  # the text attends to itself
+        attended, _ = self.aoa(w, own)  # Eq. 3
         # Differs from the paper: here and after Eq. 8, the Transformer's usual residual and norm.
         w = self.norm(w + self.dropout(attended))  # w̃
         if self.visual_selective:
@@ -264,17 +348,22 @@ class Encoder(nn.Module):
         super().__init__()
         self.embedding = Embedding(config, words, max(config.article_length, config.entity_length))
         layers = [EncoderLayer(config, image_dim) for _ in range(config.encoder_layers)]
-        self.layers: Any = nn.ModuleList(layers)
+        self.layers = cast(list[EncoderLayer], nn.ModuleList(layers))
 
     def forward(self, texts: Sequence[Tensor], image: Tensor | None) -> list[Tensor]:
+        """From the ids of the article and the entity set to A (B, L, H) and E (B, M, H)."""
         positions = self.embedding.positions(max(text.shape[1] for text in texts))
-        return self.read([self.embedding(text, positions) for text in texts], texts, image)
+        embedded = [self.embedding(text, positions) for text in texts]
+        return self.read(embedded, texts, image)
 
     def read(self, w: list[Tensor], texts: Sequence[Tensor], image: Tensor | None) -> list[Tensor]:
+        """Pass each embedded text w through the layers. Its ids tell where its padding is."""
         for layer in self.layers:
-            regions = layer.visual_selective and layer.visual_selective.aoa.source(image)
+            regions = None
+            if layer.visual_selective and image is not None:
+                regions = layer.visual_selective.aoa.source(image)  # once for both texts
             w = [layer(one, visible(text), regions) for one, text in zip(w, texts, strict=True)]
-        return w  # A (B, L, H) and E (B, M, H)
+        return w
 
 
 # ---- Decoder (§4.3) -------------------------------------------------------------------------
@@ -285,25 +374,32 @@ class DecoderLayer(nn.Module):
         super().__init__()
         H = config.hidden
         self.masked = AoA(H, config.heads)
-        self.multi_modal = nn.ModuleList(AoA(H, config.heads) for _ in range(sources))
-        self.masked_norm, self.context_norm = nn.LayerNorm(H), nn.LayerNorm(H)
-        self.dropout, self.feed_forward = speed.Dropout(config.dropout), FeedForward(config)
+        multi_modal = [AoA(H, config.heads) for _ in range(sources)]  # article, entities, image
+        self.multi_modal = cast(list[AoA], nn.ModuleList(multi_modal))
+        self.masked_norm = nn.LayerNorm(H)
+        self.context_norm = nn.LayerNorm(H)
+        self.dropout = nn.Dropout(config.dropout)
+        self.feed_forward = FeedForward(config)
 
     def forward(
         self, x: Tensor, past: Source | None, sources: Sequence[Source], filled: Tensor, last: bool
     ) -> tuple[Tensor, Source, list[Attended]]:
-        """x (B, T, H) is a whole caption, or one new token after the cached `past`."""
+        """x (B, T, H) is a whole caption, or one new token after the cached `past`. Returns x*,
+        the next `past`, and A', E' and V', with their weights if this is the `last` layer."""
         keys, values, _ = self.masked.source(x)
         if past:
-            keys, values = torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2)
-        T, seen = x.shape[1], keys.shape[2]
+            keys = torch.cat([past.keys, keys], 2)
+            values = torch.cat([past.values, values], 2)
+        T = x.shape[1]
+        seen = keys.shape[2]  # the past's tokens, and these T
         earlier = torch.ones(T, seen, dtype=torch.bool, device=x.device).tril(seen - T)
         attended, _ = self.masked(x, Source(keys, values, earlier))  # Eq. 8
         x = self.masked_norm(x + self.dropout(attended))  # x^a
-        reads = []  # A', E' and V', with their weights in the last layer
-        for i, (aoa, source) in enumerate(zip(self.multi_modal, sources, strict=True)):
-            vector, weights = aoa(x, source, last)  # Eq. 9 to 11
-            reads.append((vector * filled[:, i, None, None], weights))  # 0 if there are no entities
+        reads = []
+        for i, aoa in enumerate(self.multi_modal):
+            vector, weights = aoa(x, sources[i], weigh=last)  # Eq. 9 to 11
+            vector = vector * filled[:, i, None, None]  # 0 for an empty entity set
+            reads.append((vector, weights))
         context = sum(vector for vector, _ in reads)  # Eq. 12
         x = self.context_norm(x + self.dropout(context))  # Eq. 13
         return self.feed_forward(x), Source(keys, values, None), reads  # Eq. 14
@@ -316,7 +412,8 @@ def switch(logits: Tensor, filled: Tensor) -> Tensor:
     """log of (1 - p - q, p, q), from the logits (..., 2) of Eq. 16 and 17."""
     # Differs from the paper: with two sigmoids p + q can pass 1, and Eq. 18 then goes negative.
     # A softmax with 0 for the vocabulary cannot, and with one source it is the paper's sigmoid.
-    return F.pad(logits.float().masked_fill(~filled, -torch.inf), (1, 0)).log_softmax(-1)
+    logits = logits.float().masked_fill(~filled, -torch.inf)  # an empty source gets nothing
+    return F.pad(logits, (1, 0)).log_softmax(-1)  # the vocabulary's 0 goes in front
 
 
 def _log(x: Tensor) -> Tensor:
@@ -325,22 +422,17 @@ def _log(x: Tensor) -> Tensor:
 
 
 def mixture(log_p: Tensor, switches: Tensor, a: Sequence[Tensor], ids: Sequence[Tensor]) -> Tensor:
-    """Eq. 18: log P* (N, W), where P* = p a^A + q a^E + (1 - p - q) P.
+    """Eq. 18: log P* (..., W), where P* = p a^A + q a^E + (1 - p - q) P.
 
-    `a` holds a^A (the paper's a^V) and a^E, (N, S) each. `ids` say which word is at each place.
+    `a` holds a^A (the paper's a^V) and a^E, (..., S) each. `ids` say which word is at each place,
+    and a word gets the weight of every place that it stands at.
     """
+    generated = switches[..., :1] + log_p  # log (1 - p - q) P
     copied = torch.zeros_like(log_p)
     for i, (weights, words) in enumerate(zip(a, ids, strict=True), 1):
-        copied = copied.scatter_add(1, words, switches[:, i, None].exp() * weights)
-    return torch.logaddexp(switches[:, :1] + log_p, _log(copied))
-
-
-def mixture_at(
-    target: Tensor, log_p: Tensor, switches: Tensor, a: Sequence[Tensor], ids: Sequence[Tensor]
-) -> Tensor:
-    """Eq. 18 for the target words (N,) alone, given their log P (N,): all that the loss needs."""
-    copied = [(w * (words == target[:, None])).sum(1) for w, words in zip(a, ids, strict=True)]
-    return (switches + torch.stack([log_p, *map(_log, copied)], 1)).logsumexp(1)  # (N,)
+        share = switches[..., i, None].exp()  # p, then q
+        copied = copied.scatter_add(-1, words.expand_as(weights), share * weights)
+    return torch.logaddexp(generated, _log(copied))
 
 
 # ---- The model ------------------------------------------------------------------------------
@@ -349,52 +441,61 @@ def mixture_at(
 class Memory(NamedTuple):
     """All that the decoder needs from the encoder. Sources run: article, entities, image."""
 
-    sources: tuple[tuple[Source, ...], ...]  # for each layer
-    tokens: tuple[Tensor, ...]  # of the texts, to copy from
+    sources: tuple[tuple[Source, ...], ...]  # for each decoder layer
+    tokens: tuple[Tensor, ...]  # the ids of the texts, to copy from
     filled: Tensor  # (B, sources): false for an empty entity set
+
+
+Cache = tuple[Source, ...]  # each decoder layer's keys and values for the caption so far
 
 
 class Decoded(NamedTuple):
     x: Tensor  # x*: (B, T, H)
-    switches: Tensor | None  # (B, T, 1 + texts)
-    weights: list[Tensor]  # over each source: (B, T, S)
-    cache: tuple[Source, ...]  # each layer's keys and values for the caption so far
+    switches: Tensor | None  # log (1 - p - q, p, q): (B, T, 1 + texts)
+    weights: list[Tensor]  # the last layer's attention over each source: (B, T, S)
+    cache: Cache
 
 
 class VisualNews(nn.Module):
-    needs_vectors = False
+    needs_vectors = False  # it reads no GloVe, so a corpus may have any
 
     def __init__(self, config: Config, fitted: Fitted) -> None:
         super().__init__()
-        self.config, self.fitted, self.vocabulary = config, fitted, Vocabulary(fitted.words)
-        H, W, C = config.hidden, len(self.vocabulary), fitted.image_dim
-        texts, images = 1 + config.entity_guide, int(C > 0)
-        self.encoder = Encoder(config, W, C)
-        self.resize_image = nn.Linear(C, H) if C else None  # V to Ṽ
+        self.config = config
+        self.fitted = fitted
+        self.vocabulary = Vocabulary(fitted.words)
+        H = config.hidden
+        words = len(self.vocabulary)
+        texts = 2 if config.entity_guide else 1
+        images = 1 if fitted.image_dim else 0
+        self.encoder = Encoder(config, words, fitted.image_dim)
+        self.resize_image = nn.Linear(fitted.image_dim, H) if images else None  # V to Ṽ
         # Differs from the paper: §4.3 embeds captions with "the encoder", but Table 5's parameter
         # counts need a second table and position LSTM.
-        self.embedding = Embedding(config, W, config.max_length + 1)
+        self.embedding = Embedding(config, words, config.max_length + 1)
         layers = [DecoderLayer(config, texts + images) for _ in range(config.decoder_layers)]
-        self.layers: Any = nn.ModuleList(layers)
-        self.output = nn.Linear(H, W)
-        gates = [nn.Linear((2 + images) * H, 1) for _ in range(texts * config.pointer)]
-        self.switches = nn.ModuleList(gates)  # W_p, W_q
-        initial.start_visual_news(self)  # Differs from the paper, which gives no starting weights.
+        self.layers = cast(list[DecoderLayer], nn.ModuleList(layers))
+        self.output = nn.Linear(H, words)
+        self.switches = nn.ModuleList()  # W_p and W_q
+        if config.pointer:
+            self.switches.extend(nn.Linear((2 + images) * H, 1) for _ in range(texts))
+        start_weights(self)
 
-    def collate(self, corpus: Corpus) -> data.TextCollate:
-        return data.TextCollate(self.config, self.vocabulary, corpus)
+    def collate(self, corpus: Corpus) -> Collate:
+        return Collate(self.config, self.vocabulary, corpus)
 
-    def encode(self, batch: TextBatch) -> Memory:
+    def encode(self, batch: Batch) -> Memory:
         texts = (batch.article, batch.entities) if self.config.entity_guide else (batch.article,)
         return self.remember(batch, self.encoder(texts, batch.image))
 
-    def remember(self, batch: TextBatch, inputs: list[Tensor]) -> Memory:
-        """Project A, E and Ṽ to each layer's keys and values, once for all steps."""
+    def remember(self, batch: Batch, inputs: list[Tensor]) -> Memory:
+        """Project the `inputs` A and E, and Ṽ, to each layer's keys and values, once for all t."""
         texts = (batch.article, batch.entities)[: len(inputs)]
         masks: list[Tensor | None] = [visible(text)[:, None, None] for text in texts]
-        filled = torch.stack([text[:, 0] != PAD for text in texts], 1)
+        filled = torch.stack([text[:, 0] != PAD for text in texts], 1)  # (B, texts)
         if self.resize_image:
-            inputs, masks = [*inputs, self.resize_image(batch.image)], [*masks, None]
+            inputs = [*inputs, self.resize_image(batch.image)]
+            masks.append(None)
             filled = F.pad(filled, (0, 1), value=True)
         sources = tuple(
             tuple(aoa.source(inputs[i], masks[i]) for i, aoa in enumerate(layer.multi_modal))
@@ -404,59 +505,116 @@ class VisualNews(nn.Module):
 
     def decode(self, x_t: Tensor, memory: Memory, cache: Sequence[Source] = ()) -> Decoded:
         """From the embedded tokens x_t (B, T, H) to everything that Eq. 15 and 18 need."""
-        x, new_cache, switches = x_t, [], None
+        x = x_t
+        new_cache = []
         for i, layer in enumerate(self.layers):
-            past, last = cache[i] if cache else None, i == len(self.layers) - 1
-            x, own, reads = layer(x, past, memory.sources[i], memory.filled, last)
-            new_cache.append(own)
-        vectors, weights = zip(*reads, strict=True)
-        if self.config.pointer:  # Eq. 16, 17: W_p [x_t; A'; V'] and W_q [x_t; E'; V']
-            V = vectors[len(memory.tokens) :]  # empty without images
-            logits = [W(torch.cat([x_t, vectors[i], *V], -1)) for i, W in enumerate(self.switches)]
-            switches = switch(torch.cat(logits, -1), memory.filled[:, None, : len(logits)])
+            past = cache[i] if cache else None
+            last = i == len(self.layers) - 1
+            x, past, reads = layer(x, past, memory.sources[i], memory.filled, last)
+            new_cache.append(past)
+        vectors, weights = zip(*reads, strict=True)  # the last layer's A', E' and V', and a
+        switches = None
+        if self.config.pointer:
+            texts = len(memory.tokens)
+            image = vectors[texts:]  # V', or nothing without images
+            logits = [  # Eq. 16, 17: W_p [x_t; A'; V'] and W_q [x_t; E'; V'], (B, T, 1) each
+                self.switches[i](torch.cat([x_t, vectors[i], *image], -1)) for i in range(texts)
+            ]
+            switches = switch(torch.cat(logits, -1), memory.filled[:, None, :texts])
         return Decoded(x, switches, list(weights), tuple(new_cache))
 
     def follow(self, words: Tensor, memory: Memory) -> Decoded:
         """`decode` along the given words (B, T), all at once."""
-        return self.decode(self.embedding(words, self.embedding.positions(words.shape[1])), memory)
+        positions = self.embedding.positions(words.shape[1])
+        return self.decode(self.embedding(words, positions), memory)
 
-    def forward(self, batch: TextBatch) -> Tensor:
-        """Eq. 19: -Σ_t log P*(target_t), summed over the batch."""
-
-        def real(x: Tensor) -> Tensor:  # (B, T, ...) to (N, ...): no output layer for padding
-            return x.flatten(0, 1).index_select(0, batch.real)
-
-        memory, target = self.encode(batch), real(batch.caption[:, 1:])
-        out = self.follow(batch.caption[:, :-1], memory)
-        # Eq. 15 at the target alone: log softmax(W x*)[target], of shape (N,).
-        log_p = speed.log_probability(real(out.x), self.output.weight, self.output.bias, target)
-        if out.switches is not None:
-            tokens = [text[batch.real // out.x.shape[1]] for text in memory.tokens]
-            weights = [real(a) for a in out.weights[: len(tokens)]]
-            log_p = mixture_at(target, log_p, real(out.switches), weights, tokens)
-        return -log_p.sum()
-
-    def distribution(self, out: Decoded, memory: Memory) -> Tensor:
-        """log P* (B, W) for the word after the last."""
-        log_p = self.output(out.x[:, -1]).float().log_softmax(-1)  # Eq. 15
+    def log_probabilities(self, out: Decoded, memory: Memory) -> Tensor:
+        """log P* (B, T, W) for the word after each token, in training and in decoding."""
+        log_p = self.output(out.x).float().log_softmax(-1)  # Eq. 15
         if out.switches is None:
             return log_p
-        weights = [a[:, -1] for a in out.weights[: len(memory.tokens)]]
-        return mixture(log_p, out.switches[:, -1], weights, memory.tokens)
+        ids = [text[:, None] for text in memory.tokens]  # (B, 1, S): the same at every t
+        return mixture(log_p, out.switches, out.weights[: len(ids)], ids)  # Eq. 18
 
-    def generate(self, batch: TextBatch, beam: int = 1) -> list[list[int]]:
-        start, memory, length = batch.caption[:, 0], self.encode(batch), self.config.max_length
+    def forward(self, batch: Batch) -> Tensor:
+        """Eq. 19: -Σ_t log P*(target_t), summed over the batch."""
+        memory = self.encode(batch)
+        out = self.follow(batch.caption[:, :-1], memory)
+        log_p = self.log_probabilities(out, memory).flatten(0, 1)  # (B T, W)
+        targets = batch.caption[:, 1:].flatten()  # (B T,)
+        return F.nll_loss(log_p, targets, ignore_index=PAD, reduction="sum")
+
+    def generate(self, batch: Batch, beam: int = 1) -> list[list[int]]:
+        """Each sample's caption as ids. The search feeds `next_word` its own likeliest word (or
+        the `beam` likeliest captions so far), from BOS until EOS, and returns what is between."""
+        length = self.config.max_length
         positions = self.embedding.positions(length)
 
-        def step(t: int, words: Tensor, cache: Any, memory: Memory) -> tuple[Tensor, Any]:
-            out = self.decode(self.embedding(words[:, None], positions[t:]), memory, cache)
-            log_p = self.distribution(out, memory)
+        def next_word(t: int, word: Tensor, cache: Cache, memory: Memory) -> tuple[Tensor, Cache]:
+            x_t = self.embedding(word[:, None], positions[t:])  # (B, 1, H)
+            out = self.decode(x_t, memory, cache)
+            log_p = self.log_probabilities(out, memory)[:, 0]  # (B, W)
             log_p[:, [PAD, BOS, UNK]] = -torch.inf  # Differs from the paper: UNK is never written.
             if not self.config.entity_tags:
                 log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf
             return log_p, out.cache
 
-        return beam_search(step, start, (), memory, end=EOS, max_length=length, beam=beam)
+        bos = batch.caption[:, 0]
+        memory = self.encode(batch)
+        return beam_search(next_word, bos, (), memory, end=EOS, max_length=length, beam=beam)
+
+
+# ---- Starting weights -----------------------------------------------------------------------
+# Differs from the paper, which gives none. With PyTorch's, attention starts out flat and its
+# result is small beside the residual, so a token learns of its neighbours only after many
+# thousands of steps. These start it off looking at them. Every weight is then trained as usual.
+
+
+def _start_embedding(embedding: Embedding) -> None:
+    """Small words, and sinusoids for positions, which the LSTM at first passes through."""
+    length, H = embedding.position.weight.shape
+    nn.init.normal_(embedding.word.weight, std=0.3)
+    unit = torch.arange(H)
+    angles = torch.arange(length)[:, None] * 100 ** (-2 * (unit // 2) / H)  # (length, H)
+    waves = torch.sin(angles + unit % 2 * torch.pi / 2)  # sines and cosines in turn
+    embedding.position.weight.copy_(waves * (1.4 if embedding.lstm else 0.75))  # the LSTM shrinks
+    if embedding.lstm:  # its four blocks are: write, keep, candidate, show
+        lstm = dict(embedding.lstm.named_parameters())
+        lstm["weight_ih_l0"].view(4, H, H)[2] = torch.eye(H)  # the candidate is the input
+        lstm["bias_ih_l0"].view(4, H).copy_(torch.tensor([[3.0], [-3.0], [0.0], [3.0]]))
+
+
+def _start_audible(aoa: AoA, reads_image: bool = False) -> None:
+    """Layers in a row must not shrink what passes through. ResNet features are large already."""
+    nn.init.xavier_uniform_(aoa.attention.out.weight, gain=1.5)
+    nn.init.xavier_uniform_(aoa.information.weight, gain=1.5)
+    if not reads_image:
+        nn.init.xavier_uniform_(aoa.attention.value.weight, gain=1.5)
+
+
+def _start_local(attention: MultiHead) -> None:
+    """With equal projections, like attends to like, and so a position to those near it."""
+    d = attention.query.out_features / attention.heads
+    nn.init.orthogonal_(attention.query.weight, gain=4 / d**0.25)
+    attention.key.weight.copy_(attention.query.weight)
+
+
+@torch.no_grad()
+def start_weights(model: VisualNews) -> None:
+    _start_embedding(model.encoder.embedding)
+    _start_embedding(model.embedding)
+    model.embedding.word.weight.copy_(model.encoder.embedding.word.weight)
+    for encoder in model.encoder.layers:
+        _start_audible(encoder.aoa)
+        _start_local(encoder.aoa.attention)
+        if encoder.visual_selective:
+            _start_audible(encoder.visual_selective.aoa, reads_image=True)
+            nn.init.ones_(encoder.visual_selective.gate.bias)  # open
+    for decoder in model.layers:
+        for aoa in (decoder.masked, *decoder.multi_modal):
+            _start_audible(aoa)
+    for weights in model.switches.parameters():
+        nn.init.zeros_(weights)  # each source starts with an equal share
 
 
 # ---- Tag-cleaning (§4.4) --------------------------------------------------------------------
@@ -478,39 +636,50 @@ def clean_tags(words: Sequence[str], entities: Sequence[Entity]) -> list[str | E
 def predict(
     model: VisualNews, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
 ) -> list[Caption]:
-    collate, results = model.eval().collate(corpus), []
-    for samples, batch in data.in_order(model, corpus, indices, collate, decoding.beam):
+    """Write and tag-clean the captions of these samples of a corpus."""
+    model.eval()
+    collate = model.collate(corpus)
+    results = []
+    for samples, batch in batches.in_order(model, corpus, indices, collate, decoding.beam):
         with devices.autocast(devices.device_of(model)):
             generated = model.generate(batch, decoding.beam)
         for index, ids in zip(samples, generated, strict=True):
             entities = data.entities(corpus.text(index, "article"), corpus.lexicon)
             words = collate.words(index, ids)
             cleaned = clean_tags(words, entities if decoding.tag_cleaning else [])
-            results.append(data.finish(words, cleaned, entities, corpus.record(index)["caption"]))
+            reference = corpus.record(index)["caption"]
+            results.append(data.finish(words, cleaned, entities, reference))
     return results
 
 
 # ---- Training (§5.1) ------------------------------------------------------------------------
 
 
+def build(config: Config, corpus: Corpus) -> VisualNews:
+    """A new model. The `train` command seeds PyTorch, calls this, and then calls `train`."""
+    return VisualNews(config, fit(config, corpus))
+
+
 def learning_rate(config: Config, step: int, epoch: int) -> float:
     """A linear rise to 0.0005. The paper names no decay, so its preset has none."""
     warm = min(1, (step + 1) / max(1, config.warmup))
-    return config.learning_rate * warm * config.decay ** max(0, epoch - config.decay_after)
+    decays = max(0, epoch - config.decay_after)
+    return config.learning_rate * warm * config.decay**decays
 
 
 def train(model: VisualNews, corpus: Corpus, run: Run, decoding: Decoding = Decoding()) -> None:
-    config, device = model.config, devices.device_of(model)
+    """The `run` keeps the books: it saves checkpoints, and knows where a stopped run had got to."""
+    config = model.config
     # Differs from the paper, unless 0: weight decay, against memorising a small corpus.
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=config.weight_decay, fused=True)
-    network = run.resume(model, optimizer)  # the model, wrapped for several GPUs if there are any
+    network = run.resume(model, optimizer)  # the same model, wrapped if there are several GPUs
     references = corpus.captions(corpus.split("val"))
     for epoch in run.epochs():  # it stops when validation CIDEr has not risen for `patience` epochs
         model.train()
-        for batch in data.training_batches(model, corpus, run, epoch):
+        for batch in batches.training_batches(model, corpus, run, epoch):  # shuffled, by Collate
             optimizer.param_groups[0]["lr"] = learning_rate(config, run.step, epoch)
-            with devices.autocast(device):
-                loss = network(batch) * run.weight  # the mean over captions
+            with devices.autocast(devices.device_of(model)):  # bfloat16, on a GPU that has it
+                loss = network(batch) * run.weight  # 1 / B, for the mean over captions
             loss.backward()
             # Differs from the paper, unless 0: a source that is shut early never learns to point.
             if epoch < config.hold_switches:
@@ -518,20 +687,70 @@ def train(model: VisualNews, corpus: Corpus, run: Run, decoding: Decoding = Deco
             optimizer.step()
             optimizer.zero_grad()
             run.record(loss)
-        written = predict(model, corpus, run.validation, decoding)
-        captions = devices.joined([c.caption for c in written])
-        run.finish_epoch(metrics.cider(metrics.pair_up(references, captions)))
+        results = predict(model, corpus, run.validation, decoding)  # val, or this GPU's share
+        captions = devices.joined([result.caption for result in results])  # from every GPU
+        run.finish_epoch(metrics.cider(metrics.pair_up(references, captions)))  # keeps the best
 
 
-# ---- From a notebook, and from the command line ---------------------------------------------
+# ---- From Python, and from the command line -------------------------------------------------
 
-METHOD = commands.Method(
-    "visualnews", __doc__ or "", PRESETS, Decoding(), fit, Fitted, VisualNews, train, predict,
-    data, metrics.score, explaining.by_token,
-)  # fmt: skip
-load = METHOD.load  # model = load("runs/..."), or load() for the latest run
-caption = METHOD.caption  # caption(model, "The article's text.", "photo.jpg", beam=3)
-main = partial(cli.main, METHOD)
+
+def restore(checkpoint: Checkpoint) -> VisualNews:
+    model = VisualNews(Config(**checkpoint["config"]), Fitted(**checkpoint["fitted"]))
+    model.load_state_dict(checkpoint["weights"])
+    return model
+
+
+def load(run: str | Path | None = None, device: str = "auto") -> VisualNews:
+    """`restore` the best epoch of a run folder, by default of the latest run, ready to caption."""
+    return commands.load(CAPTIONER, run, device)
+
+
+def caption(
+    model: VisualNews,
+    article: str,
+    image: str | Path | None = None,
+    *,
+    headline: str = "",
+    explain: str | Path | None = None,
+    moved: dict[str, str] | None = None,
+    image_features: str | Path | None = None,
+    **decoding: Any,
+) -> Caption:
+    """Caption an image file, given its article's text. Other keywords are fields of Decoding.
+
+    `explain` names an .html or .png file for the attention. `moved` says where the model's own
+    "resnet", "spacy" or "vectors" is now. `image_features` is a .npy file to use for the image.
+    """
+    corpus = commands.one_sample(model, article, image, headline, moved, image_features)
+    [result] = predict(model, corpus, np.array([0]), Decoding(**decoding))
+    if explain:
+        commands.write_explanation(explain, explaining.by_token(model, corpus, result), image)
+    return result
+
+
+CAPTIONER = commands.Captioner(  # what the commands train, eval and caption call
+    name="visualnews",
+    description=__doc__,
+    presets=PRESETS,
+    decoding=Decoding(),
+    build=build,
+    train=train,
+    restore=restore,
+    predict=predict,
+    caption=caption,
+)
+
+
+def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
+    cli.main(CAPTIONER, argv, prog)
+
+
+def _command() -> None:
+    run_command(main)
+
 
 if __name__ == "__main__":
-    run_command(main)
+    _command()
+else:
+    released.keep(__name__)  # the names that earlier releases had here

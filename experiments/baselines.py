@@ -10,10 +10,9 @@ trained with --no-templates. Three need no training. Show, Attend and Tell is
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,17 +22,17 @@ from torch import Tensor, nn
 import data
 import goodnews
 import metrics
+from data import Caption
 from goodnews import AdditiveAttention, Attention, Batch, Fitted, Memory, State, lstm_step
-from support import cli, commands, options
-from support.beam import select
+from support import options, released
+from support.app import cli, commands
 from support.console import UserError, run_command, say
-from support.english import FUNCTION_WORDS, stem
+from support.corpus.english import FUNCTION_WORDS, stem
+from support.corpus.prepared import Corpus, Preparation
+from support.corpus.readers import SPLITS
 from support.options import option
-from support.prepared import Corpus, Preparation
-from support.readers import SPLITS
-from support.reports import Caption
+from support.training.checkpoints import Checkpoint
 
-Gates = Callable[[Tensor], Tensor]  # `context_gates`, whose result a step adds to x
 Step = tuple[Tensor, State, Attention]
 
 
@@ -59,17 +58,15 @@ class ShowAndTell(goodnews.GoodNews):
 
     def __init__(self, config: Config, fitted: Fitted, inputs: int = 0) -> None:
         super().__init__(config, fitted._replace(image_dim=0))  # the LSTM without its attention
-        self.fitted, self.first_input = (
-            fitted,
-            nn.Linear(inputs or _channels(fitted), config.hidden),
-        )
+        self.fitted = fitted
+        self.first_input = nn.Linear(inputs or _channels(fitted), config.hidden)
 
     def summary(self, batch: Batch) -> Tensor:
         assert batch.image is not None
         return batch.image.mean(1)
 
-    def encode(self, batch: Batch, rows: Tensor) -> tuple[State, Memory]:
-        x = self.first_input(self.summary(batch)[rows])
+    def start(self, batch: Batch) -> tuple[State, Memory]:
+        x = self.first_input(self.summary(batch))
         return lstm_step(self.word_gates(x), torch.zeros_like(x)), (None, None)
 
 
@@ -108,13 +105,16 @@ class _Attending(goodnews.GoodNews):
         self, config: Config, fitted: Fitted, inputs: int, gates: int, states: int
     ) -> None:
         super().__init__(config, fitted._replace(image_dim=0))
-        H, self.fitted, self.states = config.hidden, fitted, states
-        self.regions, self.attend = nn.Linear(_channels(fitted), H), AdditiveAttention(H, H)
+        H = config.hidden
+        self.fitted = fitted
+        self.states = states
+        self.regions = nn.Linear(_channels(fitted), H)
+        self.attend = AdditiveAttention(H, H)
         self.word_gates = nn.Linear(H, gates * H)
         self.context_gates = nn.Linear(inputs * H, gates * H, bias=False)
 
-    def encode(self, batch: Batch, rows: Tensor) -> tuple[State, Memory]:
-        v = self.regions(select(batch.image, rows)).relu()  # (B, K, H)
+    def start(self, batch: Batch) -> tuple[State, Memory]:
+        v = self.regions(batch.image).relu()  # (B, K, H)
         return (torch.zeros_like(v[:, 0]),) * self.states, (self.attend.source(v), None)
 
 
@@ -126,10 +126,11 @@ class Att2in2(_Attending):
         super().__init__(config, fitted, inputs=1, gates=5, states=2)
         self.image_to_cell = nn.Linear(config.hidden, 2 * config.hidden, bias=False)
 
-    def step(self, x: Tensor, state: State, memory: Memory, W: Gates) -> Step:
+    def advance(self, x_t: Tensor, state: State, memory: Memory) -> Step:
         h, c = state
         I_t, alpha = self.attend(h, memory[0])
-        write, keep, show, *candidates = (x + W(h)).float().chunk(5, -1)
+        gates = self.word_gates(x_t) + self.context_gates(h)
+        write, keep, show, *candidates = gates.float().chunk(5, -1)
         both = torch.cat(candidates, -1) + self.image_to_cell(I_t)
         c = keep.sigmoid() * c + write.sigmoid() * torch.maximum(*both.chunk(2, -1))
         h = show.sigmoid() * c.tanh()
@@ -144,9 +145,11 @@ class UpDown(_Attending):
         super().__init__(config, fitted, inputs=3, gates=4, states=4)
         self.language_gates = nn.Linear(3 * config.hidden, 4 * config.hidden)
 
-    def step(self, x: Tensor, state: State, memory: Any, W: Gates) -> Step:
+    def advance(self, x_t: Tensor, state: State, memory: Memory) -> Step:
         h1, c1, h2, c2 = state
-        h1, c1 = lstm_step(x + W(torch.cat([memory[0].features.mean(1), h2, h1], -1)), c1)
+        assert memory[0]
+        context = torch.cat([memory[0].features.mean(1), h2, h1], -1)
+        h1, c1 = lstm_step(self.word_gates(x_t) + self.context_gates(context), c1)
         attended, alpha = self.attend(h1, memory[0])
         h2, c2 = lstm_step(self.language_gates(torch.cat([attended, h1, h2], -1)), c2)
         return h2, (h1, c1, h2, c2), (alpha, None)
@@ -159,9 +162,12 @@ class Adaptive(_Attending):
     def __init__(self, config: Config, fitted: Fitted) -> None:
         super().__init__(config, fitted, inputs=2, gates=5, states=2)
 
-    def step(self, x: Tensor, state: State, memory: Any, W: Gates) -> Step:
-        (h, c), (v, keys, _) = state, memory[0]
-        gates, sentinel_gate = (x + W(torch.cat([v.mean(1), h], -1))).split(4 * h.shape[1], -1)
+    def advance(self, x_t: Tensor, state: State, memory: Memory) -> Step:
+        h, c = state
+        assert memory[0]
+        v, keys, _ = memory[0]
+        gates = self.word_gates(x_t) + self.context_gates(torch.cat([v.mean(1), h], -1))
+        gates, sentinel_gate = gates.split(4 * h.shape[1], -1)
         h, c = lstm_step(gates, c)
         s = self.attend.source((sentinel_gate.sigmoid() * c.tanh())[:, None])
         source = goodnews.Source(torch.cat([v, s.features], 1), torch.cat([keys, s.keys], 1), None)
@@ -169,16 +175,28 @@ class Adaptive(_Attending):
         return context + h, (h, c), (alpha[:, :-1], None)
 
 
-_DECODERS: dict[str, Any] = {
-    "show-and-tell": ShowAndTell, "att2in2": Att2in2, "up-down": UpDown, "adaptive": Adaptive,
-    "breakingnews": BreakingNews,
-}  # fmt: skip
-METHODS = {
-    name: goodnews.METHOD._replace(
-        name=name, description=__doc__ or "", presets=PRESETS, model=kind
+def _captioner(name: str, kind: type[goodnews.GoodNews]) -> commands.Captioner:
+    def build(config: Config, corpus: Corpus) -> goodnews.GoodNews:
+        return kind(config, goodnews.fit(config, corpus))
+
+    def restore(checkpoint: Checkpoint) -> goodnews.GoodNews:
+        model = kind(Config(**checkpoint["config"]), Fitted(**checkpoint["fitted"]))
+        model.load_state_dict(checkpoint["weights"])
+        return model
+
+    return goodnews.CAPTIONER._replace(
+        name=name, description=__doc__, presets=PRESETS, build=build, restore=restore
     )
-    for name, kind in _DECODERS.items()
+
+
+_DECODERS: dict[str, type[goodnews.GoodNews]] = {
+    "show-and-tell": ShowAndTell,
+    "att2in2": Att2in2,
+    "up-down": UpDown,
+    "adaptive": Adaptive,
+    "breakingnews": BreakingNews,
 }
+CAPTIONERS = {name: _captioner(name, kind) for name, kind in _DECODERS.items()}
 
 
 def textrank(sentences: Sequence[Sequence[str]], damping: float = 0.85) -> Tensor:
@@ -228,7 +246,7 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
     options.add_flags(parser, {"": Preparation()}, "preparing a raw source")
     args = parser.parse_args(argv)
     how = options.given(args, Preparation) | {"features": "live"}
-    corpus = commands.open_corpus(goodnews.METHOD, args.data, how)
+    corpus = commands.open_corpus(args.data, how)
     if not len(indices := corpus.split(args.split)):
         raise UserError(f"The {args.split} split of {corpus.title} is empty. Change --split.")
     if args.command == "train":
@@ -242,7 +260,8 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    prog, names = "python -m experiments.baselines", [*METHODS, *EXTRACTS]
+    prog = "python -m experiments.baselines"
+    names = [*CAPTIONERS, *EXTRACTS]
     parser = options.Parser(prog=prog, description=__doc__, add_help=False)
     parser.add_argument("--model", choices=names, help="with --help, lists that model's flags")
     args, rest = parser.parse_known_args(argv)
@@ -253,8 +272,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif args.model in EXTRACTS:
         _score_extract(args.model, rest, f"{prog} --model {args.model}")
     else:
-        cli.main(METHODS[args.model], rest, f"{prog} --model {args.model}")
+        cli.main(CAPTIONERS[args.model], rest, f"{prog} --model {args.model}")
 
 
 if __name__ == "__main__":
     run_command(main)
+else:
+    released.keep(__name__)

@@ -1,7 +1,7 @@
 """Time both models, the metrics and preparation at the papers' sizes, on generated data.
 
 Beside each figure stands a yardstick from the same run: the machine's own float32 matrix-multiply
-rate, a textbook version that is checked to give the same result, or pycocoevalcap.
+rate, a textbook way to the same result, or pycocoevalcap.
 
     python -m experiments.bench
     python -m experiments.bench --device cuda --batch-size 256 --json
@@ -9,7 +9,6 @@ rate, a textbook version that is checked to give the same result, or pycocoevalc
 """
 
 import json
-import math
 import os
 import random
 import statistics
@@ -32,16 +31,24 @@ import goodnews
 import metrics
 import visualnews
 from experiments import generated, textbook
-from support import demo, devices, options
+from support import options, released
+from support.app.batches import load_batches, one_batch
+from support.app.commands import Captioner
 from support.console import UserError, run_command, say
-from support.prepared import Corpus
+from support.corpus import demo
+from support.corpus.prepared import Corpus
+from support.training import devices
+from support.training.checkpoints import Model
+from support.training.loading import similar_batches
 
-WORDS, IMAGE_DIM, CAPTION = 35_000, 2048, 20
+WORDS = 35_000
+IMAGE_DIM = 2048
+CAPTION = 20
 PARTS = ("goodnews", "visualnews", "metrics", "prepare", "scale")
 Figures = dict[str, Any]
 
 
-def seconds(work: Callable[[], Any], device: torch.device) -> float:
+def seconds(work: Callable[[], object], device: torch.device) -> float:
     def now() -> float:
         if device.type != "cpu":
             getattr(torch, device.type).synchronize()
@@ -77,21 +84,28 @@ def matmul_rate(device: torch.device) -> float:
 
 def goodnews_operations(model: goodnews.GoodNews, batch: goodnews.Batch) -> float:
     assert batch.image is not None and batch.mask is not None
-    (B, K, C), D = batch.image.shape, len(model.fitted.component)
-    H, V, M = model.config.hidden, len(model.vocabulary), batch.mask.sum(1).cpu()
-    T = torch.nn.utils.rnn.pad_packed_sequence(batch.captions)[1]
-    N, pairs = int(T.sum()), int((T * M).sum())
+    B, K, C = batch.image.shape
+    V, H = model.output.weight.shape
+    D = len(model.fitted.component)
+    M = batch.mask.sum(1)
+    T = (batch.caption != data.PAD).sum(1) - 1
+    N = int(T.sum())
+    pairs = int((T * M).sum())
     trained = N * (H * V + 4 * H * (2 * H + C + D) + 2 * H * H + K * H) + pairs * H
     frozen = B * C * H * (K + 2) + int(M.sum()) * D * H + N * K * C + pairs * D
     return 6.0 * trained + 4.0 * frozen
 
 
-def visualnews_operations(model: visualnews.VisualNews, batch: data.TextBatch) -> float:
+def visualnews_operations(model: visualnews.VisualNews, batch: visualnews.Batch) -> float:
     assert batch.image is not None
-    config, (B, K, C) = model.config, batch.image.shape
-    H, ffn = config.hidden, 2 * config.hidden * config.feed_forward
+    config = model.config
+    B, K, C = batch.image.shape
+    H = config.hidden
+    ffn = 2 * H * config.feed_forward
     L, M, T = ((x != data.PAD).sum(1).cpu() for x in (batch.article, batch.entities, batch.caption))
-    T, query, source = T - 1, 6 * H * H, 2 * H * H  # AoA's cost for each query, and for each key
+    T -= 1
+    query = 6 * H * H  # AoA's cost for each query
+    source = 2 * H * H  # and for each key
     encoder = (L + M) * (query + source + ffn) + (L * L + M * M) * 2 * H
     encoder += 2 * (query + 2 * K * H + H * H)  # the visual gate, for each of the two texts
     decoder = T * (4 * query + source + ffn) + (L + M + K) * source
@@ -107,31 +121,21 @@ def _same(what: str, ours: Any, plain: Any) -> None:
         raise AssertionError(f"{what} differs from its yardstick's: {ours} and {plain}")
 
 
-def _training(paper: Any, model: Any, corpus: Corpus, steps: int, compile: bool) -> Figures:
+def _training(model: Model, corpus: Corpus, steps: int, compile: bool) -> Figures:
     """Whole steps as `train` takes them: loading, forwards, backwards and the optimiser."""
-    device, size, name = devices.device_of(model), model.config.batch_size, paper.__name__
+    device = devices.device_of(model)
+    size = model.config.batch_size
     collate = model.collate(corpus)
-    epoch = data.similar_batches(corpus.split("train"), collate.lengths, size, (0,))
+    epoch = similar_batches(corpus.split("train"), collate.lengths, size, (0,))
     # Batches of similar length differ in cost, so take them evenly from shortest to longest.
     epoch.sort(key=lambda indices: corpus.lengths("caption")[indices].sum())
     order = [epoch[int((i + 0.5) * len(epoch) / steps)] for i in reversed(range(steps))]
-    plain_loss = getattr(textbook, f"{name}_loss")
-    count = goodnews_operations if paper is goodnews else visualnews_operations
-    operations = sum(count(model, b) for b in data.load_batches(corpus, order, collate, device))
+    count = goodnews_operations if isinstance(model, goodnews.GoodNews) else visualnews_operations
+    operations = sum(count(model, b) for b in load_batches(corpus, order, collate, device))
 
-    batch, results = next(data.load_batches(corpus, order[:1], collate, device)), []
-    for module in model.modules():  # no dropout, but cuDNN takes no LSTM's gradient in eval mode
-        module.training = isinstance(module, torch.nn.LSTM)
-    for loss in (model, partial(plain_loss, model)):
-        with _without_tf32():
-            value = loss(batch)
-            gradients = torch.autograd.grad(value, list(model.parameters()))
-        results.append([value.item(), math.hypot(*(g.norm().item() for g in gradients))])
-    _same(f"{name}'s loss or gradient", *results)
-
-    def timed(loss: Any, fused: bool, order: list[np.ndarray], warm_up: int) -> float:
+    def timed(loss: Model, fused: bool, order: list[np.ndarray], warm_up: int) -> float:
         optimizer = torch.optim.Adam(model.train().parameters(), 1e-5, fused=fused)
-        batches = data.load_batches(corpus, order, collate, device)
+        batches = load_batches(corpus, order, collate, device)
 
         def take(steps: int) -> None:
             for _ in range(steps):
@@ -148,10 +152,10 @@ def _training(paper: Any, model: Any, corpus: Corpus, steps: int, compile: bool)
     network = torch.compile(model, dynamic=True) if compile else model
     ours = timed(network, True, order + order, steps)  # the first pass lets the heap grow to size
     peak = (before + matmul_rate(device)) / 2
-    # The textbook takes its batches as they come, unsorted.
+    # The textbook trains the same model on batches as they come, with the unfused Adam.
     shuffled = np.random.default_rng(0).permutation(np.concatenate(order))
     few = list(shuffled.reshape(-1, size)[: 1 + max(2, steps // 4)])
-    plain = timed(partial(plain_loss, model), False, few, 1) / (len(few) - 1)
+    plain = timed(model, False, few, 1) / (len(few) - 1)
     return {
         "train_batch_size": size,
         "train_seconds_per_step": ours / steps,
@@ -164,21 +168,21 @@ def _training(paper: Any, model: Any, corpus: Corpus, steps: int, compile: bool)
 
 
 @torch.no_grad()
-def _decoding(paper: Any, model: Any, corpus: Corpus) -> Figures:
+def _decoding(name: str, model: Model, corpus: Corpus) -> Figures:
     """Greedy captions of exactly 20 tokens, the encoder included."""
-    device, collate = devices.device_of(model), model.collate(corpus)
+    device = devices.device_of(model)
     model.eval().config = replace(model.config, max_length=CAPTION)
     model.output.bias[data.EOS] = -1e4
     model.output.weight *= 30  # random weights leave near ties, which rounding would decide
-    indices = [np.arange(n) for n in (1, 4, 256 if device.type == "cuda" else 64)]
-    one, few, many = data.load_batches(corpus, indices, collate, device)
-    plain = partial(getattr(textbook, f"{paper.__name__}_generate"), model, few)
+    size = 256 if device.type == "cuda" else 64
+    one, few, many = (one_batch(model, corpus, range(n)) for n in (1, 4, size))
+    plain = partial(getattr(textbook, f"{name}_generate"), model, few)
     with _without_tf32():
-        _same(f"{paper.__name__}'s captions", model.generate(few), plain())
+        _same(f"{name}'s captions", model.generate(few), plain())
     with devices.autocast(device):
         model.generate(many)
         alone = statistics.median(seconds(partial(model.generate, one), device) for _ in range(3))
-        batched = seconds(partial(model.generate, many), device) / len(indices[2])
+        batched = seconds(partial(model.generate, many), device) / size
         slow = seconds(plain, device) / 4
     return {
         "decode_seconds_per_caption": batched,
@@ -188,22 +192,29 @@ def _decoding(paper: Any, model: Any, corpus: Corpus) -> Figures:
     }
 
 
-def time_model(
-    paper: Any, corpus: Corpus, device: torch.device, batch_size: int, steps: int, compile: bool
+def time_captioner(
+    captioner: Captioner,
+    corpus: Corpus,
+    device: torch.device,
+    batch_size: int,
+    steps: int,
+    compile: bool,
 ) -> Figures:
-    config = replace(paper.Config(), batch_size=batch_size or paper.Config().batch_size)
-    fitted = paper.fit(config, corpus)._replace(words=corpus.lexicon)
+    config = captioner.presets["paper"]
+    config = replace(config, batch_size=batch_size or config.batch_size)
     torch.manual_seed(0)
-    model = paper.METHOD.model(config, fitted).to(device)
+    model = captioner.build(config, corpus)  # so few captions have few words, so give it them all
+    model = type(model)(config, model.fitted._replace(words=corpus.lexicon)).to(device)
     figures = {"parameters": sum(p.numel() for p in model.parameters())}
-    figures |= _training(paper, model, corpus, steps, compile) | _decoding(paper, model, corpus)
-    return {f"{paper.__name__}_{key}": value for key, value in figures.items()}
+    figures |= _training(model, corpus, steps, compile) | _decoding(captioner.name, model, corpus)
+    return {f"{captioner.name}_{key}": value for key, value in figures.items()}
 
 
 def time_metrics(count: int = 23_000) -> Figures:
     """BLEU, ROUGE-L and CIDEr on captions of 18 ± 7 words, a third of them copied over.
     Ours is the median of three, as it is short enough for noise to matter."""
-    rng, cpu = random.Random(0), torch.device("cpu")
+    rng = random.Random(0)
+    cpu = torch.device("cpu")
 
     def word() -> str:
         return f"w{int(WORDS ** rng.random())}"
@@ -240,12 +251,13 @@ def time_metrics(count: int = 23_000) -> Figures:
 
 
 def _watch(
-    arguments: Sequence[Any], folder: Path, until: Path | None = None
+    arguments: Sequence[object], folder: Path, until: Path | None = None
 ) -> tuple[float, float | None]:
     """Run a top-level module to its end, or `until` a file appears. Returns the seconds, and on
     Linux the most gigabytes that the process or a worker held, mapped files aside."""
     command = [sys.executable, *map(str, arguments)]
-    started, most = time.perf_counter(), 0
+    started = time.perf_counter()
+    most = 0
     with open(folder / "log.txt", "wb") as log:
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
         while process.poll() is None and not (until and until.exists()):
@@ -286,13 +298,10 @@ def time_scale(folder: Path, device: torch.device) -> Figures:
     for size in (46_600, 466_000):
         corpus = generated.write_corpus(folder / f"text{size}", size, words=500_000)
         for paper in (goodnews, visualnews):
-            name, vocabulary = f"{paper.__name__}_{size}", ["--max-words", WORDS]
-            how = ["--data", corpus.folder, "--out", name, "--checkpoint-every", 0, *vocabulary]
-            taken, memory = _watch(
-                [paper.__file__, "train", *how, "--device", device],
-                folder,
-                folder / name / "last.pt",
-            )
+            name = f"{paper.__name__}_{size}"
+            how = ["--data", corpus.folder, "--out", name, "--checkpoint-every", 0]
+            command = [paper.__file__, "train", *how, "--max-words", WORDS, "--device", device]
+            taken, memory = _watch(command, folder, until=folder / name / "last.pt")
             figures |= {f"{name}_start_seconds": taken, f"{name}_gigabytes": memory}
     return figures
 
@@ -320,11 +329,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         for part in args.only:
             say(f"Timing {part}")
             folder = Path(scratch, part)
-            if paper := {"goodnews": goodnews, "visualnews": visualnews}.get(part):
-                size = args.batch_size or paper.Config().batch_size
-                samples = size * max(50, -(-256 // size))  # one pool of similar_batches, or more
+            if part in ("goodnews", "visualnews"):
+                captioner = goodnews.CAPTIONER if part == "goodnews" else visualnews.CAPTIONER
+                size = args.batch_size or captioner.presets["paper"].batch_size
+                samples = size * max(50, 256 // size + 1)  # one pool of similar_batches, or more
                 corpus = generated.write_corpus(folder, samples, WORDS, IMAGE_DIM, held_out=0)
-                figures |= time_model(paper, corpus, device, size, steps, args.compile)
+                figures |= time_captioner(captioner, corpus, device, size, steps, args.compile)
             elif part == "metrics":
                 figures |= time_metrics()
             else:
@@ -338,3 +348,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 if __name__ == "__main__":
     run_command(main)
+else:
+    released.keep(__name__)

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from support.console import UserError
-from support.tables import read_rows
+from support.corpus.tables import read_rows
 
 
 def _label(value: object) -> str:

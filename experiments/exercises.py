@@ -40,47 +40,63 @@ class Exercise(NamedTuple):
 
 EXERCISES = {  # from easy to hard, then the bugs
     "sif": Exercise(
-        "goodnews.py", "sif_weight weighted_average", "average_and_sif_match_a_worked_example",
+        "goodnews.py",
+        "sif_weight weighted_average",
+        "average_and_sif_match_a_worked_example",
         "Weigh each word by its rarity, then average the sentence.",
     ),
     "row-55": Exercise(
-        "goodnews.py", "limit_sentences", "row_55_is_the_mean_of_the_rest",
+        "goodnews.py",
+        "limit_sentences",
+        "row_55_is_the_mean_of_the_rest",
         "Cut sentences (M, D) to at most (rows, D), without losing the article's end.",
     ),
     "component": Exercise(
-        "goodnews.py", "first_component remove_first_component",
+        "goodnews.py",
+        "first_component remove_first_component",
         "first_component_is_the_first_singular_vector "
         "removing_the_first_component_matches_a_worked_example",
         "Find the direction that all sentences share, and project it out.",
     ),
     "lstm": Exercise(
-        "goodnews.py", "lstm_step", "lstm_step_equals_pytorchs_cell",
+        "goodnews.py",
+        "lstm_step",
+        "lstm_step_equals_pytorchs_cell",
         "One LSTM step. The gates come in PyTorch's order: input, forget, candidate, output.",
     ),
     "additive-attention": Exercise(
-        "goodnews.py", "AdditiveAttention.forward",
+        "goodnews.py",
+        "AdditiveAttention.forward",
         "additive_attention_matches_its_formula additive_attention_ignores_padding",
         "From h (B, H) and a Source, return the result and β. The source's mask may be None.",
     ),
     "tag-cleaning": Exercise(
-        "visualnews.py", "clean_tags", "tag_cleaning_picks_the_most_frequent_entity_of_the_type",
+        "visualnews.py",
+        "clean_tags",
+        "tag_cleaning_picks_the_most_frequent_entity_of_the_type",
         "A word that is a Tag becomes an Entity or ''. Other words stay.",
     ),
     "attention": Exercise(
-        "visualnews.py", "attention", "multi_head_attention_equals_pytorchs_own",
+        "visualnews.py",
+        "attention",
+        "multi_head_attention_equals_pytorchs_own",
         "Queries are (B, heads, T, H / heads). The source's mask may be None.",
     ),
     "aoa": Exercise(
-        "visualnews.py", "AoA.forward", "aoa_gates_the_information_vector",
+        "visualnews.py",
+        "AoA.forward",
+        "aoa_gates_the_information_vector",
         "Eq. 3, for q (B, T, H). Return the gated result, and the attention's weights unchanged.",
     ),
     "visual-gate": Exercise(
-        "visualnews.py", "VisualSelective.forward",
+        "visualnews.py",
+        "VisualSelective.forward",
         "visual_gate_comes_from_the_mean_of_the_real_tokens",
         "Eq. 4 to 6, for w (B, S, H). `real` (B, S) is false on padding. Return (B, S, H).",
     ),
     "insertion": Exercise(
-        "goodnews.py", "attention_scores insert",
+        "goodnews.py",
+        "attention_scores insert",
         "attention_insertion_follows_beta_at_the_step_that_wrote_the_tag "
         "insertion_goes_in_order_then_to_the_next_sentence_and_repeats_only_at_last "
         "entities_past_the_last_row_share_its_attention",
@@ -88,53 +104,68 @@ EXERCISES = {  # from easy to hard, then the bugs
         "Repeat a name only when no other is left. A tag with no entity becomes ''.",
     ),
     "pointer": Exercise(
-        "visualnews.py", "switch mixture",
+        "visualnews.py",
+        "switch mixture",
         "pointer_mixture_matches_a_worked_example pointer_output_is_a_distribution_for_any_gates "
         "with_one_source_the_switch_is_the_papers_sigmoid",
         "Eq. 16 to 18 in log space. The switches (..., 3) are a softmax over 0 and the two logits, "
         "in which a source that is not `filled` gets nothing.",
     ),
     "cider": Exercise(
-        "metrics.py", "inverse_document_frequency cider_each",
+        "metrics.py",
+        "inverse_document_frequency tf_idf clipped_cosine cider_each",
         "cider_matches_a_worked_example cider_clips_counts_and_averages_over_references",
         "The length penalty is exp(-gap² / 2σ²). Clip only in the dot product, not in the norms.",
     ),
     "bug-1": Exercise(
-        "goodnews.py", "AdditiveAttention.forward",
+        "goodnews.py",
+        "AdditiveAttention.forward",
         "additive_attention_matches_its_formula additive_attention_ignores_padding",
         "A photo's caption depends on which other photos are in its batch.",
-        ("theta.softmax(-1)  # over the sentences of each article, never over the batch",
-         "theta.clamp(min=-1e9).softmax(0)"),
+        (
+            "theta.softmax(-1)  # over the sentences of each article, never over the batch",
+            "theta.clamp(min=-1e9).softmax(0)",
+        ),
     ),
     "bug-2": Exercise(
-        "visualnews.py", "EncoderLayer.forward",
+        "visualnews.py",
+        "EncoderLayer.forward",
         "the_encoder_depends_on_the_image_only_through_the_visual_gate",
         "--no-visual-selective changes the number of parameters, and nothing that is computed.",
         ("w = self.visual_selective(w, real, image)", "self.visual_selective(w, real, image)"),
     ),
     "bug-3": Exercise(
-        "visualnews.py", "VisualNews.distribution",
+        "visualnews.py",
+        "VisualNews.log_probabilities",
         "the_loss_equals_that_of_the_whole_mixed_distribution",
-        "The loss is as low as ever, but the captions seldom copy a word.",
+        "The loss falls below zero, and the captions seldom copy a word.",
         (".float().log_softmax(-1)", ".float()"),
     ),
     "bug-4": Exercise(
-        "visualnews.py", "MultiHead._split", "multi_head_attention_equals_pytorchs_own",
+        "visualnews.py",
+        "MultiHead._split",
+        "multi_head_attention_equals_pytorchs_own",
         "Every shape is right, yet the attention is not PyTorch's.",
-        ("x.unflatten(-1, (self.heads, -1)).transpose(1, 2)",
-         "x.reshape(len(x), self.heads, x.shape[1], -1)"),
+        (
+            "x.unflatten(-1, (self.heads, -1)).transpose(1, 2)",
+            "x.reshape(len(x), self.heads, x.shape[1], -1)",
+        ),
     ),
     "bug-5": Exercise(
-        "goodnews.py", "fit", "nothing_is_fitted_on_validation_or_test",
+        "goodnews.py",
+        "fit",
+        "nothing_is_fitted_on_validation_or_test",
         "Changing the test split changes the trained model.",
         ('data.count_words(corpus, "article")', 'np.bincount(corpus.tokens["word"])'),
     ),
     "bug-6": Exercise(
-        "goodnews.py", "limit_sentences", "row_55_is_the_mean_of_the_rest",
+        "goodnews.py",
+        "limit_sentences",
+        "row_55_is_the_mean_of_the_rest",
         "What a very long article says near its end makes almost no difference.",
         (".mean(0, keepdim=True)", ".mean().expand_as(sentences[:1])"),
     ),
-}  # fmt: skip
+}
 
 
 def _find(source: str, name: str) -> ast.FunctionDef:
@@ -151,13 +182,15 @@ def _text(source: str, name: str) -> str:
 
 
 def _replace(source: str, name: str, text: str) -> str:
-    node, lines = _find(source, name), source.split("\n")
+    node = _find(source, name)
+    lines = source.split("\n")
     return "\n".join([*lines[: node.lineno - 1], text, *lines[node.end_lineno :]])
 
 
 def _emptied(source: str, function: str, name: str) -> str:
     """The function's signature and docstring, the task, and the shapes that its comments gave."""
-    node, lines = _find(source, function), source.split("\n")
+    node = _find(source, function)
+    lines = source.split("\n")
     documented = ast.get_docstring(node) is not None
     end = (node.body[0].end_lineno or 0) if documented else node.body[0].lineno - 1
     notes = textwrap.wrap(f"Exercise {name}: {EXERCISES[name].task}", 88)
@@ -198,7 +231,8 @@ def _chosen(names: Sequence[str]) -> list[str]:
 
 def make(folder: Path, names: Sequence[str] = ()) -> list[str]:
     """Write a student's copy. Without names it has every function to write, and no bug."""
-    names, folder = _chosen(names), folder.resolve()
+    names = _chosen(names)
+    folder = folder.resolve()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not empty. Choose another folder.")
     if any(folder.is_relative_to(ROOT / name) for name in ("support", "experiments", "docs")):
@@ -250,14 +284,19 @@ def _run(sources: Sequence[str], tests: list[str]) -> dict[str, str]:
         environment = os.environ | {"PYTHONPATH": scratch, "PYTEST_ADDOPTS": ""}
         try:
             done = subprocess.run(
-                command, cwd=folder, env=environment, timeout=_TIME_LIMIT, capture_output=True,
+                command,
+                cwd=folder,
+                env=environment,
+                timeout=_TIME_LIMIT,
+                capture_output=True,
                 stdin=subprocess.DEVNULL,
-            )  # fmt: skip
+            )
         except subprocess.TimeoutExpired:
             return dict.fromkeys(tests, f"took over {_TIME_LIMIT} s")
         if b"No module named pytest" in done.stderr:
             raise UserError("Grading needs pytest. Run `pip install pytest`.")
-        report, reasons = folder / "report.xml", dict[str, str]()
+        report = folder / "report.xml"
+        reasons: dict[str, str] = {}
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
             test = case.attrib["name"].partition("[")[0]
             if not reasons.get(test):

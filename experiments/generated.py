@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from support.corpus.prepared import FORMAT, SAMPLE, TOKEN, Corpus, Parts, Text, open_prepared
+from support.corpus.shards import write_header
 from support.files import digest, write_json, writing
-from support.prepared import FORMAT, SAMPLE, TOKEN, Corpus, Parts, Text, open_prepared
-from support.shards import write_header
 
 
 def _texts(rng: np.random.Generator, lengths: np.ndarray, words: int, named: float) -> Text:
@@ -15,7 +15,8 @@ def _texts(rng: np.random.Generator, lengths: np.ndarray, words: int, named: flo
     that start at a share `named` of the places. Articles repeat their entities, as real ones do."""
     tokens = np.zeros(int(lengths.sum()), TOKEN)
     tokens["word"] = (words + 1.0) ** rng.random(len(tokens)) - 1
-    tokens["space"], tokens["sentence"] = True, rng.random(len(tokens)) < 1 / 24
+    tokens["space"] = True
+    tokens["sentence"] = rng.random(len(tokens)) < 1 / 24
     firsts = np.cumsum(lengths) - lengths
     tokens["sentence"][firsts] = True
     starts = 2 * np.flatnonzero(rng.random(len(tokens) // 2) < 2 * named)
@@ -33,7 +34,8 @@ def write_corpus(
 ) -> Corpus:
     """A prepared folder with GoodNews's proportions: 1.8 images to an article, articles of
     500 ± 150 tokens and captions of 16 ± 7. Images are random features of 49 × `image_dim`."""
-    rng, articles = np.random.default_rng(0), max(1, int(samples / 1.8))
+    rng = np.random.default_rng(0)
+    articles = max(1, int(samples / 1.8))
     article_lengths = rng.normal(500, 150, articles).clip(50, 2000).astype(np.int64)
     caption_lengths = rng.normal(16, 7, samples).round().clip(2, 31).astype(np.int64)
     ends = np.cumsum(np.concatenate([[0], article_lengths, caption_lengths]))
@@ -42,13 +44,16 @@ def write_corpus(
         for lengths, named in ((article_lengths, 0.07), (caption_lengths, 0.0)):
             for first in range(0, len(lengths), 2000):
                 file.write(_texts(rng, lengths[first : first + 2000], words, named).tobytes())
-    table, spans = np.zeros(samples, SAMPLE), np.stack([ends[:-1], ends[1:]], 1)
-    table["article"], table["caption"] = spans[np.arange(samples) % articles], spans[articles:]
+    spans = np.stack([ends[:-1], ends[1:]], 1)
+    table = np.zeros(samples, SAMPLE)
+    table["article"] = spans[np.arange(samples) % articles]
+    table["caption"] = spans[articles:]
     held = int(samples * held_out / 2)
     table["split"] = np.repeat([0, 1, 2], [samples - 2 * held, held, held])
     with writing(folder / "records.jsonl") as file:
         for i in range(samples):
-            start, record = file.tell(), {"id": str(i), "caption": f"w{i % 99}", "image": ""}
+            start = file.tell()
+            record = {"id": str(i), "caption": f"w{i % 99}", "image": ""}
             table["record"][i] = start, start + file.write(json.dumps(record).encode() + b"\n")
     np.save(folder / "samples.npy", table)
     np.save(folder / "vectors.npy", rng.standard_normal((words, 300), np.float32))
@@ -58,9 +63,14 @@ def write_corpus(
     write_json(folder / "lexicon.json", [f"w{i}" for i in range(words)])
     resnet = "random" if image_dim else ""
     parts = Parts(
-        spacy="", vectors="", vectors_id="random", resnet=resnet, resnet_id=resnet,
-        image_size=224 if image_dim else 0, image_dim=image_dim,
-    )  # fmt: skip
+        spacy="",
+        vectors="",
+        vectors_id="random",
+        resnet=resnet,
+        resnet_id=resnet,
+        image_size=224 if image_dim else 0,
+        image_dim=image_dim,
+    )
     info = {"format": FORMAT, "name": "generated", "digest": digest(samples, words, image_dim)}
     splits = {"train": samples - 2 * held, "val": held, "test": held}
     summary = {"synthetic": True, "parts": parts, "splits": splits, "skipped": {}, "sources": [""]}

@@ -12,7 +12,7 @@ places to copy from and R captions being written.
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,16 +23,18 @@ from torch import Tensor, nn
 import data
 import metrics
 import visualnews
-from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Vocabulary
-from support import cli, speed
-from support.beam import beam_search, select
+from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Caption, Vocabulary
+from experiments.passages import Breaks, block_repeats, follow_passage, splices
+from support import released
+from support.app import cli, commands
 from support.console import UserError, run_command
-from support.english import CLAUSE_OPENERS, FUNCTION_WORDS
+from support.corpus.english import FUNCTION_WORDS
+from support.corpus.prepared import TOKEN, Corpus, Text
 from support.options import option
-from support.prepared import TOKEN, Corpus, Text
-from support.reports import Caption
-from support.runs import Run
-from visualnews import Decoded, Memory
+from support.training.beam import beam_search, select
+from support.training.checkpoints import Checkpoint
+from support.training.runs import Run
+from visualnews import Cache, Decoded, Memory
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,24 @@ _DEMO = Config(**asdict(visualnews.PRESETS["demo"]))
 PRESETS = {
     "demo": replace(_DEMO, splice_cost=0.0, hold_switches=4, epochs=6, self_critical_after=5),
     "small": Config(
-        hidden=96, heads=2, feed_forward=192, decoder_layers=1, article_length=110,
-        entity_length=30, max_length=32, max_words=2000, batch_size=32, learning_rate=0.003,
-        warmup=100, decay=0.5, decay_after=2, epochs=6, self_critical_after=5,
+        hidden=96,
+        heads=2,
+        feed_forward=192,
+        decoder_layers=1,
+        article_length=110,
+        entity_length=30,
+        max_length=32,
+        max_words=2000,
+        batch_size=32,
+        learning_rate=0.003,
+        warmup=100,
+        decay=0.5,
+        decay_after=2,
+        epochs=6,
+        self_critical_after=5,
     ),
     "paper": Config(),
-}  # fmt: skip
+}
 
 
 @dataclass(frozen=True)
@@ -89,7 +103,8 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
         words = data.common_words(corpus.lexicon, counts, config.min_count, config.max_words)
     else:
         words = visualnews.fit(config, corpus).words
-    words += ["."] * ("." not in words)  # to end a passage with
+    if "." not in words:
+        words.append(".")  # to end a passage with
     image_dim = corpus.parts["image_dim"] if config.image else 0
     return Fitted(words, image_dim, data.word_vectors(words, corpus))
 
@@ -109,68 +124,95 @@ class Batch(NamedTuple):
 _FACTS = np.cumsum([0, 2 * (len(data.TAGS) + 1), 6, 2, 8, 2, 2])  # where each kind's rows start
 
 
-class Collate(data.TextCollate):
+class _Sample(NamedTuple):
+    """One row of a Batch, whose facts and vectors are still apart for the two texts."""
+
+    article: np.ndarray
+    entities: np.ndarray
+    caption: np.ndarray
+    breaks: np.ndarray
+    article_facts: np.ndarray
+    entity_facts: np.ndarray
+    article_vectors: np.ndarray
+    entity_vectors: np.ndarray
+
+
+class Collate(visualnews.Collate):
+    config: Config
+
     def __init__(self, config: Config, vocabulary: Vocabulary, corpus: Corpus) -> None:
         super().__init__(config, vocabulary, corpus)
         self.capital = np.array([word[0].isupper() for word in corpus.lexicon])
-        kinds = CLAUSE_OPENERS, FUNCTION_WORDS | {*".?!,;:-–—|"}, {*"'\"‘’“”()"}, {*".?!"}
-        self._opener, self._loose, self._quote, self._final = (
-            np.array([word in kind for word in corpus.lexicon]) for kind in kinds
-        )
+        self._final = np.array([word in (".", "?", "!") for word in corpus.lexicon])
+        self._breaks = Breaks(corpus.lexicon)
         stops = [(corpus.lexicon.index("."), 0, 0, 0, 1)] if "." in corpus.lexicon else []
         self._stop = np.array(stops, TOKEN)
 
-    def _breaks(self, text: Text) -> np.ndarray:
-        """A cut comes before a clause, after four tokens that end in a content word, and neither
-        inside a name nor inside a quotation that this sentence opened."""
-        word, places = text["word"], np.arange(len(text))
-        start = np.maximum.accumulate(places * text["sentence"])
-        last_mark = np.maximum(start, np.maximum.accumulate(places * self._quote[word]))
-        quoted = (self._quote[word] & ~text["space"] & np.roll(text["space"], 1))[last_mark]
-        cut = self._opener[word] & ~np.roll(self._loose[word] | quoted, 1) & (places >= start + 4)
-        cut &= text["entity"] | (text["tag"] == 0)
-        return np.append(np.where(text["sentence"], 2, cut), 2)
-
-    def _read(self, index: int) -> tuple[Any, ...]:
-        """A sample's three texts as ids, its unknown words, and what is known of its sources."""
-        config, caption = self.config, self.corpus.text(index, "caption")
-        title = self.corpus.text(index, "headline")[: config.article_length // 2 * config.headline]
+    def _headline(self, index: int) -> Text:
+        room = self.config.article_length // 2 if self.config.headline else 0
+        title = self.corpus.text(index, "headline")[:room]
         if len(title) and not self._final[title["word"][-2:]].any():  # or a copy would run on
-            title = np.concatenate([title, self._stop])
+            return np.concatenate([title, self._stop])
+        return title
+
+    def _facts(self, text: Text, title: int) -> np.ndarray:
+        """Six for each token of a text whose first `title` tokens are the headline."""
+        word = text["word"]
+        _, which, counts = np.unique(word, return_inverse=True, return_counts=True)
+        sentence = np.cumsum(text["sentence"] & (np.arange(len(text)) >= title))  # the headline: 0
+        facts = [
+            2 * text["tag"] + text["entity"],
+            np.digitize(counts[which], [2, 3, 4, 6, 9]),
+            np.isin(word, np.intersect1d(word[:title], word[title:])),
+            sentence.clip(max=7),
+            text["sentence"],
+            self.capital[word],
+        ]
+        return np.stack(facts, 1) + _FACTS[:-1]
+
+    def _read(self, index: int) -> tuple[_Sample, list[str]]:
+        """A sample, and its unknown words."""
+        config = self.config
+        title = self._headline(index)
         text = np.concatenate([title, self.corpus.text(index, "article")])
-        word, places = text["word"], np.arange(len(text))
-        ids, target = self.table[word], self.table[caption["word"]]
-        if not config.copy_unknown:
-            ids, target = self.ids(text), self.ids(caption)
-        opening, names = places[: config.article_length], data.entity_set(text, places)
-        sources = opening[ids[opening] != PAD], names[ids[names] != PAD][: config.entity_length]
-        unknown = np.unique(word[np.hstack(sources[: 1 + config.entity_guide])])
+        caption = self.corpus.text(index, "caption")
+        word = text["word"]
+        ids, target = (
+            self.table[one["word"]] if config.copy_unknown else self.ids(one)
+            for one in (text, caption)
+        )
+        opening, names = self.places(text, ids)
+        unknown = np.unique(word[np.append(opening, names) if config.entity_guide else opening])
         unknown = unknown[(self.table[unknown] == UNK) & config.copy_unknown]
         for row, words in ((ids, word), (target, caption["word"])):
             found = np.isin(words, unknown)
             row[found] = len(self.vocabulary) + np.searchsorted(unknown, words[found])
-        _, which, counts = np.unique(word, return_inverse=True, return_counts=True)
-        sentence = np.cumsum(text["sentence"] & (places >= len(title)))  # 0 in the headline
-        facts = np.stack([
-            2 * text["tag"] + text["entity"], np.digitize(counts[which], [2, 3, 4, 6, 9]),
-            np.isin(word, np.intersect1d(title["word"], word[len(title) :])), sentence.clip(max=7),
-            text["sentence"], self.capital[word],
-        ], 1) + _FACTS[:-1]  # fmt: skip
-        target = np.hstack([BOS, target[target != PAD][: config.max_length], EOS])
-        texts, vectors = [ids[s] for s in sources], [self.corpus.vectors[word[s]] for s in sources]
-        texts += [target, self._breaks(text)[np.append(sources[0], len(opening))]]
-        return texts, unknown, [facts[s] for s in sources], vectors
+        facts = self._facts(text, len(title))
+        sample = _Sample(
+            article=ids[opening],
+            entities=ids[names],
+            caption=np.hstack([BOS, target[target != PAD][: config.max_length], EOS]),
+            breaks=self._breaks(text)[np.append(opening, min(len(text), config.article_length))],
+            article_facts=facts[opening],
+            entity_facts=facts[names],
+            article_vectors=self.corpus.vectors[word[opening]],
+            entity_vectors=self.corpus.vectors[word[names]],
+        )
+        return sample, [self.corpus.lexicon[number] for number in unknown]
 
     def words(self, index: int, ids: Sequence[int]) -> list[str]:
-        return _spell(ids, self.vocabulary, [self.corpus.lexicon[w] for w in self._read(index)[1]])
+        _, unknown = self._read(index)
+        return _spell(ids, self.vocabulary, unknown)
 
-    def __call__(self, indices: np.ndarray) -> Any:
-        texts, unknown, facts, vectors = zip(*map(self._read, indices), strict=True)
-        article, entities, caption, breaks = map(data.pad, zip(*texts, strict=True))
-        spellings = [[self.corpus.lexicon[word] for word in words] for words in unknown]
-        about = (torch.cat([*map(data.pad, zip(*x, strict=True))], 1) for x in (facts, vectors))
-        rest = *about, breaks, spellings, self.corpus.captions(indices)
-        return Batch(None, article, entities, caption, *rest)  # type: ignore[arg-type]
+    def __call__(self, indices: np.ndarray) -> Batch:  # type: ignore[override]
+        samples, spellings = zip(*map(self._read, indices), strict=True)
+        article, entities, caption, breaks, *about = map(data.pad, zip(*samples, strict=True))
+        facts = torch.cat(about[:2], 1)
+        vectors = torch.cat(about[2:], 1)
+        references = self.corpus.captions(indices)
+        return Batch(
+            None, article, entities, caption, facts, vectors, breaks, list(spellings), references
+        )
 
 
 def _spell(ids: Sequence[int], vocabulary: Vocabulary, unknown: list[str]) -> list[str]:
@@ -187,31 +229,16 @@ def copy_clues(same: Tensor) -> Tensor:
     return torch.stack([one, two, three, same.cumsum(1) > 0], -1)
 
 
-def block_repeats(log_p: Tensor, words: Tensor, may_repeat: Tensor) -> Tensor:
-    """Forbid each content word among `words` (R, t), and whatever followed the last one before."""
-    blocked = ~may_repeat[words.clamp(max=len(may_repeat) - 1)] | (words >= len(may_repeat))
-    blocked[:, 1:] |= words[:, :-1] == words[:, -1:]
-    return log_p.scatter(1, words * blocked, -torch.inf)  # the others land on PAD, never written
+_Encoded = tuple[Memory, Tensor]  # the paper's memory, and the encoded places (B, S, H)
+_State = tuple[Tensor, Cache, Tensor]  # the words so far, the cache, and `splices`'s free places
 
 
-def splices(ahead: Tensor, ids: Tensor, breaks: Tensor, stop: int, W: int) -> tuple[Tensor, Tensor]:
-    """How badly each next word (R, W) would break the passage that is being copied, and the places
-    that would not. `ahead` has the places at which it goes on. All are shaped as `breaks` is."""
-    reached = (breaks * ahead).amax(1, keepdim=True)
-    free = ahead | (reached == 2) & (breaks == 2)  # after one sentence, any other may start
-    count = torch.ones(len(ids), W, device=ids.device)
-    # Ending in mid-clause reads worst: a full stop belongs at a cut, and EOS after a sentence.
-    count[:, stop], count[:, EOS] = 2.5 * (reached[:, 0] != 1), 2.5 * (reached[:, 0] != 2)
-    return count.scatter(1, ids * free, 0), free
+class _Shared(NamedTuple):
+    """The decoder's weights that are the same at every step."""
 
-
-def follow_passage(word: Tensor, ids: Tensor, breaks: Tensor, stop: int, free: Tensor) -> Tensor:
-    """The places after `word` (R, 1): in the passage if it kept to it, else wherever it stands.
-    At the start, and after a full stop that cut a passage short, those of every sentence."""
-    same = ids == word
-    left = ~(same & free).any(1, keepdim=True)
-    anew = left & ((word == stop) | (word == BOS))
-    return torch.where(anew, breaks == 2, F.pad(same & (free | left), (1, -1)))
+    words: Tensor
+    positions: Tensor
+    output: Tensor
 
 
 class Plus(visualnews.VisualNews):
@@ -220,16 +247,19 @@ class Plus(visualnews.VisualNews):
     word_vectors: Tensor
     may_repeat: Tensor
 
-    def __init__(self, config: Config, fitted: Any) -> None:
-        super().__init__(config, fitted)
-        H, D = config.hidden, fitted.word_vectors.shape[1]
+    def __init__(self, config: Config, fitted: Fitted) -> None:
+        super().__init__(config, fitted)  # type: ignore[arg-type]
+        H = config.hidden
+        D = fitted.word_vectors.shape[1]
         self.decoding = Decoding()
-        self.history: list[Any] = []  # `train` sets these two
+        self.history: list[dict[str, float]] = []  # `train` sets these two
         self.rarity: metrics.Idf | None = None
         self.glove = nn.Linear(D, H, bias=False) if config.glove else None
         self.facts = nn.EmbeddingBag(int(_FACTS[-1]), H, mode="mean") if config.facts else None
         self.read_back = nn.Linear(H, H, bias=False) if config.copy_unknown else None
-        self.clue_weights = nn.ModuleList(nn.Linear(H, 4) for _ in range(2 * config.continuation))
+        self.clue_weights = nn.ModuleList()
+        if config.continuation:
+            self.clue_weights.extend([nn.Linear(H, 4), nn.Linear(H, 4)])
         plain = [w.lower() in FUNCTION_WORDS or not w[0].isalnum() for w in fitted.words]
         self.register_buffer("may_repeat", torch.tensor([False] * FIRST_WORD + plain), False)
         self.register_buffer("word_vectors", fitted.word_vectors, False)
@@ -240,83 +270,90 @@ class Plus(visualnews.VisualNews):
     def _known(self, ids: Tensor) -> Tensor:
         return ids.masked_fill(ids >= len(self.vocabulary), UNK)
 
-    def _encode(self, batch: Any) -> tuple[Memory, Tensor]:
-        """The paper's memory, and the encoded places (B, S, H)."""
-        texts = (batch.article, batch.entities)[: 1 + self.config.entity_guide]
-        sizes, embedding = [text.shape[1] for text in texts], self.encoder.embedding
-        facts, vectors = batch.facts[:, : sum(sizes)], batch.vectors[:, : sum(sizes)]
-        w, positions = (
-            embedding.word(self._known(torch.cat(texts, 1))),
-            embedding.positions(max(sizes)),
-        )
+    def _encode(self, batch: Batch) -> _Encoded:
+        texts = (batch.article, batch.entities) if self.config.entity_guide else (batch.article,)
+        sizes = [text.shape[1] for text in texts]
+        embedding = self.encoder.embedding
+        w = embedding.word(self._known(torch.cat(texts, 1)))  # (B, S, H)
         if self.facts:
-            w = w + self.facts(facts.flatten(0, 1)).view_as(w)
+            w = w + self.facts(batch.facts[:, : sum(sizes)].flatten(0, 1)).view_as(w)
         if self.glove:
-            w = w + self.glove(vectors)
+            w = w + self.glove(batch.vectors[:, : sum(sizes)])
+        positions = embedding.positions(max(sizes))
         embedded = [embedding.dropout(x + positions[: x.shape[1]]) for x in w.split(sizes, 1)]
         encoded = self.encoder.read(embedded, texts, batch.image)
-        return self.remember(batch, encoded), torch.cat(encoded, 1)
+        return self.remember(batch, encoded), torch.cat(encoded, 1)  # type: ignore[arg-type]
 
-    def _shared(self, length: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The decoder's word table, positions and output weights: the same at every step."""
+    def _shared(self, length: int) -> _Shared:
         tied = self.glove(self.word_vectors) if self.glove else 0
-        table, output = self.embedding.word.weight + tied, self.output.weight + tied / 4
-        return table, self.embedding.positions(length), output
+        words = self.embedding.word.weight + tied
+        return _Shared(words, self.embedding.positions(length), self.output.weight + tied / 4)
+
+    def _copying(self, out: Decoded, same: Tensor, memory: _Encoded) -> Tensor:
+        """p a^A and q a^E side by side (B, T, S), each place times exp(clues · learnt weights)."""
+        paper, encoded = memory
+        assert out.switches is not None
+        shares = out.switches[..., 1:].exp().split(1, -1)
+        copy = torch.cat([p * a for p, a in zip(shares, out.weights, strict=False)], -1)
+        if not self.clue_weights:
+            return copy
+        by_step = self.clue_weights[0](out.x)[:, :, None]
+        by_place = self.clue_weights[1](encoded)[:, None]
+        each = same.split([text.shape[1] for text in paper.tokens], -1)
+        clues = torch.cat([copy_clues(one)[:, -copy.shape[1] :] for one in each], 2)
+        bias = (clues * (by_step + by_place)).sum(-1)
+        return copy * bias.float().clamp(-15, 15).exp()
 
     def _advance(
-        self, words: Tensor, memory: tuple[Memory, Tensor], shared: Any, cache: Any = ()
-    ) -> tuple[Decoded, Tensor]:
-        """Decode along `words` (B, t), or with a cache only the last. Both texts come back as one
-        source: `switches` (B, T, 2) and `weights[0]` (B, T, S), with its ids (B, S)."""
-        (paper, encoded), (table, positions, _) = memory, shared
-        ids, new = torch.cat(paper.tokens, 1), slice(-1 if cache else 0, None)
-        same = words[:, :, None] == ids[:, None]
-        x = F.embedding(self._known(words[:, new]), table) + positions[: words.shape[1]][new]
+        self, words: Tensor, memory: _Encoded, shared: _Shared, cache: Cache = ()
+    ) -> tuple[Tensor, Cache]:
+        """log P* (B, T, W + S) after each of `words` (B, T), or with a cache only the last."""
+        paper, encoded = memory
+        ids = torch.cat(paper.tokens, 1)  # (B, S)
+        same = words[:, :, None] == ids[:, None]  # (B, T, S)
+        new = slice(-1 if cache else 0, None)
+        x = F.embedding(self._known(words[:, new]), shared.words)
+        x = x + shared.positions[: words.shape[1]][new]
         if self.read_back:  # an unknown word has no embedding, so read it where it stands
             x = x + self.read_back(F.normalize(same[:, new].to(encoded.dtype), 1, -1) @ encoded)
         out = self.decode(self.embedding.dropout(x), paper, cache)
-        assert out.switches is not None
-        shares = out.switches.exp().split(1, -1)
-        copy = torch.cat([p * a for p, a in zip(shares[1:], out.weights, strict=False)], -1)
-        if self.clue_weights:  # a place's share is multiplied by exp(clues · learnt weights)
-            by_step, by_place = self.clue_weights[0](out.x), self.clue_weights[1](encoded)
-            each = same.split([text.shape[1] for text in paper.tokens], -1)
-            clues = torch.cat([copy_clues(one)[:, new] for one in each], 2)
-            bias = (clues * (by_step[:, :, None] + by_place[:, None])).sum(-1)
-            copy = copy * bias.float().clamp(-15, 15).exp()
-        total = shares[0] + copy.sum(-1, keepdim=True)
-        switches = F.pad(out.switches[..., :1], (0, 1)) - total.log()
-        return out._replace(switches=switches, weights=[copy]), ids
 
-    def log_likelihoods(self, captions: Tensor, memory: tuple[Memory, Tensor]) -> Tensor:
+        assert out.switches is not None
+        generate = out.switches[..., :1]
+        copy = self._copying(out, same, memory)
+        total = generate.exp() + copy.sum(-1, keepdim=True)  # the clues have moved it from 1
+        switches = F.pad(generate, (0, 1)) - total.log()
+        log_p = F.linear(out.x, shared.output, self.output.bias).float().log_softmax(-1)
+        log_p = F.pad(log_p, (0, ids.shape[1]), value=-1e4)  # unknown words can only be copied
+        return visualnews.mixture(log_p, switches, [copy], [ids[:, None]]), out.cache
+
+    def log_likelihoods(self, captions: Tensor, memory: _Encoded) -> Tensor:
         """log P* (B,) of each whole caption."""
-        shared, target = self._shared(captions.shape[1]), captions[:, 1:].flatten()
-        out, ids = self._advance(captions[:, :-1], memory, shared)
-        assert out.switches is not None
-        x, bias = out.x.flatten(0, 1), self.output.bias
-        log_p = speed.log_probability(x, shared[2], bias, self._known(target))
-        log_p = log_p.masked_fill(target >= len(self.vocabulary), -1e4)  # it can only be copied
-        copy, ids = out.weights[0].flatten(0, 1), ids.repeat_interleave(out.x.shape[1], 0)
-        log_p = visualnews.mixture_at(target, log_p, out.switches.flatten(0, 1), [copy], [ids])
-        return (log_p * (target != PAD)).view(len(captions), -1).sum(1)
+        log_p, _ = self._advance(captions[:, :-1], memory, self._shared(captions.shape[1]))
+        targets = captions[:, 1:]
+        return (log_p.gather(2, targets[..., None])[..., 0] * (targets != PAD)).sum(1)
 
-    def _search(self, memory: Any, breaks: Tensor, beam: int, temperature: float = 0) -> Any:
-        config, how, shared = self.config, self.decoding, self._shared(self.config.max_length)
+    def _search(
+        self, memory: _Encoded, breaks: Tensor, beam: int, temperature: float = 0
+    ) -> list[list[int]]:
+        config = self.config
+        how = self.decoding
+        shared = self._shared(config.max_length)
         cost = config.splice_cost * (config.drawn_cost if temperature else how.splice_share)
         stop = int(self.vocabulary.encode(["."])[0])
 
-        def step(t: int, word: Tensor, state: Any, given: Any) -> tuple[Tensor, Any]:
-            (words, cache, free), (memory, breaks) = state, given
+        def step(
+            t: int, word: Tensor, state: _State, given: tuple[_Encoded, Tensor]
+        ) -> tuple[Tensor, _State]:
+            words, cache, free = state
+            memory, breaks = given
             words = torch.cat([words, word[:, None]], 1)
-            article = F.pad(memory[0].tokens[0], (0, 1))  # with a place for its end
-            out, ids = self._advance(words, memory, shared, cache)
-            assert out.switches is not None
-            log_p = F.linear(out.x[:, -1], shared[2], self.output.bias).float().log_softmax(-1)
-            log_p = F.pad(log_p, (0, ids.shape[1]), value=-torch.inf)  # room for unknown words
-            log_p = visualnews.mixture(log_p, out.switches[:, -1], [out.weights[0][:, -1]], [ids])
+            log_p, cache = self._advance(words, memory, shared, cache)
+            log_p = log_p[:, 0]
             log_p[:, [PAD, BOS, UNK]] = -torch.inf
             if config.copy_unknown or not config.entity_tags:
                 log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf
+            article = F.pad(memory[0].tokens[0], (0, 1))  # with a place for its end
             ahead = follow_passage(word[:, None], article, breaks, stop, free)
             count, free = splices(ahead, article, breaks, stop, log_p.shape[1])
             if how.block_repeats:  # but the passage that is being copied may repeat itself
@@ -325,36 +362,48 @@ class Plus(visualnews.VisualNews):
                 log_p = blocked.scatter(1, spared, log_p.gather(1, spared))
             if t == config.max_length - 1:
                 log_p[:, EOS + 1 :] = -torch.inf  # so that running out of room pays for its ending
-            count[:, EOS] += 5 * (t == 0)  # anything rather than no caption
+            if t == 0:
+                count[:, EOS] += 5  # anything rather than no caption
             log_p = log_p - cost * count
             if temperature:  # draw one of the 20 likeliest, and leave the search no other choice
                 top, choices = log_p.topk(20)
                 drawn = choices.gather(1, (top / temperature).softmax(-1).multinomial(1))
                 log_p = torch.full_like(log_p, -torch.inf).scatter_(1, drawn, 0)
-            return log_p, (words, out.cache, free)
+            return log_p, (words, cache, free)
 
-        start = torch.full_like(breaks[:, 0], BOS)
-        state = start[:, None][:, :0], (), breaks == 2
-        limits: Any = dict(max_length=config.max_length, length_penalty=how.length_penalty)
-        return beam_search(step, start, state, (memory, breaks), end=EOS, beam=beam, **limits)
+        bos = torch.full_like(breaks[:, 0], BOS)
+        state = breaks[:, :0], (), breaks == 2
+        return beam_search(
+            step,
+            bos,
+            state,
+            (memory, breaks),
+            end=EOS,
+            max_length=config.max_length,
+            beam=beam,
+            length_penalty=how.length_penalty,
+        )
 
-    def generate(self, batch: Any, beam: int = 1) -> list[list[int]]:
+    def generate(self, batch: Batch, beam: int = 1) -> list[list[int]]:  # type: ignore[override]
         return self._search(self._encode(batch), batch.breaks, beam)
 
     def rewards(self, batch: Batch, drawn: list[list[int]]) -> Tensor:
         """(B, samples): CIDEr with the training split's idf, or 0 for a caption that ran out."""
-        K, pairs = self.config.samples, []
+        samples = self.config.samples
+        texts, references = [], []
         for i, ids in enumerate(drawn):
-            text = data.detokenize(_spell(ids, self.vocabulary, batch.spellings[i // K]))
-            written = metrics.sentence(text if len(ids) < self.config.max_length - 1 else "")
-            pairs.append((written, [metrics.sentence(batch.references[i // K])]))
-        return torch.tensor(metrics.cider_each(pairs, rarity=self.rarity)).view(-1, K)
+            text = data.detokenize(_spell(ids, self.vocabulary, batch.spellings[i // samples]))
+            texts.append(text if len(ids) < self.config.max_length - 1 else "")
+            references.append(batch.references[i // samples])
+        pairs = metrics.pair_up(references, texts)
+        return torch.tensor(metrics.cider_each(pairs, rarity=self.rarity)).view(-1, samples)
 
-    def forward(self, batch: Any) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:  # type: ignore[override]
         """Eq. 19 and, after `self_critical_after` epochs, -(r - mean r) log P* of drawn captions
         (Rennie et al. 2017). Unlike theirs, the baseline is the draws' mean, and the draws are not
         from P* itself but sharpened and steered by `_search`, which biases the gradient."""
-        config, memory = self.config, self._encode(batch)
+        config = self.config
+        memory = self._encode(batch)
         loss = -self.log_likelihoods(batch.caption, memory).sum()
         if not config.self_critical or len(self.history) < config.self_critical_after:
             return loss
@@ -374,6 +423,10 @@ class Plus(visualnews.VisualNews):
         return loss - config.self_critical * gain @ likelihoods
 
 
+def build(config: Config, corpus: Corpus) -> Plus:
+    return Plus(config, fit(config, corpus))
+
+
 def predict(
     model: Plus, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
 ) -> list[Caption]:
@@ -390,12 +443,55 @@ def train(model: Plus, corpus: Corpus, run: Run) -> None:
     visualnews.train(model, corpus, run, model.decoding)
 
 
-METHOD = visualnews.METHOD._replace(
-    name="plus", description=__doc__ or "", presets=PRESETS, decoding=Decoding(), fit=fit,
-    fitted=Fitted, model=Plus, train=train, predict=predict, explain=None,
-)  # fmt: skip
-load, caption = METHOD.load, METHOD.caption
-main = partial(cli.main, METHOD, prog="python -m experiments.plus")
+def restore(checkpoint: Checkpoint) -> Plus:
+    model = Plus(Config(**checkpoint["config"]), Fitted(**checkpoint["fitted"]))
+    model.load_state_dict(checkpoint["weights"])
+    return model
+
+
+def load(run: str | Path | None = None, device: str = "auto") -> Plus:
+    """The best epoch of a run folder, by default of the latest run."""
+    return commands.load(CAPTIONER, run, device)
+
+
+def caption(
+    model: Plus,
+    article: str,
+    image: str | Path | None = None,
+    *,
+    headline: str = "",
+    explain: None = None,
+    moved: dict[str, str] | None = None,
+    image_features: str | Path | None = None,
+    **decoding: Any,
+) -> Caption:
+    """As `visualnews.caption`, without the attention page."""
+    if explain:
+        raise UserError(f"Cannot write the explanation to {explain}. This model has no such page.")
+    corpus = commands.one_sample(model, article, image, headline, moved, image_features)
+    return predict(model, corpus, np.array([0]), Decoding(**decoding))[0]
+
+
+CAPTIONER = commands.Captioner(
+    name="plus",
+    description=__doc__,
+    presets=PRESETS,
+    decoding=Decoding(),
+    build=build,
+    train=train,
+    restore=restore,
+    predict=predict,
+    caption=caption,
+    explains=False,
+    also_uses=(visualnews.__file__, str(Path(__file__).with_name("passages.py"))),
+)
+
+
+def main(argv: Sequence[str] | None = None, prog: str = "python -m experiments.plus") -> None:
+    cli.main(CAPTIONER, argv, prog)
+
 
 if __name__ == "__main__":
     run_command(main)
+else:
+    released.keep(__name__)

@@ -7,30 +7,36 @@ with the Java scorer, nor with the papers' figures.
     python -m experiments.spice predictions.jsonl
 """
 
+from __future__ import annotations
+
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from support import options, pretrained
+from support import options
 from support.console import progress, run_command
-from support.readers import read_predictions
+from support.corpus import pretrained
+from support.corpus.readers import read_predictions
+
+if TYPE_CHECKING:
+    from spacy.tokens import Doc, Token
 
 Tuples = set[tuple[str, ...]]
 _ATTRIBUTES = ("amod", "nummod", "compound")
 
 
-def _is_object(token: Any) -> bool:
+def _is_object(token: Token) -> bool:
     return token.pos_ in ("NOUN", "PROPN") and token.dep_ not in _ATTRIBUTES
 
 
-def _children(token: Any, *kinds: str) -> list[Any]:
+def _children(token: Token, *kinds: str) -> list[Token]:
     return [child for child in token.children if child.dep_ in kinds]
 
 
-def tuples(doc: Any) -> Tuples:
+def tuples(doc: Doc) -> Tuples:
     """'A young girl rides a horse' has (girl), (horse), (girl, young) and (girl, ride, horse)."""
-    found: list[list[Any]] = []
+    found: list[list[Token]] = []
     for token in filter(_is_object, doc):
         found += [[token], *([token, word] for word in _children(token, *_ATTRIBUTES))]
         verbs = _children(token, "acl", "relcl")  # a girl riding, a girl who rides

@@ -5,22 +5,26 @@ import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import metrics
+from data import Caption
 from experiments import baselines, spice
-from support import checkpoints, commands, pretrained, runs
-from support.commands import Method
+from support.app import commands
+from support.app.commands import Captioner
 from support.console import UserError, say
-from support.files import digest, file_digest, write_json
-from support.prepared import Corpus
-from support.reports import Caption
+from support.corpus import pretrained
+from support.corpus.prepared import Corpus
+from support.files import code_digest, digest, write_json
+from support.training import checkpoints, folders, runs
 
 RESAMPLES = 200
+_Sheet = dict[str, Any]  # references and generations, and perhaps their entities and spice
+_Mentions = list[list[metrics.Mention]]  # of each caption
 
 
 class Score(NamedTuple):
@@ -39,23 +43,15 @@ class Score(NamedTuple):
         return Score(self.value - other.value, self.draws - other.draws)
 
 
-@cache
-def _code() -> list[str]:
-    """Kept captions are written anew once the code behind them is edited."""
-    here = Path(__file__).parent
-    names = "../data", "../goodnews", "../visualnews", "../support/beam", "baselines", "plus"
-    return [file_digest(here / f"{name}.py") for name in names]
-
-
 @lru_cache(maxsize=2)  # every row has the same references
-def _entities(captions: tuple[str, ...], spacy: str) -> list[list[metrics.Mention]]:
+def _entities(captions: tuple[str, ...], spacy: str) -> _Mentions:
     return metrics.find_entities(captions, spacy)
 
 
-def _sheet(captions: list[Caption], spacy: str | None) -> dict[str, Any]:
+def _sheet(captions: list[Caption], spacy: str | None) -> _Sheet:
     """All that scoring needs, in a form to keep: finding entities takes longer than the rest."""
     texts = tuple(c.reference for c in captions), tuple(c.caption for c in captions)
-    sheet: dict[str, Any] = {"references": texts[0], "generations": texts[1]}
+    sheet: _Sheet = {"references": texts[0], "generations": texts[1]}
     try:
         return sheet | ({"entities": [_entities(some, spacy) for some in texts]} if spacy else {})
     except pretrained.NoSpacy as error:
@@ -63,7 +59,7 @@ def _sheet(captions: list[Caption], spacy: str | None) -> dict[str, Any]:
         return sheet
 
 
-def _entity_counts(references: list[Any], generations: list[Any]) -> dict[str, np.ndarray]:
+def _entity_counts(references: _Mentions, generations: _Mentions) -> dict[str, np.ndarray]:
     """For each entity score, each sample's numerator and denominator."""
     tags = [tag for tag, _ in Counter(tag for some in references for _, tag in some).most_common()]
     counts: dict[str, list[tuple[int, int]]] = {}
@@ -79,7 +75,7 @@ def _entity_counts(references: list[Any], generations: list[Any]) -> dict[str, n
     return {key: np.array(rows) for key, rows in counts.items()}
 
 
-def scorer(sheet: dict[str, Any], cased: bool) -> Callable[[np.ndarray], dict[str, float]]:
+def scorer(sheet: _Sheet, cased: bool) -> Callable[[np.ndarray], dict[str, float]]:
     """Every score of any selection of the samples. CIDEr keeps the idf of the whole split."""
     pairs = metrics.pair_up(sheet["references"], sheet["generations"], cased)
     bleu = np.array([metrics.bleu_counts([pair]) for pair in pairs])
@@ -101,14 +97,13 @@ def scorer(sheet: dict[str, Any], cased: bool) -> Callable[[np.ndarray], dict[st
     return scores
 
 
-def summarise(sheets: list[dict[str, Any]], cased: bool = False) -> dict[str, Score]:
+def summarise(sheets: list[_Sheet], cased: bool = False) -> dict[str, Score]:
     count = len(sheets[0]["references"])
     scorers = [scorer(sheet, cased) for sheet in sheets]
     values = draws = [scores(np.arange(count)) for scores in scorers]
     if len(sheets) == 1:
-        draws = [
-            *map(scorers[0], np.random.default_rng(0).integers(count, size=(RESAMPLES, count)))
-        ]
+        resamples = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
+        draws = [scorers[0](chosen) for chosen in resamples]
     return {
         key: Score(float(np.mean([v[key] for v in values])), np.array([d[key] for d in draws]))
         for key in values[0]
@@ -144,41 +139,50 @@ class Study:
             raise UserError(f"The {self.split} split of {corpus.title} is too small to score.")
         return indices
 
-    def _kept(self, path: Path, make: Callable[[], dict[str, Any]], entities: bool) -> Any:
+    def _kept(self, path: Path, make: Callable[[], _Sheet], entities: bool) -> _Sheet:
         try:
             sheet = json.loads(path.read_bytes())
             sheet["entities" if entities else "generations"]
         except (OSError, ValueError, KeyError, TypeError):
             write_json(path, sheet := make())
         if self.spice and "spice" not in sheet:
-            references, spacy = [[text] for text in sheet["references"]], self.corpus.parts["spacy"]
+            references = [[text] for text in sheet["references"]]
+            spacy = self.corpus.parts["spacy"]
             sheet["spice"] = spice.spice_each(references, sheet["generations"], spacy)
             write_json(path, sheet)
         return {key: value for key, value in sheet.items() if self.spice or key != "spice"}
 
     def trained(
-        self, method: Method, changes: dict[str, Any], decoding: dict[str, Any] | None = None,
-        train_on: Corpus | None = None, test_on: Corpus | None = None,
-    ) -> dict[str, Score]:  # fmt: skip
+        self,
+        method: Captioner,
+        changes: dict[str, Any],
+        decoding: dict[str, Any] | None = None,
+        train_on: Corpus | None = None,
+        test_on: Corpus | None = None,
+    ) -> dict[str, Score]:
         """The scores of the preset with these changes, training whichever seed is missing."""
-        train_on, test_on = train_on or self.corpus, test_on or self.corpus
-        how, indices = replace(method.decoding, **decoding or {}), self._indices(test_on)
+        train_on = train_on or self.corpus
+        test_on = test_on or self.corpus
+        how = replace(method.decoding, **decoding or {})
+        indices = self._indices(test_on)
         spacy = None if getattr(how, "insertion", "") == "none" else test_on.parts["spacy"]
         changes = changes | ({"epochs": self.epochs} if self.epochs else {})
 
-        def sheet(seed: int) -> dict[str, Any]:
+        def sheet(seed: int) -> _Sheet:
             config = replace(method.presets[self.preset], **changes, seed=seed)
-            folder = runs.default_folder(method.name, config, train_on)
+            folder = folders.default_folder(method.name, config, train_on)
             folder = folder.with_name(f"{folder.name}-{self.epochs}") if self.epochs else folder
-            how_run = runs.Execution(self.device)
-            commands.train(method, config, train_on, folder, how_run, remember=False)
+            folder = folders.for_digests(folder, commands.digests(method, config, train_on))
+            commands.train(
+                method, config, train_on, folder, runs.Execution(self.device), remember=False
+            )
             if (done := len(json.loads((folder / "history.json").read_bytes()))) > config.epochs:
                 raise UserError(f"{folder} has {done} epochs, not {config.epochs}. Move it away.")
             best = checkpoints.find(folder, method.name).stat()
-            key = digest(_code(), asdict(how), self.split, test_on.info["digest"], best.st_mtime_ns)
+            key = digest(asdict(how), self.split, test_on.info["digest"], best.st_mtime_ns)
 
-            def make() -> dict[str, Any]:
-                model = method.load(folder, self.device)
+            def make() -> _Sheet:
+                model = commands.load(method, folder, self.device)
                 return _sheet(method.predict(model, test_on, indices, how), spacy)
 
             return self._kept(folder / "tables" / f"{key}.json", make, bool(spacy))
@@ -187,12 +191,12 @@ class Study:
 
     def extracted(self, name: str) -> dict[str, Score]:
         """The scores of a baseline that needs no training, and so is the same for every seed."""
-        corpus, indices = self.corpus, self._indices(self.corpus)
-        path = (
-            checkpoints.RUNS / name / f"{digest(_code(), corpus.info['digest'], self.split)}.json"
-        )
+        corpus = self.corpus
+        indices = self._indices(corpus)
+        key = digest(code_digest(baselines.__file__), corpus.info["digest"], self.split)
+        path = checkpoints.RUNS / name / f"{key}.json"
 
-        def make() -> dict[str, Any]:
+        def make() -> _Sheet:
             return _sheet(baselines.extract(name, corpus, indices), corpus.parts["spacy"])
 
         return summarise([self._kept(path, make, True)] * self.seeds, self.cased)

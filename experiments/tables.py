@@ -31,40 +31,55 @@ import goodnews
 import visualnews
 from experiments import baselines, consensus, plus, published, study
 from experiments.study import Score, Study
-from support import commands, devices, options
+from metrics import SCORE_NAMES
+from support import options
+from support.app import commands
 from support.console import UserError, run_command, say
-from support.prepared import Preparation
-from support.reports import SCORE_NAMES
+from support.corpus.prepared import Preparation
+from support.training import devices
 
 _NAMES = SCORE_NAMES | {
-    "ne_precision": "precision", "ne_recall": "recall", "ne_partial_precision": "partial precision",
-    "ne_partial_recall": "partial recall", "spice_spacy": "spice_spacy", "gain": "CIDEr gain",
-}  # fmt: skip
+    "ne_precision": "precision",
+    "ne_recall": "recall",
+    "ne_partial_precision": "partial precision",
+    "ne_partial_recall": "partial recall",
+    "spice_spacy": "spice_spacy",
+    "gain": "CIDEr gain",
+}
 _TEXT = "bleu1", "bleu4", "meteor", "rouge_l", "cider", "spice_spacy"
 _ENCODINGS = "avg", "wavg", "tbb"
 _VISUAL = {"Att2in2": "att2in2", "Up-Down": "up-down", "Adaptive": "adaptive"}
 _PLAIN = "Show, Attend and Tell"
 _LADDER = {
-    "+ entity guide": "entity_guide", "+ pointer": "pointer",
-    "+ visual selective": "visual_selective", "+ position LSTM": "position_lstm",
+    "+ entity guide": "entity_guide",
+    "+ pointer": "pointer",
+    "+ visual selective": "visual_selective",
+    "+ position LSTM": "position_lstm",
     "+ tag-cleaning": "entity_tags",
-}  # fmt: skip
+}
 _PLUS = {
-    "headline": False, "copy_unknown": False, "facts": False, "continuation": False, "glove": False,
-    "self_critical": 0.0, "splice_share": 0.0, "block_repeats": False, "beam": 1,
+    "headline": False,
+    "copy_unknown": False,
+    "facts": False,
+    "continuation": False,
+    "glove": False,
+    "self_critical": 0.0,
+    "splice_share": 0.0,
+    "block_repeats": False,
+    "beam": 1,
     "length_penalty": 0.5,
-}  # fmt: skip
+}
 Rows = dict[str, dict[str, Score]]
 
 
 class Table(NamedTuple):
     title: str
     header: list[str]
-    cells: list[list[Any]]
+    cells: Sequence[Sequence[object]]
     note: str = ""
 
     def __str__(self) -> str:
-        rows = [self.header, ["---"] * len(self.header), *self.cells]
+        rows: list[Sequence[object]] = [self.header, ["---"] * len(self.header), *self.cells]
         body = "\n".join(f"| {' | '.join(str(c).replace('|', '/') for c in row)} |" for row in rows)
         return f"{self.title}\n\n{body}\n\n{self.note}".rstrip()
 
@@ -77,39 +92,45 @@ def _where(how: Study) -> str:
 
 
 def _table(
-    title: str, how: Study, rows: Rows, keys: Sequence[str], paper: published.Figures,
+    title: str,
+    how: Study,
+    rows: Rows,
+    keys: Sequence[str],
+    paper: published.Figures,
     paper_data: str = "GoodNews",
-) -> Table:  # fmt: skip
+) -> Table:
     ours = [key for key in keys if any(key in row for row in rows.values())]
     theirs = [key for key in keys if any(key in row for row in paper.values())]
     header = ["", *(_NAMES[key] for key in ours), *(f"*paper: {_NAMES[key]}*" for key in theirs)]
-    cells: list[list[Any]] = []
+    cells: list[list[object]] = []
     for name, row in rows.items():
         given = paper.get(name, {})
         printed = [f"*{given[key]}*" if key in given else "" for key in theirs]
         cells.append([name, *(row.get(key, "") for key in ours), *printed])
-    notes = [f"*Paper* columns are its own figures, on the full {paper_data} data set."] * bool(
-        paper
-    )
+    notes = []
+    if paper:
+        notes.append(f"*Paper* columns are its own figures, on the full {paper_data} data set.")
     if "meteor" in theirs:
         notes.append("Our METEOR has no synonyms, and reads lower.")
-        notes += ["GoodNews keeps the case, which `--cased` would too."] * (not how.cased)
+        if not how.cased:
+            notes.append("GoodNews keeps the case, which `--cased` would too.")
     if not how.corpus.parts["resnet"] and paper:
         notes.append(
             "This corpus has no images, so rows that differ only in their use are left out."
         )
         if any(name.startswith(_PLAIN) for name in rows):
             notes.append(f"{_PLAIN} is then a language model with no input.")
-    notes += ["spice_spacy is not comparable with SPICE."] * ("spice_spacy" in ours)
+    if "spice_spacy" in ours:
+        notes.append("spice_spacy is not comparable with SPICE.")
     return Table(f"{title}: {_where(how)}", header, cells, " ".join(notes))
 
 
 def _two_stage(how: Study, name: str, insertion: str) -> dict[str, Score]:
     """A row of GoodNews's tables: an encoding or a visual baseline, and an insertion."""
     if name in _VISUAL:
-        return how.trained(baselines.METHODS[_VISUAL[name]], {}, {"insertion": insertion})
+        return how.trained(baselines.CAPTIONERS[_VISUAL[name]], {}, {"insertion": insertion})
     changes = {"encoding": "none" if name == _PLAIN else name}
-    return how.trained(goodnews.METHOD, changes, {"insertion": insertion})
+    return how.trained(goodnews.CAPTIONER, changes, {"insertion": insertion})
 
 
 def _filled(how: Study, names: Sequence[str], insertions: Sequence[str]) -> Rows:
@@ -127,9 +148,9 @@ def goodnews_2(how: Study) -> Table:
 
 def goodnews_3(how: Study) -> Table:
     words: dict[str, Any] = {"templates": False, "encoding": "none"}
-    rows = {f"{_PLAIN}, no templates": how.trained(goodnews.METHOD, words)}
+    rows = {f"{_PLAIN}, no templates": how.trained(goodnews.CAPTIONER, words)}
     rows |= _filled(how, _visual(how), ("rand", "ctx"))
-    rows["BreakingNews, no templates"] = how.trained(baselines.METHODS["breakingnews"], words)
+    rows["BreakingNews, no templates"] = how.trained(baselines.CAPTIONERS["breakingnews"], words)
     rows |= _filled(how, ["tbb"], ["rand"]) | _filled(how, _ENCODINGS, ("ctx", "att", "att-mean"))
     return _table("GoodNews Table 3, captions", how, rows, _TEXT, published.GOODNEWS_3)
 
@@ -141,13 +162,15 @@ def goodnews_4(how: Study) -> Table:
 
 
 def goodnews_figure_4(how: Study) -> Table:
-    scores, seen = _two_stage(how, "avg", "att"), Counter[str]()
+    scores = _two_stage(how, "avg", "att")
+    seen = Counter[str]()
     for index in how.corpus.split("train"):
         caption = how.corpus.text(index, "caption")
         seen.update(entity.tag for entity in data.entities(caption, how.corpus.lexicon))
     tags = sorted((tag for tag in data.TAGS if tag in scores), key=lambda tag: -seen[tag])
     cells = [[tag, seen[tag], scores[tag]] for tag in tags]
-    counts, recalls = np.log1p([seen[tag] for tag in tags]), [scores[tag].value for tag in tags]
+    counts = np.log1p([seen[tag] for tag in tags])
+    recalls = [scores[tag].value for tag in tags]
     note = ""
     if len(tags) > 4 and np.ptp(counts) and np.ptp(recalls):
         note = f"Recall and log count correlate at {np.corrcoef(counts, recalls)[0, 1]:.2f}."
@@ -156,16 +179,19 @@ def goodnews_figure_4(how: Study) -> Table:
 
 
 def visualnews_2(how: Study) -> Table:
-    corpus, sources = how.corpus, how.corpus.sources()
+    corpus = how.corpus
+    sources = corpus.sources()
     if not 2 <= len(sources) <= 8 or not corpus.parts["resnet"]:
         raise UserError(
             f"This table needs images and 2 to 8 values of 'source'; see {corpus.title}."
         )
     training = {name: np.intersect1d(some, corpus.split("train")) for name, some in sources.items()}
-    share, views = min(map(len, training.values())), {}
-    for name, some in sources.items():  # every source trains on the same number
-        views[name] = study.only(corpus, np.setdiff1d(some, training[name][share:]))
-    scores = partial(how.trained, baselines.METHODS["show-and-tell"], {"templates": False}, None)
+    share = min(map(len, training.values()))  # every source trains on the same number
+    views = {
+        name: study.only(corpus, np.setdiff1d(some, training[name][share:]))
+        for name, some in sources.items()
+    }
+    scores = partial(how.trained, baselines.CAPTIONERS["show-and-tell"], {"templates": False}, None)
     cells = [[a, *(scores(views[a], views[b])["cider"] for b in views)] for a in views]
     within, across = published.VISUALNEWS_2
     note = f"*The paper, on its own four outlets, has {within} within one and {across} across two.*"
@@ -179,11 +205,11 @@ def visualnews_ladder(number: int, how: Study) -> Table:
         rows["headline"] = how.extracted("headline")
     rows |= _filled(how, [_PLAIN, "avg"], ["ctx"]) | _filled(how, ["tbb"], ["att"])
     switches = dict.fromkeys(_LADDER.values(), False)
-    below = rows["Transformer"] = how.trained(visualnews.METHOD, switches)
+    below = rows["Transformer"] = how.trained(visualnews.CAPTIONER, switches)
     for name, switch in _LADDER.items():
         switches[switch] = True
         if switch != "visual_selective" or how.corpus.parts["resnet"]:
-            row = how.trained(visualnews.METHOD, switches)
+            row = how.trained(visualnews.CAPTIONER, switches)
             below = rows[name] = row | {"gain": row["cider"].minus(below["cider"])}
     keys = "bleu4", "meteor", "rouge_l", "cider", "gain", "spice_spacy", "ne_precision", "ne_recall"
     paper = (
@@ -195,7 +221,8 @@ def visualnews_ladder(number: int, how: Study) -> Table:
 
 
 def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
-    config, cells = visualnews.PRESETS[preset], []
+    config = visualnews.PRESETS[preset]
+    cells = []
     fitted = fitted or visualnews.Fitted([str(n) for n in range(config.max_words)], 2048)
     for switch, millions in published.VISUALNEWS_5.items():
         changes: dict[str, Any] = {switch: False} if switch else {}
@@ -210,13 +237,13 @@ def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
 
 def plus_ideas(how: Study) -> Table:
     """Each row changes one thing in the whole model."""
-    whole = how.trained(plus.METHOD, {})
-    rows = {"the paper's model": how.trained(visualnews.METHOD, {}), "plus": whole}
+    whole = how.trained(plus.CAPTIONER, {})
+    rows = {"the paper's model": how.trained(visualnews.CAPTIONER, {}), "plus": whole}
     for name, value in _PLUS.items():
         if hasattr(plus.Config, name):
-            row = how.trained(plus.METHOD, {name: value})
+            row = how.trained(plus.CAPTIONER, {name: value})
         else:
-            row = how.trained(plus.METHOD, {}, decoding={name: value})
+            row = how.trained(plus.CAPTIONER, {}, decoding={name: value})
         flag = options.flag(f"no_{name}") if value is False else f"{options.flag(name)} {value:g}"
         rows[f"`{flag}`"] = row | {"gain": row["cider"].minus(whole["cider"])}
     keys = "bleu4", "rouge_l", "cider", "gain", "spice_spacy", "ne_precision", "ne_recall"
@@ -225,7 +252,8 @@ def plus_ideas(how: Study) -> Table:
 
 def votes_table(path: Path) -> Table:
     votes = consensus.read_votes(path)
-    names, total = consensus.systems(votes), sum(votes.values(), Counter[str]())
+    names = consensus.systems(votes)
+    total = sum(votes.values(), Counter[str]())
     cells = [
         [bar, won.total(), *(won[name] for name in names), won[None]]
         for bar, won in consensus.curve(votes).items()
@@ -237,11 +265,15 @@ def votes_table(path: Path) -> Table:
 
 
 _TRAINED: dict[str, Callable[[Study], Table]] = {
-    "goodnews-2": goodnews_2, "goodnews-3": goodnews_3, "goodnews-4": goodnews_4,
-    "goodnews-figure-4": goodnews_figure_4, "visualnews-2": visualnews_2,
-    "visualnews-3": partial(visualnews_ladder, 3), "visualnews-4": partial(visualnews_ladder, 4),
+    "goodnews-2": goodnews_2,
+    "goodnews-3": goodnews_3,
+    "goodnews-4": goodnews_4,
+    "goodnews-figure-4": goodnews_figure_4,
+    "visualnews-2": visualnews_2,
+    "visualnews-3": partial(visualnews_ladder, 3),
+    "visualnews-4": partial(visualnews_ladder, 4),
     "plus": plus_ideas,
-}  # fmt: skip
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -272,7 +304,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         given = options.given(args, Preparation)
         live = preset == "paper" and devices.choose_device(args.device).type != "cpu"  # as in train
-        corpus = commands.open_corpus(goodnews.METHOD, args.data, given, args.device, "", live)
+        corpus = commands.open_corpus(args.data, given, args.device, "", live)
         if args.name == "visualnews-5":
             table = visualnews_5(preset, visualnews.fit(visualnews.PRESETS[preset], corpus))
         else:

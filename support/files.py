@@ -1,23 +1,28 @@
-"""Files: text in any common encoding, writes that are whole or absent, locks and digests."""
+"""Files: text in the common encodings, writes that are whole or absent, locks and digests."""
 
-import codecs
+import ast
 import errno
 import gzip
 import hashlib
 import io
 import json
 import os
-import sys
-import time
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
+import charset_normalizer
+from filelock import FileLock, Timeout
+
 from support.console import UserError, say
 
-_CHUNK = 1 << 20
+_ENCODINGS = "utf_8 cp1252 utf_16 utf_16_le utf_16_be utf_32".split()
+_HEAD = 2**22  # bytes from which a file's encoding is told: the rest is only streamed
+_say_once = cache(say)
 
 
 def cache_folder(kind: str) -> Path:
@@ -26,31 +31,16 @@ def cache_folder(kind: str) -> Path:
     return Path(os.environ.get(f"NEWS_CAPTIONING_{kind.upper()}") or default).resolve()
 
 
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("as-windows-1252", _as_windows_1252)
-
-
-def _encoding(head: bytes, path: Path) -> tuple[str, str]:
-    """The codec and the error handler for a file that begins with these bytes."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32", "replace"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16", "replace"
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 > 4 * min(even, odd):  # UTF-16 without its mark
-        return "utf-16-le" if odd > even else "utf-16-be", "replace"
-    if sum(byte < 9 for byte in head[:256]) > 4:  # text has a stray control code at most
-        raise UserError(f"{path} is not a text file. Save it as UTF-8 text (a table as CSV).")
-    text = head.decode("utf-8", "replace")
-    invalid = text.count("\ufffd") - head.count("\ufffd".encode())
-    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    if invalid > non_ascii / 2 and invalid > 1:
-        return "cp1252", "replace"
-    return "utf-8-sig", "as-windows-1252"  # a stray byte must not garble the rest of the file
+def _encoding(stream: IO[bytes]) -> str:
+    head = bytearray(stream.read(_HEAD))
+    while head[-1:] > b"\x7f" and len(head) < 2 * _HEAD and (more := stream.read(2)):
+        head += more  # to end on a whole character
+    matches = charset_normalizer.from_bytes(
+        head, threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    # Its own first choice can be Windows-1252 for UTF-8 that has Greek letters in it.
+    names = [match.encoding for match in matches]
+    return names[0] if names and "utf_8" not in names else "utf-8-sig"
 
 
 @contextmanager
@@ -62,10 +52,16 @@ def open_text(path: Path) -> Iterator[IO[str]]:
     with open(path, "rb") as raw:
         stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         try:
-            encoding, errors = _encoding(stream.read(_CHUNK), path)
+            encoding = _encoding(stream)
+            if encoding == "cp1252":
+                _say_once(f"{path} is not UTF-8, and is read as Windows-1252.")
             stream.seek(0)
-            with io.TextIOWrapper(stream, encoding, errors) as text:
+            with io.TextIOWrapper(stream, encoding) as text:
                 yield text
+        except UnicodeDecodeError:
+            raise UserError(
+                f"{path} is not a text file in one encoding. Save it as UTF-8 (a table as CSV)."
+            ) from None
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise UserError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
 
@@ -112,34 +108,23 @@ def write_json(path: Path, value: Any) -> None:
         file.write(json.dumps(value, indent=1).encode() + b"\n")
 
 
-def _try_lock(file: IO[bytes]) -> bool:
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # forked workers do not inherit it
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
-
-
 @contextmanager
 def locked(target: Path, wait: bool = True) -> Iterator[None]:
     """Keep other processes away from `target`. The system frees the lock if this one dies."""
     target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with open(target.with_name(f".{target.name}.lock"), "ab") as file:
-        if not _try_lock(file):
-            if not wait:
-                raise UserError(f"{target} is in use by another process. Wait, or change --out.")
-            say(f"Waiting for another process to finish with {target}")
-            while not _try_lock(file):
-                time.sleep(0.2)
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        if not wait:
+            message = f"{target} is in use by another process. Wait, or change --out."
+            raise UserError(message) from None
+        say(f"Waiting for another process to finish with {target}")
+        lock.acquire()
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def digest(*values: Any) -> str:
@@ -150,6 +135,20 @@ def digest(*values: Any) -> str:
 def file_digest(path: Path) -> str:
     state = hashlib.sha256()
     with open(path, "rb") as file:
-        while chunk := file.read(_CHUNK):
+        while chunk := file.read(2**20):
             state.update(chunk)
     return state.hexdigest()[:16]
+
+
+def code_digest(path: str, only: Collection[str] = ()) -> str:
+    """Of a Python file, or `only` of these functions in it. Comments, docstrings and layout make
+    no difference."""
+    tree = ast.parse(Path(path).read_bytes())
+    if only:
+        tree.body = [node for node in tree.body if getattr(node, "name", "") in only]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
+            del node.body[0]
+    return digest(re.sub(r", \w+=\[\]|\w+=\[\](, )?", "", ast.dump(tree)))  # Pythons differ in []

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import field, fields
 from typing import Any, NoReturn, TypeVar
 
@@ -25,7 +25,8 @@ def flag(name: str) -> str:
 def check(options: Any) -> None:
     """Refuse a field out of range, whether it came from a flag or from Python."""
     for spec in fields(options):
-        value, (_, low, high, choices) = getattr(options, spec.name), spec.metadata.values()
+        value = getattr(options, spec.name)
+        _, low, high, choices = spec.metadata.values()
         if choices and value not in choices:
             raise UserError(f"{flag(spec.name)} is {value!r}. Choose from {', '.join(choices)}.")
         if type(value) in (int, float) and not low <= value <= high:
@@ -53,7 +54,10 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_flags(
-    parser: argparse.ArgumentParser, presets: dict[str, Any], title: str, only: Sequence[str] = ()
+    parser: argparse.ArgumentParser,
+    presets: Mapping[str, Any],
+    title: str,
+    only: Sequence[str] = (),
 ) -> None:
     """A flag for each field of the presets' dataclass. Flags that are not given stay None."""
     group = parser.add_argument_group(title)
@@ -62,7 +66,8 @@ def add_flags(
             continue
         values = {name: getattr(preset, spec.name) for name, preset in presets.items()}
         shown = ", ".join(f"{name} {value}" for name, value in values.items())
-        shown = str(next(iter(values.values()))) if len({*values.values()}) == 1 else shown
+        if len(distinct := set(values.values())) == 1:
+            shown = str(*distinct)
         text = spec.metadata["help"] + (f" (default: {shown})" if shown else "")
         settings: dict[str, Any] = {"type": type(spec.default)}
         if isinstance(spec.default, bool):
@@ -78,3 +83,10 @@ def given(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
     """The fields of the dataclass `kind` that the user set."""
     values = {spec.name: getattr(args, spec.name, None) for spec in fields(kind)}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def add_command(
+    commands: "argparse._SubParsersAction[Parser]", name: str, purpose: str, example: str
+) -> Parser:
+    epilog = f"example:\n  %(prog)s {example}"
+    return commands.add_parser(name, help=purpose, description=purpose, epilog=epilog)

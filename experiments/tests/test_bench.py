@@ -1,0 +1,54 @@
+"""The benchmark's yardsticks are right. Nothing here is timed."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import goodnews
+from experiments import bench, generated, textbook
+from support.app.batches import load_batches
+from support.tests.helpers import both_models, in_scratch_folder  # noqa: F401
+
+CPU = torch.device("cpu")
+
+
+def build(paper, folder, indices, **changes):
+    corpus = generated.write_corpus(folder, 20, words=300, image_dim=24)
+    config = replace(paper.Config(), hidden=32, min_count=1, **changes)
+    torch.manual_seed(0)
+    model = paper.build(config, corpus).eval()
+    return model, next(load_batches(corpus, [np.array(indices)], model.collate(corpus), CPU))
+
+
+@both_models
+def test_the_textbook_versions_give_our_captions(paper, tmp_path):
+    model, batch = build(paper, tmp_path, range(5), max_length=20)
+    model.output.weight.data *= 30
+    with torch.no_grad():
+        assert model.generate(batch) == getattr(textbook, f"{paper.__name__}_generate")(
+            model, batch
+        )
+
+
+@both_models
+def test_the_operation_count_is_pytorchs_own_where_nothing_is_padded(paper, tmp_path, monkeypatch):
+    model, batch = build(paper, tmp_path, [0])
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its LSTM goes uncounted
+    with FlopCounterMode(display=False) as counter:
+        model(batch).backward()
+    count = bench.goodnews_operations if paper is goodnews else bench.visualnews_operations
+    assert count(model, batch) == pytest.approx(counter.get_total_flops(), rel=0.03)
+
+
+def test_the_metrics_are_timed_only_if_they_agree_with_their_yardstick(monkeypatch):
+    pytest.importorskip("pycocoevalcap")
+    times = iter([3, 1, 2, 10])  # ours three times, then theirs
+    monkeypatch.setattr(bench, "seconds", lambda work, _: work() or next(times))
+    assert bench.time_metrics(50)["metrics_speedup"] == 5
+    times = iter([3, 1, 2, 10])
+    monkeypatch.setattr(bench.metrics, "rouge_l", lambda _: 0.99)
+    with pytest.raises(AssertionError, match="differs from its yardstick"):
+        bench.time_metrics(50)

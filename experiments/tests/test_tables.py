@@ -1,0 +1,161 @@
+"""The tables: their scores and spreads, the reuse of runs, SPICE's tuples and the votes."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import data
+import goodnews
+import metrics
+import visualnews
+from experiments import baselines, consensus, published, spice, study, tables
+from support.corpus import pretrained
+from support.tests.helpers import (
+    demo_corpus,
+    in_scratch_folder,  # noqa: F401
+    refusal,
+    run,
+    run_json,
+    text_corpus,
+    write_rows,
+)
+
+
+def table(capsys, name, *more, corpus=None):
+    how = "--data", (corpus or demo_corpus()).folder, "--preset", "demo", "--epochs", 1
+    result = run_json(capsys, tables, name, *how, *more)
+    return {row[0]: dict(zip(result["header"], row, strict=True)) for row in result["cells"]}
+
+
+def test_a_tables_scores_are_the_metrics_and_its_spread_the_standard_error():
+    rng, words = random.Random(0), "Paris Rome Monday the dog runs ran home in on".split()
+    references, generations = ([" ".join(rng.choices(words, k=7)) for _ in range(80)] for _ in "ab")
+    found = [metrics.find_entities(texts) for texts in (references, generations)]
+    scores = study.summarise([dict(references=references, generations=generations, entities=found)])
+    expected = metrics.score(references, generations)
+    expected |= expected.pop("ne_recall_by_tag")
+    assert {"n": 80} | {key: s.value for key, s in scores.items()} == pytest.approx(expected)
+    each = 100 * np.array(metrics.cider_each(metrics.pair_up(references, generations)))
+    assert scores["cider"].spread == pytest.approx(each.std() / 80**0.5, rel=0.15)
+    assert str(scores["cider"].minus(scores["cider"])) == "0.0 ± 0.0"
+
+
+def test_a_table_trains_each_seed_once_and_shares_runs_with_train(capsys, monkeypatch):
+    monkeypatch.setitem(goodnews.PRESETS, "demo", goodnews.Config(hidden=16, epochs=1))
+    rows = table(capsys, "goodnews-figure-4", "--seeds", 2, "--epochs", 0)
+    stamps = {path: path.stat().st_mtime_ns for path in Path("runs").glob("*/*.pt")}
+    assert not Path("runs/latest-goodnews.txt").exists()
+    how = "train", "--data", demo_corpus().folder, "--preset", "demo"
+    recalls = [
+        run_json(capsys, goodnews, *how, "--encoding", "avg", "--seed", seed)["ne_recall_by_tag"]
+        for seed in (0, 1)
+    ]
+    assert rows == table(capsys, "goodnews-figure-4", "--seeds", 2, "--epochs", 0)
+    assert len(stamps) == 4
+    assert stamps == {path: path.stat().st_mtime_ns for path in Path("runs").glob("*/*.pt")}
+    values = [by_tag["GPE"] for by_tag in recalls]
+    assert rows["GPE"]["recall"] == pytest.approx(
+        {"value": np.mean(values), "spread": np.std(values, ddof=1)}
+    )
+
+
+@pytest.mark.slow
+def test_every_table_has_the_papers_rows_with_its_figures_apart(capsys):
+    for name in ("goodnews-2", "goodnews-3", "goodnews-4", "visualnews-3", "visualnews-4"):
+        rows = table(capsys, name, "--spice")
+        for row, figures in getattr(published, name.upper().replace("-", "_")).items():
+            key, column = ("cider", "CIDEr") if "cider" in figures else ("ne_recall", "recall")
+            assert rows[row][f"*paper: {column}*"] == f"*{figures[key]}*"
+    # The last table's rows are the scores of the commands that they stand for.
+    how = "--data", demo_corpus().folder, "--preset", "demo", "--epochs", 1
+    for row, module, flags in [
+        ("TextRank", baselines, ["--model", "textrank", *how[:2]]),
+        ("tbb + att", goodnews, how),
+        ("+ position LSTM", visualnews, [*how, "--no-entity-tags", "--out", "mine"]),
+    ]:
+        cider = run_json(capsys, module, "train", *flags)["cider"]
+        assert rows[row]["CIDEr"]["value"] == pytest.approx(cider) and cider > 0
+    assert rows["TextRank"]["spice_spacy"]["value"] > 0
+    assert len(list(Path("runs").glob("visualnews-*"))) == 6
+    assert len(table(capsys, "visualnews-2", corpus=demo_corpus(400))) == 3
+
+
+@pytest.mark.slow
+def test_the_plus_table_changes_one_thing_in_each_row(capsys):
+    rows = table(capsys, "plus")
+    assert {"`--no-headline`", "`--self-critical 0`", "`--beam 1`"} < set(rows)
+    assert len(list(Path("runs").glob("plus-*"))) == 7  # decoding flags reuse the whole model
+
+
+def test_a_view_of_one_source_trains_and_tests_on_it_alone(capsys):
+    corpus = demo_corpus()
+    name, indices = next(iter(corpus.sources().items()))
+    view = study.only(corpus, indices)
+    kept = np.concatenate([view.split(split) for split in ("train", "val", "test")])
+    assert sorted(kept) == list(indices) and {view.record(i)["source"] for i in kept} == {name}
+    assert view.info["digest"] != corpus.info["digest"] and len(corpus.split("train")) == 48
+    assert "source" in refusal(
+        capsys, tables, "visualnews-2", "--data", text_corpus(("a", "b")).folder
+    )
+
+
+def test_the_position_lstms_have_the_papers_4m_parameters(capsys):
+    whole, without, *_ = run_json(capsys, tables, "visualnews-5")["cells"]
+    counts = [int(row[1].replace(",", "")) for row in (whole, without)]
+    assert counts[0] - counts[1] == 2 * 4 * 512 * (2 * 512 + 2)
+
+
+def test_spice_tuples_and_f_score_match_a_worked_example(capsys):
+    parse = pretrained.load_parser()
+    assert spice.tuples(parse("A young girl rides a horse in the field.")) == {
+        ("girl",),
+        ("horse",),
+        ("field",),
+        ("girl", "young"),
+        ("girl", "ride", "horse"),
+        ("girl", "in", "field"),
+    }
+    rows = [{"caption": "A young girl rides a horse.", "generation": "The girl feeds a horse."}]
+    score = run_json(capsys, spice, write_rows("p.jsonl", rows))["spice_spacy"]
+    assert score == pytest.approx(100 * 2 * 2 / (3 + 4))
+
+
+def test_the_consensus_curve_matches_a_worked_example(capsys):
+    votes = {"a": "TTTT", "b": "TTTV", "c": "VVT", "d": "TV"}  # C = 1, 2/3, 1/2, 0
+    lines = [f"{image};{choice}" for image, choices in votes.items() for choice in choices]
+    Path("votes.csv").write_text("\r\n".join(["Image;Choice", *lines]), "utf-16")
+    curve = consensus.curve(consensus.read_votes(Path("votes.csv")))
+    assert curve[0] == {"t": 2, "v": 1, None: 1} and curve[0.5] == {"t": 2, "v": 1}
+    assert curve[0.6] == {"t": 2} and curve[0.7] == curve[1] == {"t": 1}
+    run(tables, "consensus", "--votes", "votes.csv")
+    assert "| 0.5 | 3 | 2 | 1 | 0 |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("rows, cause", [("1,a\n2,b\n3,c", "two systems"), ("1,a\n2,", "line 3")])
+def test_unclear_votes_are_refused(capsys, rows, cause):
+    Path("votes.csv").write_text(f"image,choice\n{rows}\n")
+    assert cause in refusal(capsys, tables, "consensus", "--votes", "votes.csv")
+    assert "--votes" in refusal(capsys, tables, "consensus")
+
+
+def test_the_visual_news_sampling_keeps_equal_numbers_of_usable_records(capsys):
+    Image.new("RGB", (180, 400)).save("fine.png")
+    Image.new("RGB", (400, 179)).save("small.png")
+    cases = [("a", 5, "fine")] * 4 + [("b", 31, "fine")] * 2
+    cases += [("b", 4, "fine"), ("b", 32, "fine"), ("b", 9, "small")]
+    rows = [
+        dict(source=s, caption="word " * n, image=f"{i}.png", article=f"Story {k}.", split=split)
+        for split in ("train", "test")
+        for k, (s, n, i) in enumerate(cases)
+    ]
+    how = "prepare", write_rows("news.jsonl", rows), "--resnet", "resnet18", "--features", "live"
+    result = run_json(capsys, data, *how, "--sampling", "visualnews")
+    assert result["splits"] == {"train": 4, "val": 0, "test": 4}
+    assert sorted(result["skipped"].values()) == [2, 4, 4]
+    kept = Path(result["out"], "records.jsonl").read_text().splitlines()
+    assert sorted(json.loads(line)["source"] for line in kept) == [*"aaaabbbb"]
+    assert run_json(capsys, data, *how)["kept"] == 18

@@ -1,0 +1,89 @@
+"""A model's batches on its device, with their images: from the disk, or through data.py."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import data
+from support.console import progress
+from support.corpus.images import open_image
+from support.corpus.prepared import Corpus
+from support.training import devices
+from support.training.checkpoints import Model
+from support.training.loading import Load, load_ahead, similar_batches
+from support.training.runs import Run
+
+
+class _Images(NamedTuple):
+    image: Tensor | None = None
+
+
+def _load(
+    corpus: Corpus,
+    collate: Load | None,
+    with_images: bool,
+    crop_seed: tuple[int, ...],
+    indices: np.ndarray,
+) -> Any:
+    batch = collate(indices) if collate else _Images()
+    if not with_images:
+        return batch
+    indices = indices if corpus.image_of is None else corpus.image_of[indices]
+    if corpus.features is not None:
+        return batch._replace(image=torch.from_numpy(corpus.features[indices]))
+    crops = []
+    for index in indices:
+        rng = np.random.default_rng((*crop_seed, index)) if crop_seed else None
+        image = open_image(corpus.record(index)["image"])
+        crops.append(data.crop(image, corpus.parts["image_size"], rng))
+    return batch._replace(image=torch.stack(crops))
+
+
+def load_batches(
+    corpus: Corpus,
+    batches: Sequence[np.ndarray],
+    collate: Load | None,
+    device: torch.device,
+    with_images: bool = True,
+    crop_seed: tuple[int, ...] = (),
+) -> Iterator[Any]:
+    """collate(indices) for each batch: a named tuple, on the device, with its `image` filled in.
+    Live features take a random crop if there is a `crop_seed`."""
+    load = partial(_load, corpus, collate, with_images, crop_seed)
+    for batch in load_ahead(load, batches, device):
+        batch = devices.to_device(batch, device)
+        if with_images and corpus.features is None:
+            batch = batch._replace(image=data.image_features(batch.image, corpus.parts["resnet"]))
+        yield batch._replace(image=batch.image.float()) if with_images else batch
+
+
+def one_batch(model: Model, corpus: Corpus, indices: Sequence[int] | np.ndarray) -> Any:
+    """These samples, as the model takes them."""
+    device = devices.device_of(model)
+    images = model.fitted.image_dim > 0
+    return next(load_batches(corpus, [np.array(indices)], model.collate(corpus), device, images))
+
+
+def training_batches(model: Model, corpus: Corpus, run: Run, epoch: int) -> Iterator[Any]:
+    """What is left of an epoch. The run shows its progress, and saves a checkpoint now and then."""
+    collate = model.collate(corpus)
+    seed = model.config.seed, epoch
+    order = similar_batches(corpus.split("train"), collate.lengths, model.config.batch_size, seed)
+    device = devices.device_of(model)
+    images = model.fitted.image_dim > 0
+    return run.steps(load_batches(corpus, run.remaining(order), collate, device, images, seed))
+
+
+def in_order(
+    model: Model, corpus: Corpus, indices: np.ndarray, collate: Load, beam: int
+) -> Iterator[tuple[np.ndarray, Any]]:
+    """Batches to decode, each with its samples' indices. A wider beam takes fewer samples."""
+    device = devices.device_of(model)
+    size = max(1, (256 if device.type == "cuda" else 64) // beam)
+    groups = [indices[first : first + size] for first in range(0, len(indices), size)]
+    batches = load_batches(corpus, groups, collate, device, model.fitted.image_dim > 0)
+    return zip(progress(groups, "Captioning"), batches, strict=True)

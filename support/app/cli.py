@@ -1,0 +1,182 @@
+"""The command line that every model shares."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from data import Caption
+from metrics import format_scores
+from support import options
+from support.app import commands
+from support.app.commands import Captioner, Scores
+from support.console import UserError, say
+from support.corpus.prepared import OWN_FEATURES, Corpus, Preparation
+from support.corpus.readers import MAX_ARTICLE, SPLITS
+from support.files import read_text
+from support.options import add_flags, given
+from support.training import checkpoints, devices, folders, runs
+from support.training.checkpoints import Model
+
+
+def _parser(captioner: Captioner, prog: str | None) -> argparse.ArgumentParser:
+    parser = options.Parser(prog=prog, description=captioner.description)
+    choices = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str, example: str) -> argparse.ArgumentParser:
+        sub = options.add_command(choices, name, purpose, example)
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+        sub.add_argument("--vectors", metavar="FILE", help="a GloVe text file, in place of spaCy's")
+        execution = () if name == "train" else ("device",)
+        add_flags(sub, {"": runs.Execution()}, "hardware", execution)
+        if name != "train":
+            sub.add_argument("--run", help="a run folder or a checkpoint (default: the latest run)")
+            fields = [f for f in vars(captioner.decoding) if name == "eval" or "gold" not in f]
+            add_flags(sub, {"": captioner.decoding}, "decoding", fields)
+        return sub
+
+    data = "a raw source or a prepared folder"
+    train = command(
+        "train", "train, then score on the test split", "--data news.jsonl --preset small"
+    )
+    train.add_argument("--data", type=Path, metavar="PATH", help=f"{data} (default: the demo)")
+    train.add_argument(
+        "--preset", choices=list(captioner.presets), help="(default: paper with --data, else demo)"
+    )
+    train.add_argument(
+        "--out", type=Path, metavar="RUN", help="(default: runs/ and a name for the settings)"
+    )
+    train.add_argument("--fresh", action="store_true", help="set the run aside and start again")
+    add_flags(train, captioner.presets, "model and training")
+    add_flags(train, {"": Preparation()}, "preparing a raw source")
+
+    evaluate = command("eval", "score a run on a split", "--split val --beam 3")
+    evaluate.add_argument("--data", type=Path, metavar="PATH", help=f"{data} (default: the run's)")
+    evaluate.add_argument("--split", choices=SPLITS, default="test", help="(default: test)")
+    evaluate.add_argument(
+        "--shuffle-images", action="store_true", help="give each article another's image"
+    )
+    evaluate.add_argument("--cased", action="store_true", help="keep the case when scoring")
+    evaluate.add_argument(
+        "--predictions", type=Path, metavar="FILE", help="also write the captions here"
+    )
+    add_flags(evaluate, {"": Preparation()}, "preparing a raw source (defaults are the run's)")
+
+    caption = command("caption", "caption one photo", "--image photo.jpg --article story.txt")
+    caption.add_argument("--article", type=Path, required=True, metavar="FILE", help="its text")
+    caption.add_argument("--image", metavar="FILE", help="the photo, unless the model is text-only")
+    caption.add_argument(
+        OWN_FEATURES, metavar="FILE", help="the photo's, if the model was trained with your own"
+    )
+    caption.add_argument("--headline", default="", metavar="TEXT", help="for models that read one")
+    if captioner.explains:
+        caption.add_argument("--explain", metavar="OUT", help="show attention in an .html or .png")
+    for part in ("resnet", "spacy"):
+        caption.add_argument(f"--{part}", metavar="NAME", help="where the run's own has moved to")
+    return parser
+
+
+def format_examples(captions: Sequence[Caption]) -> str:
+    return "\n\n".join(f"reference  {c.reference}\ngenerated  {c.caption}" for c in captions)
+
+
+def report(
+    args: argparse.Namespace, corpus: Corpus, split: str, scores: Scores, captions: list[Caption]
+) -> None:
+    heading = f"{corpus.title}, {split} split, {scores['n']:,} captions"
+    text = f"{heading}\n{format_scores(scores)}\n\n{format_examples(captions[:3])}"
+    print(json.dumps(scores) if args.json else text)
+
+
+def _train(captioner: Captioner, args: argparse.Namespace) -> None:
+    preset = args.preset or ("paper" if args.data else "demo")
+    config = replace(captioner.presets[preset], **given(args, captioner.presets[preset]))
+    execution = runs.Execution(**given(args, runs.Execution))
+    device = devices.choose_device(execution.device)
+    slow = preset == "paper" and device.type == "cpu"
+    live = preset == "paper" and not slow
+    preparation = given(args, Preparation) | ({} if config.image else {"features": "live"})
+    if slow:
+        say("The paper preset is meant for a GPU. On a CPU, try --preset small.")
+    with devices.process_group(device):
+        if devices.rank() > 0:
+            devices.gather(None)  # wait while the first process prepares the data
+        corpus = commands.open_corpus(args.data, preparation, execution.device, args.vectors, live)
+        if devices.rank() == 0:
+            devices.gather(None)
+        if args.features == "live" and corpus.parts["resnet"] == OWN_FEATURES:
+            raise UserError(f"There is no ResNet to run with {OWN_FEATURES}. Drop --features live.")
+        folder = args.out or folders.for_digests(
+            folders.default_folder(captioner.name, config, corpus),
+            commands.digests(captioner, config, corpus),
+        )
+        hint = "With --preset small it is many times faster." if slow else ""
+        commands.train(captioner, config, corpus, folder, execution, hint, fresh=args.fresh)
+        if devices.rank() > 0:
+            return
+    if len(corpus.split("test")):
+        report(args, corpus, "test", *commands.results(captioner, folder, corpus, execution.device))
+    else:
+        say("The test split is empty, so nothing is scored. Try `eval --split val`.")
+        print(json.dumps({"n": 0}) if args.json else folder)
+
+
+def _evaluate(captioner: Captioner, model: Model, decoding: Any, args: argparse.Namespace) -> None:
+    parts = model.parts | _moved(args)
+    corpus = commands.corpus_for(model, args.data, given(args, Preparation), parts)
+    if not args.data and folders.changed(
+        args.run.parent, folders.features_digest(model.config, corpus)
+    ):
+        say("Warning: features.npy changed since this run began.")
+    scores, captions = commands.evaluate(
+        captioner,
+        model,
+        corpus,
+        args.split,
+        decoding,
+        args.shuffle_images,
+        args.cased,
+        parts["spacy"],
+    )
+    if args.predictions:
+        commands.write_predictions(args.predictions, corpus, args.split, captions)
+    report(args, corpus, args.split, scores, captions)
+
+
+def _caption(captioner: Captioner, model: Model, decoding: Any, args: argparse.Namespace) -> None:
+    article = read_text(args.article, MAX_ARTICLE)
+    if not article.strip() or len(article) > MAX_ARTICLE:
+        raise UserError(
+            f"{args.article} is blank or too long. Give 1 to {MAX_ARTICLE:,} characters."
+        )
+    result = captioner.caption(
+        model,
+        article,
+        args.image,
+        headline=args.headline,
+        explain=getattr(args, "explain", None),
+        moved=_moved(args),
+        image_features=args.image_features,
+        **vars(decoding),
+    )
+    fields = {name: getattr(result, name) for name in ("caption", "template", "entities")}
+    print(json.dumps(fields) if args.json else result.caption)
+
+
+def _moved(args: argparse.Namespace) -> dict[str, str]:
+    return {name: path for name in ("resnet", "spacy", "vectors") if (path := getattr(args, name))}
+
+
+def main(captioner: Captioner, argv: Sequence[str] | None = None, prog: str | None = None) -> None:
+    args = _parser(captioner, prog).parse_args(argv)
+    if args.command == "train":
+        return _train(captioner, args)
+    decoding = replace(captioner.decoding, **given(args, captioner.decoding))
+    args.run = checkpoints.find(args.run, captioner.name)
+    model = commands.load(captioner, args.run, args.device or "auto")
+    say(f"Loaded {args.run}")
+    if files := folders.changed(args.run.parent, commands.code_digests(captioner)):
+        say(f"Warning: {files} changed since this run began. Its weights meet the new code.")
+    (_evaluate if args.command == "eval" else _caption)(captioner, model, decoding, args)

@@ -1,0 +1,291 @@
+"""`train`, `eval` and `caption`, written once for every model."""
+
+import inspect
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import data
+import metrics
+from data import Caption
+from support.app import figures, page, preparing
+from support.app.explaining import Explanation
+from support.console import UserError, say
+from support.corpus import features
+from support.corpus.prepared import (
+    OWN_FEATURES,
+    Corpus,
+    Parts,
+    Preparation,
+    is_prepared,
+    open_prepared,
+)
+from support.files import code_digest, replacing, write_json
+from support.training import checkpoints, devices, folders, runs
+from support.training.checkpoints import Checkpoint, Config, Model
+
+Scores = dict[str, Any]  # see docs/metrics.md
+_DRAW = {".html": page.render, ".htm": page.render, ".png": figures.attention}
+
+
+class Captioner(NamedTuple):
+    """A model's file, as the commands see it. goodnews.py shows what each function does."""
+
+    name: str
+    description: str | None
+    presets: Mapping[str, Config]
+    decoding: Any  # the default of a dataclass, whose fields are eval's own flags
+    build: Callable[[Config, Corpus], Model]
+    train: Callable[[Model, Corpus, runs.Run], None]
+    restore: Callable[[Checkpoint], Model]
+    predict: Callable[..., list[Caption]]
+    caption: Callable[..., Caption]
+    explains: bool = True  # whether `caption` takes `explain`
+    also_uses: tuple[
+        str, ...
+    ] = ()  # files of code, besides data.py and those of `build` and `train`
+    score: Callable[..., Scores] = metrics.score
+
+
+def code_digests(captioner: Captioner) -> folders.Digests:
+    modules = inspect.getmodule(captioner.build), inspect.getmodule(captioner.train), data
+    files = *(getattr(module, "__file__", "") for module in modules), *captioner.also_uses
+    return {Path(file).name: code_digest(file) for file in files if os.path.isfile(file)}
+
+
+def digests(captioner: Captioner, config: Config, corpus: Corpus) -> folders.Digests:
+    """Of what shapes a run's results, besides its settings."""
+    return code_digests(captioner) | folders.features_digest(config, corpus)
+
+
+def _restore(captioner: Captioner, checkpoint: Checkpoint, place: Path) -> Model:
+    try:
+        return captioner.restore(checkpoint)
+    except (RuntimeError, TypeError) as error:  # weights or settings that the code no longer has
+        cause = " ".join(str(error).split())[:200]
+        raise UserError(
+            f"{place} does not fit the code ({cause}). Undo the edit, or train with --fresh."
+        ) from None
+
+
+def load(captioner: Captioner, run: str | Path | None = None, device: str = "auto") -> Model:
+    """The best model of a run folder; by default, of the latest run. It knows the pretrained
+    `parts` and the prepared folder, `data`, that it learnt from."""
+    chosen = devices.choose_device(device)
+    path = checkpoints.find(run, captioner.name)
+    checkpoint = checkpoints.read(path, captioner.name)
+    model = _restore(captioner, checkpoint, path)
+    model.parts = checkpoint["parts"]
+    model.data = Path(checkpoint["data"])
+    return model.to(chosen).eval()
+
+
+def open_corpus(
+    data: Path | None,
+    given: dict[str, Any],
+    device: str = "auto",
+    vectors: str = "",
+    prefer_live: bool = False,
+) -> Corpus:
+    """The corpus behind --data, or the demo. `given` has the preparation flags that were set."""
+    how = replace(Preparation() if data else preparing.DEMO, **given)
+    if vectors and not os.path.isfile(vectors):
+        raise UserError(f"{vectors} does not exist. Give --vectors a GloVe text file.")
+    if data and is_prepared(data):
+        ready = open_prepared(data)
+        for name in given.keys() - {"features", "image_features"}:
+            if given[name] != ready.parts.get(name):
+                was = f" with {ready.parts.get(name)}" if ready.parts.get(name) else ""
+                raise UserError(
+                    f"{data} is already prepared{was}, so --{name.replace('_', '-')} "
+                    f"{given[name]} cannot apply. Drop it, or give --data the raw source."
+                )
+        prefer_live &= os.path.isfile(ready.record(0)["image"])  # it may have come without them
+    if how.features == "auto" and prefer_live:
+        how = replace(how, features="live")
+    corpus = preparing.prepare(data or preparing.demo_source(), None, how, device)
+    if vectors:
+        corpus.use_vectors(Path(vectors))
+    say(preparing.summary(corpus))
+    return corpus
+
+
+def train(
+    captioner: Captioner,
+    config: Config,
+    corpus: Corpus,
+    folder: Path,
+    execution: runs.Execution,
+    slow_hint: str = "",
+    remember: bool = True,
+    fresh: bool = False,
+) -> None:
+    """Train in `folder` from wherever it had got to. A finished run is left as it is.
+    `remember` makes it the latest run, which `eval` and `caption` default to."""
+    device = devices.choose_device(execution.device)
+    samples = len(corpus.split("train"))
+    if not samples:
+        raise UserError(
+            f"{corpus.title} has no training samples. Mark some with the split 'train'."
+        )
+    with runs.open_run(folder, captioner.name, config, corpus, execution, remember, fresh) as run:
+        if devices.rank() == 0:
+            folders.record_digests(folder, digests(captioner, config, corpus))
+        if run.finished:
+            say(f"{folder} has finished, after {len(run.history)} epochs.")
+            return
+        if (count := len(corpus.split("val"))) < 2:
+            say(f"The val split is too small to validate on ({count}), so the last epoch is kept.")
+        epochs = min(config.epochs, config.patience or config.epochs)
+        if getattr(config, "warmup", 0) > epochs * samples / config.batch_size:
+            say("Training may stop before the warm-up ends on so few samples. Lower --warmup.")
+        torch.manual_seed(config.seed)
+        if run.checkpoint:
+            model = _restore(captioner, run.checkpoint | {"config": asdict(config)}, folder)
+            model.parts = run.checkpoint["parts"]
+            _check_parts(model, corpus)
+        else:
+            model = captioner.build(config, corpus)
+        size = sum(parameter.numel() for parameter in model.parameters()) / 1e6
+        verb = f"Resuming at step {run.step:,}" if run.checkpoint else "Training"
+        words = len(model.fitted.words)
+        say(f"{verb} in {folder}: {size:.1f}M parameters, {words:,} words, on {device}")
+        run.slow_hint = slow_hint
+        if device.type == "cpu":
+            devices.keep_freed_memory()
+        captioner.train(model.to(device), corpus, run)
+
+
+def _check_parts(model: Model, corpus: Corpus) -> None:
+    needs = bool(model.fitted.image_dim), model.needs_vectors
+    checkpoints.check_parts(model.parts, corpus.parts, corpus.info["name"], *needs)
+
+
+def corpus_for(model: Model, data: Path | None, given: dict[str, Any], parts: Parts) -> Corpus:
+    """The corpus to evaluate on. A raw source is prepared with the model's own pretrained parts."""
+    if not data and not is_prepared(model.data):
+        raise UserError(f"{model.data}, which this run was trained on, is gone. Give --data.")
+    data = data or model.data
+    if is_prepared(data):
+        given = {name: value for name, value in given.items() if name != "spacy"}
+    else:
+        own = parts["resnet"] == OWN_FEATURES
+        if own and "image_features" not in given:
+            raise UserError(f"The model was trained with {OWN_FEATURES}. Give those of {data}.")
+        names = ["spacy"] if own else ["spacy", "resnet", "image_size"]
+        given = {name: parts.get(name) for name in names if parts.get(name)} | given
+    vectors = parts["vectors"] if model.needs_vectors else ""
+    # One split needs few of the features, so they are used if cached, but not cached for it.
+    device = str(devices.device_of(model))
+    corpus = open_corpus(data, {"features": "live"} | given, device, vectors)
+    if "features" not in given and corpus.folder and (corpus.folder / "features.npy").exists():
+        corpus.features = open_prepared(corpus.folder).features
+    return corpus
+
+
+def evaluate(
+    captioner: Captioner,
+    model: Model,
+    corpus: Corpus,
+    split: str,
+    decoding: Any,
+    shuffle_images: bool = False,
+    cased: bool = False,
+    spacy: str = "",
+) -> tuple[Scores, list[Caption]]:
+    """The scores on a split, and the captions behind them."""
+    _check_parts(model, corpus)
+    indices = corpus.split(split)
+    if len(indices) < 1 + shuffle_images:
+        raise UserError(
+            f"The {split} split of {corpus.info['name']} is too small to score ({len(indices)}). "
+            "Choose another --split."
+        )
+    if shuffle_images and not model.fitted.image_dim:
+        raise UserError("This model sees no images, so there are none to shuffle. Drop the flag.")
+    shown = corpus.with_shuffled_images(indices) if shuffle_images else corpus
+    captions = captioner.predict(model, shown, indices, decoding)
+    references = [caption.reference for caption in captions]
+    if references != corpus.captions(indices):
+        say("Entity scores are left out: templates have no names to compare.")
+        recogniser = None
+    else:
+        recogniser = spacy or model.parts["spacy"]
+    return captioner.score(references, [c.caption for c in captions], cased, recogniser), captions
+
+
+def write_predictions(path: Path, corpus: Corpus, split: str, captions: list[Caption]) -> None:
+    """In the form that metrics.py reads."""
+    with replacing(path) as file:
+        for index, one in zip(corpus.split(split), captions, strict=True):
+            row = {"id": corpus.record(index)["id"], "caption": one.reference}
+            row |= {"generation": one.caption, "template": one.template}
+            file.write(json.dumps(row).encode() + b"\n")
+
+
+def results(
+    captioner: Captioner, folder: Path, corpus: Corpus, device: str
+) -> tuple[Scores, list[Caption]]:
+    """A finished run's test scores and first few captions. They are kept until the best model,
+    the code or the features change."""
+    path = folder / "results.json"
+    best = checkpoints.find(folder, captioner.name).stat()
+    model = load(captioner, folder, device)
+    made_by = digests(captioner, model.config, corpus), code_digest(metrics.__file__)
+    stamp = [best.st_size, best.st_mtime_ns, *made_by]
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["checkpoint"] == stamp:
+            return stored["scores"], [Caption(*example) for example in stored["examples"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        pass  # not there yet, or spoilt: either way it can be worked out again
+    scores, captions = evaluate(captioner, model, corpus, "test", captioner.decoding)
+    write_predictions(folder / "test.jsonl", corpus, "test", captions)
+    examples = [caption[:4] for caption in captions[:3]]
+    write_json(path, {"checkpoint": stamp, "scores": scores, "examples": examples})
+    return scores, captions[:3]
+
+
+def one_sample(
+    model: Model,
+    article: str,
+    image: str | Path | None,
+    headline: str = "",
+    moved: dict[str, str] | None = None,
+    image_features: str | Path | None = None,
+) -> Corpus:
+    """`data.prepare_one`, checked against what the model was trained on."""
+    own = model.parts["resnet"] == OWN_FEATURES
+    if not model.fitted.image_dim:
+        if image or image_features:
+            say("This model was trained without images, so the image is ignored.")
+        image = image_features = None
+    elif own and not image_features:
+        raise UserError(f"This model was trained with {OWN_FEATURES}. Give the image's.")
+    elif not image and not image_features:
+        raise UserError("This model was trained with images. Give --image.")
+    parts = model.parts | (moved or {})
+    if not model.needs_vectors:
+        parts["vectors"] = ""
+    corpus = data.prepare_one(article, None if image_features else image, parts, headline)
+    if image_features:
+        corpus.features = features.read_own(image_features).astype("float16")
+        corpus.info["name"] = image_features
+        features.describe_own(corpus.parts, corpus.features)
+    _check_parts(model, corpus)
+    return corpus
+
+
+def write_explanation(path: str | Path, explanation: Explanation, image: str | Path | None) -> None:
+    path = Path(path)
+    if path.suffix.lower() not in _DRAW:
+        raise UserError(f"Cannot write the explanation to {path}. Name an .html or a .png file.")
+    if image and path.resolve() == Path(image).resolve():
+        raise UserError(f"{path} is the photo itself. Give --explain another name.")
+    with replacing(path) as file:
+        file.write(_DRAW[path.suffix.lower()](explanation))

@@ -1,0 +1,56 @@
+"""The command line of data.py."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import data
+from support import options
+from support.app import preparing, stats
+from support.corpus import demo
+from support.corpus.prepared import Preparation
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = options.Parser(description=data.__doc__)
+    command = partial(options.add_command, parser.add_subparsers(dest="command", required=True))
+    example = "news.jsonl --out prepared --resnet resnet50"
+    prepare = command("prepare", "annotate a source and cache its image features", example)
+    prepare.add_argument("data", type=Path, metavar="SOURCE", help="a file, or the folder with it")
+    prepare.add_argument("--out", type=Path, metavar="DIR", help="(default: in the cache)")
+    prepare.add_argument("--device", default="auto", help="for the ResNet (default: auto)")
+    table = command("stats", "describe a corpus, as the papers' Table 1 does", "--data prepared")
+    what = "a raw source or a prepared folder (default: the demo)"
+    table.add_argument("--data", type=Path, metavar="PATH", help=what)
+    for sub in (prepare, table):
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+        options.add_flags(sub, {"": Preparation()}, "preparing a raw source")
+    write = command("demo", "write the synthetic demo corpus", "my-demo --size 100")
+    write.add_argument("out", type=Path, metavar="OUT", help="a new folder")
+    write.add_argument("--size", type=int, default=demo.SIZE, help="(default: %(default)s)")
+    write.add_argument("--seed", type=int, default=0, help="(default: 0)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    if args.command == "demo":
+        demo.write_demo(args.out, args.size, args.seed)
+        print(f"Wrote {args.size:,} synthetic articles to {args.out}")
+        return
+    how = Preparation() if args.data else preparing.DEMO
+    how = replace(how, **options.given(args, Preparation))
+    if args.command == "stats":
+        source = args.data or preparing.demo_source()
+        corpus = preparing.prepare(source, None, replace(how, features="live"))
+        result = stats.describe(corpus)
+        text = f"{preparing.summary(corpus)}\n\n{stats.as_text(result)}"
+    else:
+        corpus = preparing.prepare(args.data, args.out, how, args.device)
+        result = {"out": str(corpus.folder), "kept": len(corpus.samples)}
+        result |= {key: corpus.info[key] for key in ("skipped", "splits")}
+        text = f"{preparing.summary(corpus)}\nPrepared in {corpus.folder}"
+    print(json.dumps(result) if args.json else text)

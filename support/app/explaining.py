@@ -1,0 +1,93 @@
+"""What a model looked at for each word of a caption, gathered for a page or a picture."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import data
+from data import Caption, Entity
+from support.app.batches import one_batch
+from support.corpus.prepared import Corpus
+from support.training.checkpoints import Model
+
+SHARES = ("generated", "copied from the article", "copied from the entities")
+
+
+class Step(NamedTuple):
+    word: str  # as the model wrote it
+    name: str | None  # what replaced a tag: None for other words, "" if it was dropped
+    image: list[float]  # attention over the regions; empty without images
+    texts: list[list[float]]  # attention over each of the explanation's texts
+    shares: list[float]  # of the word's probability, as in SHARES; empty without a pointer
+    sentence: int | None = None  # the one that the name came from
+
+    @property
+    def shown(self) -> str:
+        return self.word if self.name is None else self.name or "(dropped)"
+
+
+class Explanation(NamedTuple):
+    caption: Caption
+    steps: list[Step]
+    texts: list[list[str]]  # the article, then any entity set, in the pieces that attention weighs
+    by_sentence: bool  # else by token
+    photo: str  # a path; empty without images
+
+
+def _name(word: str, filled: str | Entity) -> str | None:
+    if isinstance(filled, Entity):
+        return filled.text
+    return None if filled == word else ""
+
+
+@torch.no_grad()
+def by_sentence(model: Model, corpus: Corpus, result: Caption) -> Explanation:
+    """GoodNews: β over sentences. Those past the last row all show that row's."""
+    text = corpus.text(0, "article")
+    starts = np.flatnonzero(text["sentence"])
+    sentences = [data.spell(part, corpus.lexicon) for part in np.split(text, starts[1:])]
+    alpha, beta = model.attention(one_batch(model, corpus, [0]), [result.words])
+    rows = np.arange(len(sentences)).clip(max=model.config.sentences - 1)
+    steps = []
+    for t, (word, filled) in enumerate(zip(result.words, result.filled, strict=True)):
+        image = [] if alpha is None else alpha[0, t].tolist()
+        article = [0.0] * len(rows) if beta is None else beta[0, t, rows].tolist()
+        origin = getattr(filled, "sentence", None)
+        steps.append(Step(word, _name(word, filled), image, [article], [], origin))
+    return Explanation(result, steps, [sentences], True, corpus.record(0)["image"])
+
+
+@torch.no_grad()
+def by_token(model: Model, corpus: Corpus, result: Caption) -> Explanation:
+    """Visual News: the last layer's attention, and each source's share of a word's probability."""
+    text = corpus.text(0, "article")
+    collate = model.collate(corpus)
+    ids = collate.ids(text)
+    ends = dict(data.entity_spans(text))
+
+    def shown(i: int) -> str:  # a tag stands for its whole entity
+        end = ends[i] if data.FIRST_TAG <= ids[i] < data.FIRST_WORD else i + 1
+        return data.spell(text[i:end], corpus.lexicon) + " " * int(text["space"][end - 1])
+
+    opening, names = collate.places(text, ids)
+    texts = [[shown(i) for i in opening]]
+    if model.config.entity_guide:
+        texts.append([shown(i).rstrip() + " " for i in names])
+    written = model.vocabulary.encode(result.words).tolist()
+    batch = one_batch(model, corpus, [0])
+    memory = model.encode(batch)
+    out = model.follow(batch.caption.new_tensor([[data.BOS, *written]]), memory)
+    steps = []
+    for t, (word, filled) in enumerate(zip(result.words, result.filled, strict=True)):
+        weights = [a[0, t] for a in out.weights]
+        shares = []
+        if out.switches is not None:
+            terms = [model.output(out.x[0, t]).softmax(0)[written[t]]]
+            for a, tokens in zip(weights, memory.tokens, strict=False):
+                terms.append(a[tokens[0] == written[t]].sum())
+            shares = (out.switches[0, t] + torch.stack(terms).log()).softmax(0).tolist()
+        image = weights[-1].tolist() if model.fitted.image_dim else []
+        over = [a[: len(pieces)].tolist() for a, pieces in zip(weights, texts, strict=False)]
+        steps.append(Step(word, _name(word, filled), image, over, shares))
+    return Explanation(result, steps, texts, False, corpus.record(0)["image"])

@@ -1,0 +1,173 @@
+"""From a raw source to a Corpus, through a cache that is keyed by all that went into it."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+import data
+from support.app.annotating import write_prepared
+from support.app.batches import load_batches
+from support.console import UserError, say
+from support.corpus import cleaning, demo, features
+from support.corpus.prepared import (
+    FORMAT,
+    OWN_FEATURES,
+    Corpus,
+    Preparation,
+    Text,
+    describe_parts,
+    is_prepared,
+    open_prepared,
+)
+from support.corpus.readers import Record, find_source, read_records
+from support.corpus.shards import survey
+from support.files import cache_folder, code_digest, digest, file_digest, locked
+from support.training.devices import choose_device
+
+DEMO = Preparation(resnet="resnet18", image_size=demo.PICTURE)
+
+
+def _code() -> str:
+    """Of the functions whose results a prepared folder keeps."""
+    return code_digest(data.__file__, ("annotate", "crop", "image_features"))
+
+
+def _is_stale(corpus: Corpus) -> bool:
+    return corpus.info.get("code") not in (None, _code())
+
+
+def _absolute(name: str) -> str:
+    """A file's name must hold from any working directory; a model's name stays as it is."""
+    is_local = os.path.isfile(name) or os.path.isfile(f"{name}/config.cfg")
+    return str(Path(name).resolve()) if is_local else name
+
+
+def _content(name: str) -> object:
+    path = Path(name)
+    if not path.is_absolute():
+        return name
+    return [file_digest(file) for file in sorted([path, *path.rglob("*")]) if file.is_file()]
+
+
+def demo_source() -> Path:
+    """The demo corpus, generated on first use."""
+    folder = cache_folder("data") / f"demo-source-{file_digest(Path(demo.__file__))}"
+    with locked(folder):
+        if not folder.exists():
+            demo.write_demo(folder)
+    return folder
+
+
+def prepare_text(
+    source: Path,
+    out: Path | None,
+    how: Preparation,
+    clean: Callable[[str], str],
+    annotate: Callable[..., tuple[list[str], list[Text]]],
+) -> Corpus:
+    """Everything but the ResNet's features, in `out` or else in the cache. Done work is reused."""
+    how = replace(how, resnet=_absolute(how.resnet), spacy=_absolute(how.spacy))
+
+    def records(limit: int = how.limit) -> Iterator[Record]:
+        every = read_records(source, Path(how.images) if how.images else None)
+        for record in islice(every, limit or None):
+            yield record._replace(image="") if how.image_features else record
+
+    seen = survey(records())
+    if not seen.records:
+        raise UserError(f"{find_source(source)} has no records. Check that it was copied whole.")
+    resnet = how.resnet if seen.has_images else ""
+    key = digest(
+        FORMAT, seen.digest, _content(how.spacy), resnet and (_content(resnet), how.image_size)
+    )
+    if how.sampling != "all":
+        key = digest(key, how.sampling)
+    own = None
+    if how.image_features:
+        own = features.read_own(how.image_features, sum(1 for _ in records(limit=0)))
+        key = digest(key, file_digest(Path(how.image_features)))
+    name = source.resolve().name if source.is_dir() else source.name.split(".")[0] or "data"
+    name = "demo" if seen.synthetic else name
+    if not out:  # The images' paths are in the cache's key because live features read from them.
+        out = cache_folder("data") / f"prepared-{digest(key, seen.paths)}"
+        if is_prepared(out) and _is_stale(open_prepared(out)):
+            out = out.with_name(f"{out.name}-{_code()}")
+    out = out.resolve()
+    with locked(out):
+        if not is_prepared(out):
+            if out.exists() and (out.is_file() or any(out.iterdir())):
+                raise UserError(f"{out} exists and is no prepared folder. Choose another --out.")
+            say(f"Preparing {seen.records:,} records of {source} in {out}")
+            cleaned = (
+                record._replace(
+                    caption=" ".join(clean(record.caption).split()),
+                    article=clean(record.article),
+                    headline=clean(record.headline),
+                )
+                for record in records()
+            )
+            with_spacy = partial(annotate, spacy=how.spacy)
+            parts = describe_parts(how.spacy, resnet, how.image_size)
+            info = {"name": name, "digest": key, "code": _code()}
+            sample = how.sampling == "visualnews"
+            write_prepared(out, source, cleaned, seen, with_spacy, parts, info, sample, own)
+    corpus = open_prepared(out)
+    if corpus.info["digest"] != key:
+        raise UserError(
+            f"{out} was prepared from other data or with other options. "
+            "Choose another --out, or delete it."
+        )
+    corpus.info["name"] = name  # the cache may know the same content by another name
+    return corpus
+
+
+def prepare(
+    source: str | Path,
+    out: str | Path | None = None,
+    how: Preparation | None = None,
+    device: str = "auto",
+) -> Corpus:
+    """Open a prepared folder, or prepare a raw source in `out` or else in the cache."""
+    source = Path(source)
+    how = how or Preparation()
+    hardware = choose_device(device)
+    if not is_prepared(source):
+        corpus = prepare_text(
+            source, Path(out) if out else None, how, cleaning.clean, data.annotate
+        )
+    elif how.image_features:
+        raise UserError(f"{source} is prepared already. Give --image-features with its raw source.")
+    elif out and Path(out).resolve() != source.resolve():
+        raise UserError(f"{source} is prepared already. Copy it to {out}, or drop --out.")
+    else:
+        corpus = open_prepared(source)
+    if _is_stale(corpus):
+        say(
+            f"Warning: annotate, crop or image_features in data.py has changed since "
+            f"{corpus.folder} was prepared. Prepare it again for that to take effect."
+        )
+    if how.features == "live" and corpus.parts["resnet"] != OWN_FEATURES:
+        corpus.features = None
+    elif corpus.parts["resnet"] and corpus.features is None:
+
+        def compute(batches: list[np.ndarray]) -> Iterator[Tensor]:
+            return (batch.image for batch in load_batches(corpus, batches, None, hardware))
+
+        corpus.features = features.cache_features(corpus, compute)
+    return corpus
+
+
+def summary(corpus: Corpus) -> str:
+    splits = ", ".join(f"{count:,} {name}" for name, count in corpus.info["splits"].items())
+    kind = "" if corpus.parts["resnet"] else " (text only)"
+    text = f"{corpus.title}{kind}: {len(corpus.samples):,} samples ({splits})"
+    if skipped := corpus.info["skipped"]:
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in skipped.items())
+        text += f"\nSkipped {reasons}. Each is listed in {corpus.folder}{os.sep}skipped.jsonl"
+    return text

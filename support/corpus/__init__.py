@@ -1,0 +1,1 @@
+"""From raw files to a prepared folder: readers, cleaning, pretrained parts and the demo."""

@@ -1,0 +1,59 @@
+"""Any picture file as upright 8-bit RGB."""
+
+import os
+import warnings
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from support.console import UserError
+
+MAX_PIXELS = 100_000_000
+
+
+class BadImage(UserError):
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(f"{path}: {reason}. Give a whole JPEG, PNG or WebP file.")
+        self.path = path
+        self.reason = reason
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip 16-bit grey to white
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        white = 65535 if ";16" in image.mode or values.max() > 255 else 255
+        white = 1 if image.mode == "F" and values.max() <= 1 else white
+        image = Image.fromarray((values / white * 255).round().clip(0, 255).astype(np.uint8))
+    if ("A" in image.getbands() and image.mode != "LAB") or "transparency" in image.info:
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def open_image(path: str) -> Image.Image:
+    if not os.path.isfile(path):
+        raise BadImage(path, "missing image")
+    if os.path.getsize(path) == 0:
+        raise BadImage(path, "empty image")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow's own size warning, and odd EXIF
+            with Image.open(path) as image:
+                if image.width * image.height > MAX_PIXELS:  # known from the header alone
+                    raise Image.DecompressionBombError
+                return _to_rgb(ImageOps.exif_transpose(image) or image)
+    except Image.DecompressionBombError:
+        raise BadImage(path, f"image over {MAX_PIXELS // 10**6} megapixels") from None
+    except (OSError, ValueError, SyntaxError, EOFError):
+        raise BadImage(path, "truncated or unreadable image") from None
+
+
+def shorter_side(path: str) -> int:
+    """In pixels, from the header alone. 0 for a file that `open_image` will refuse."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with Image.open(path) as image:
+                return min(image.size)
+    except (Image.DecompressionBombError, OSError, ValueError, SyntaxError, EOFError):
+        return 0

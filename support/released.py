@@ -1,0 +1,573 @@
+"""What programs written against earlier releases still import and call. Nothing here runs in a
+command of today's, so a reader of the code can pass it by.
+
+Old import paths are served by `_Finder`. A module that has lost names calls `keep` as it ends.
+No method of today's models is wrapped: those whose arguments changed have new names, and the old
+names are added beside them. Everything is imported only when it is first asked for.
+"""
+
+import copy
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any, NamedTuple
+
+# The Config fields of the first release, which are always part of a run folder's default name.
+FIRST_FIELDS = frozenset(
+    """article_length batch_size continuation copy_unknown decay decay_after decay_every
+    decoder_layers drawn_cost dropout encoder_layers encoding entity_guide entity_length entity_tags
+    epochs facts feed_forward glove heads headline hidden hold_switches image learning_rate
+    max_length max_words min_count patience pointer position_lstm rescale samples seed self_critical
+    self_critical_after sentences sif_a splice_cost temperature templates visual_selective warmup
+    weight_decay""".split()
+)
+
+
+def _now(name: str) -> Any:
+    """Today's "module:attribute", or "module:". One that starts with a dot is in this package."""
+    return resolve_name(f"support{name}" if name[0] == "." else name)
+
+
+# ---- Batches: GoodNews's were packed, and Visual News's listed their real tokens -------------
+
+
+def _pack(captions: Sequence[list[str]], vocabulary: Any) -> Any:
+    return _packed(_now("goodnews:_caption_ids")(captions, vocabulary))
+
+
+def _packed(caption: Any) -> Any:
+    """(B, T + 1) ids as packed pairs of a word and the next."""
+    pairs = caption.unfold(1, 2, 1)
+    lengths = (pairs[..., 1] != 0).sum(1).cpu()
+    return _now("torch.nn.utils.rnn:pack_padded_sequence")(pairs, lengths, True, False)
+
+
+def _padded(captions: Any) -> Any:
+    if not hasattr(captions, "batch_sizes"):
+        return captions
+    pairs, _ = _now("torch.nn.utils.rnn:pad_packed_sequence")(captions, True)
+    return _now("torch:cat")([pairs[:, :1, 0], pairs[..., 1]], 1)
+
+
+def _unpacked(rows: Any, packed: Any) -> Any:
+    return _now("torch.nn.utils.rnn:pad_packed_sequence")(packed._replace(data=rows), True)[0]
+
+
+def _unpack(steps: Sequence[Any], packed: Any) -> Any:
+    return _unpacked(_now("torch:cat")(list(steps)).float().cpu(), packed)
+
+
+def _real(batch: Any) -> Any:
+    return (batch.caption[:, 1:] != 0).flatten().nonzero()[:, 0]
+
+
+class PackedBatch(NamedTuple):
+    image: Any
+    sentences: Any
+    mask: Any
+    captions: Any
+
+    @property
+    def caption(self) -> Any:
+        return _padded(self.captions)
+
+
+class TextBatch(NamedTuple):
+    image: Any
+    article: Any
+    entities: Any
+    caption: Any
+    real: Any
+
+
+def _old_batch(batch: Any) -> Any:
+    fields = getattr(batch, "_fields", ())
+    if fields == ("image", "sentences", "mask", "caption"):
+        return PackedBatch(batch.image, batch.sentences, batch.mask, _packed(batch.caption))
+    return TextBatch._make([*batch, _real(batch)]) if fields == TextBatch._fields[:4] else batch
+
+
+def _new_batch(batch: Any) -> Any:
+    return _now("goodnews:Batch")(*batch) if isinstance(batch, PackedBatch) else batch
+
+
+def _replace_either(batch: Any, **changes: Any) -> Any:
+    """_replace for both kinds of GoodNews batch, given captions in either form."""
+    if "caption" in changes or "captions" in changes:
+        caption = _padded(changes.pop("caption" if "caption" in changes else "captions"))
+        old = isinstance(batch, PackedBatch)
+        changes |= {"captions": _packed(caption)} if old else {"caption": caption}
+    return type(batch)(**batch._asdict() | changes)
+
+
+PackedBatch._replace = _replace_either  # type: ignore[method-assign, assignment]
+
+
+@cache
+def _text_collate() -> type:
+    class TextCollate(_now("visualnews:Collate")):  # type: ignore[misc]
+        __module__ = "data"  # so that it can be pickled
+        __qualname__ = "TextCollate"
+
+        def __call__(self, indices: Any) -> Any:
+            return _old_batch(super().__call__(indices))
+
+    return TextCollate
+
+
+def _collate_old(collate: Any, indices: Any) -> Any:
+    return _old_batch(collate(indices))
+
+
+def _load_batches(
+    corpus: Any,
+    batches: Any,
+    collate: Any,
+    device: Any,
+    with_images: bool = True,
+    crop_seed: tuple[int, ...] = (),
+) -> Any:
+    collate = collate and partial(_collate_old, collate)
+    load = _now(".app.batches:load_batches")
+    return load(corpus, batches, collate, device, with_images, crop_seed)
+
+
+def _training_batches(model: Any, corpus: Any, run: Any, epoch: int) -> Any:
+    return map(_old_batch, _now(".app.batches:training_batches")(model, corpus, run, epoch))
+
+
+def _in_order(model: Any, corpus: Any, indices: Any, collate: Any, beam: int) -> Any:
+    pairs = _now(".app.batches:in_order")(model, corpus, indices, collate, beam)
+    return ((samples, _old_batch(batch)) for samples, batch in pairs)
+
+
+# ---- GoodNews: encode, embed, step and follow are now start, advance and unroll --------------
+
+
+def _todays(model: Any, name: str) -> Any:
+    """The method as today's classes define it, past any that `_adopt` put in a subclass."""
+    methods = (vars(kind).get(name) for kind in type(model).__mro__)
+    return next(method for method in methods if method and method.__module__ != __name__)
+
+
+def _with(model: Any, **layers: Any) -> Any:
+    """A view of the model with other layers."""
+    view = copy.copy(model)
+    vars(view).update(layers)
+    return view
+
+
+def _encode(self: Any, batch: Any, rows: Any) -> Any:
+    return _todays(self, "start")(self, _now(".training.beam:select")(_new_batch(batch), rows))
+
+
+def _embed(self: Any, words: Any) -> Any:
+    return self.word_gates(self.embedding(words))
+
+
+def _step(self: Any, x: Any, state: Any, memory: Any, W: Any) -> Any:
+    view = _with(self, word_gates=lambda gates: gates, context_gates=W)
+    return _todays(self, "advance")(view, x, state, memory)
+
+
+def _follow(self: Any, batch: Any) -> Any:
+    words, sizes, longest_first, _ = batch.captions
+    state, memory = self.encode(batch, longest_first)
+    outputs, attention = [], []
+    for x in self.embed(words[:, 0]).split(sizes.tolist()):
+        state, memory = _now(".training.beam:select")((state, memory), slice(len(x)))
+        output, state, weights = self.step(x, state, memory, self.context_gates)
+        outputs.append(output)
+        attention.append(weights)
+    return _now("torch:cat")(outputs), attention
+
+
+def _start_by_encode(self: Any, batch: Any) -> Any:
+    rows = _now("torch:arange")(len(batch.caption), device=batch.caption.device)
+    return self.encode(_old_batch(batch), rows)
+
+
+def _advance_by_step(self: Any, x_t: Any, state: Any, memory: Any) -> Any:
+    return self.step(self.word_gates(x_t), state, memory, self.context_gates)
+
+
+def _unroll_by_follow(self: Any, batch: Any) -> Any:
+    batch = _old_batch(batch)
+    outputs, steps = self.follow(batch)
+    columns = [
+        each if each[0] is None else _unpacked(_now("torch:cat")(each), batch.captions).unbind(1)
+        for each in zip(*steps, strict=True)
+    ]
+    return _unpacked(outputs, batch.captions), list(zip(*columns, strict=True))
+
+
+def _next_word_by_embed(self: Any, _: int, word: Any, state: Any, memory: Any) -> Any:
+    view = _with(self, embedding=self.embed, advance=partial(self.step, W=self.context_gates))
+    return _todays(self, "next_word")(view, _, word, state, memory)
+
+
+def _adopt(kind: type) -> None:
+    """Send today's calls through the methods of a subclass that overrides the old ones."""
+    own = set(vars(kind))
+    if own & {"encode", "embed", "step", "follow"} and not own & {"start", "advance", "unroll"}:
+        methods = dict(start=_start_by_encode, advance=_advance_by_step, unroll=_unroll_by_follow)
+        _add(kind, replacing=True, **methods)
+        if "embed" in own and "next_word" not in own:
+            _add(kind, replacing=True, next_word=_next_word_by_embed)
+
+
+def _sentence_vectors(text: Any, glove: Any, weights: Any = None) -> Any:
+    words = text["word"].tolist()
+    vectors = glove[words] if weights is None else weights[words, None] * glove[words]
+    sentences = vectors.split(_now("data:sentence_lengths")(text))
+    return _now("torch:stack")([sentence.mean(0) for sentence in sentences])
+
+
+def _add(kind: type, replacing: bool = False, **attributes: Any) -> None:
+    for name, value in attributes.items():
+        if replacing or not hasattr(kind, name):
+            setattr(kind, name, value)
+
+
+def _keep_goodnews(names: dict[str, Any]) -> None:
+    if model := names.get("GoodNews"):
+        _add(model, encode=_encode, embed=_embed, step=_step, follow=_follow)
+        if hasattr(model, "advance"):
+            model.__init_subclass__ = classmethod(_adopt)
+    if collate := names.get("Collate"):
+
+        def weights(self: Any) -> Any:
+            return names["sif_weight"](self.tf * (self.config.encoding != "avg"), self.config.sif_a)
+
+        # As __getattr__, since a property would forbid an attribute of that name.
+        _add(collate, __getattr__=_getter(weights=weights))
+    if (batch := names.get("Batch")) and "captions" not in batch._fields:
+        plain = batch.__new__
+
+        def new(kind: type, *fields: Any, **named: Any) -> Any:
+            if "captions" in named:
+                named["caption"] = _padded(named.pop("captions"))
+            return plain(kind, *map(_padded, fields), **named)
+
+        old_form = inspect.signature(PackedBatch.__new__)
+        new.__signature__ = old_form  # type: ignore[attr-defined]
+        _add(batch, captions=property(lambda self: _packed(self.caption)))
+        _add(batch, replacing=True, __new__=new, _replace=_replace_either)
+
+
+def _getter(**derived: Callable[[Any], Any]) -> Callable[[Any, str], Any]:
+    def get(self: Any, name: str) -> Any:
+        return derived[name](self) if name in derived else object.__getattribute__(self, name)
+
+    return get
+
+
+# ---- Visual News: the loss was worked out apart from the distribution ------------------------
+
+
+def _distribution(self: Any, out: Any, memory: Any) -> Any:
+    return _todays(self, "log_probabilities")(self, out, memory)[:, -1]
+
+
+def _decode_by_distribution(self: Any, out: Any, memory: Any) -> Any:
+    if out.x.shape[1] == 1:
+        return self.distribution(out, memory)[:, None]
+    return _todays(self, "log_probabilities")(self, out, memory)
+
+
+def _mixture_at(target: Any, log_p: Any, switches: Any, a: Any, ids: Any) -> Any:
+    """Eq. 18 over two words: the target, and any other."""
+    which = [(words != target[:, None]).long() for words in ids]
+    return _now("visualnews:mixture")(log_p[:, None].expand(-1, 2), switches, a, which)[:, 0]
+
+
+def _keep_visualnews(names: dict[str, Any]) -> None:
+    def adopt(kind: type) -> None:
+        if "distribution" in vars(kind) and "log_probabilities" not in vars(kind):
+            _add(kind, replacing=True, log_probabilities=_decode_by_distribution)
+
+    if model := names.get("VisualNews"):
+        _add(model, distribution=_distribution)
+        model.__init_subclass__ = classmethod(adopt)
+    if batch := names.get("Batch"):
+        _add(batch, real=property(_real))
+
+
+def _log_probability(x: Any, weight: Any, bias: Any, target: Any) -> Any:
+    F = _now("torch.nn.functional:")
+    return -F.cross_entropy(F.linear(x, weight, bias).float(), target, reduction="none")
+
+
+# ---- The commands: a Method is now a Captioner, which builds and captions for itself ---------
+
+
+class Method(NamedTuple):
+    """It also has all that a Captioner has, and so serves wherever one is taken."""
+
+    name: str
+    description: str
+    presets: dict[str, Any]
+    decoding: Any
+    fit: Callable[..., Any]
+    fitted: Any
+    model: Callable[..., Any]
+    train: Callable[..., None]
+    predict: Callable[..., Any]
+    data: ModuleType
+    score: Callable[..., dict[str, Any]]
+    explain: Callable[..., Any] | None
+
+    @property
+    def explains(self) -> bool:
+        return self.explain is not None
+
+    @property
+    def also_uses(self) -> tuple[str, ...]:
+        return (getattr(inspect.getmodule(self.model), "__file__", ""),)
+
+    @property
+    def build(self) -> Callable[[Any, Any], Any]:
+        def build(config: Any, corpus: Any) -> Any:
+            return self.model(config, self.fit(config, corpus))
+
+        build.__module__ = self.fit.__module__  # whose code a run records
+        return build
+
+    def restore(self, checkpoint: dict[str, Any]) -> Any:
+        config = type(self.presets["paper"])(**checkpoint["config"])
+        model = self.model(config, self.fitted(**checkpoint["fitted"]))
+        model.load_state_dict(checkpoint["weights"])
+        return model
+
+    def load(self, run: str | Path | None = None, device: str = "auto") -> Any:
+        return _now(".app.commands:load")(self, run, device)
+
+    def caption(
+        self,
+        model: Any,
+        article: str,
+        image: str | Path | None = None,
+        *,
+        headline: str = "",
+        explain: str | Path | None = None,
+        moved: dict[str, str] | None = None,
+        image_features: str | Path | None = None,
+        **decoding: Any,
+    ) -> Any:
+        commands = _now(".app.commands:")
+        if explain and not self.explain:
+            raise commands.UserError(f"Cannot write {explain}. This model has no such page.")
+        corpus = commands.one_sample(model, article, image, headline, moved, image_features)
+        how = replace(self.decoding, **decoding)
+        [result] = self.predict(model, corpus, _now("numpy:arange")(1), how)
+        if explain and self.explain:
+            explanation = self.explain(self.data, model, corpus, result)
+            commands.write_explanation(explain, explanation, image)
+        return result
+
+
+def _by_sentence(data: ModuleType, model: Any, corpus: Any, result: Any) -> Any:
+    return _now(".app.explaining:by_sentence")(model, corpus, result)
+
+
+def _by_token(data: ModuleType, model: Any, corpus: Any, result: Any) -> Any:
+    return _now(".app.explaining:by_token")(model, corpus, result)
+
+
+@cache
+def _method(file: str, model: str, explain: Callable[..., Any] | None) -> Method:
+    module = _now(f"{file}:")
+    now = module.CAPTIONER
+    kinds: Any = module.fit, module.Fitted, getattr(module, model)
+    steps: Any = now.train, now.predict, _now("data:"), now.score, explain
+    return Method(now.name, now.description, now.presets, now.decoding, *kinds, *steps)
+
+
+@cache
+def _baseline_methods() -> dict[str, Method]:
+    baselines = _now("experiments.baselines:")
+    shared = dict(description=baselines.__doc__, presets=baselines.PRESETS)
+    return {
+        name: _now("goodnews:METHOD")._replace(name=name, model=kind, **shared)
+        for name, kind in baselines._DECODERS.items()
+    }
+
+
+def _given_method(name: str, passed: bool = True) -> Callable[..., Any]:
+    """A function whose first parameter was `method`, which is now renamed or else dropped."""
+    function = _now(name)
+
+    def call(method: Any, *args: Any, **keywords: Any) -> Any:
+        return function(*([method] if passed else []), *args, **keywords)
+
+    first = inspect.signature(call).parameters["method"]
+    rest = list(inspect.signature(function).parameters.values())[passed:]
+    call.__signature__ = inspect.Signature([first, *rest])  # type: ignore[attr-defined]
+    return call
+
+
+def _data_main(description: str, prepare: Any, entities: Any, argv: Any = None) -> None:
+    _now("data:main")(argv)
+
+
+def _time_model(
+    paper: ModuleType, corpus: Any, device: Any, batch_size: int, steps: int, compile: bool
+) -> Any:
+    time = _now("experiments.bench:time_captioner")
+    return time(paper.METHOD, corpus, device, batch_size, steps, compile)
+
+
+# ---- Where each name went -------------------------------------------------------------------
+
+
+class _Later(partial[Any]):
+    """A value that is made only when it is asked for."""
+
+
+def _at(place: str, names: str) -> dict[str, Any]:
+    return {name: _Later(_now, f"{place}:{name}") for name in names.split()}
+
+
+_MOVED = {  # each old module of this package, and the one that has its names now
+    **{name: f".app.{name}" for name in "cli commands data_cli explaining figures page".split()},
+    **{name: f".app.{name}" for name in "preparing stats".split()},
+    **{name: f".training.{name}" for name in "beam checkpoints devices runs".split()},
+    **{name: f".corpus.{name}" for name in "demo english images prepared pretrained".split()},
+    **{name: f".corpus.{name}" for name in "readers sampling shards tables".split()},
+    "initial": ".released",
+    "reports": "metrics",
+    "speed": ".released",
+    "testing": ".tests.helpers",
+}
+_GONE: dict[str, dict[str, Any]] = {  # names that a module no longer has, or has in another form
+    "data": {
+        **_at(".app.preparing", "prepare"),
+        **_at(".corpus.prepared", "Preparation"),
+        **_at(".corpus.cleaning", "HTML_BLOCK HTML_INLINE"),
+        **_at(".training.loading", "similar_batches"),
+        **_at(".training.runs", "Run"),
+        **_at(".console", "progress"),
+        "data_cli": _Later(_now, ".data_cli:"),
+        "preparing": _Later(_now, ".preparing:"),
+        "pack": _pack,
+        "unpack": _unpack,
+        "TextBatch": TextBatch,
+        "TextCollate": _Later(_text_collate),
+        "load_batches": _load_batches,
+        "training_batches": _training_batches,
+        "in_order": _in_order,
+    },
+    "goodnews": {
+        "METHOD": _Later(_method, "goodnews", "GoodNews", _by_sentence),
+        "sentence_vectors": _sentence_vectors,
+        "speed": _Later(_now, ".speed:"),
+        **_at(".training.beam", "select"),
+    },
+    "visualnews": {
+        "METHOD": _Later(_method, "visualnews", "VisualNews", _by_token),
+        "TextBatch": TextBatch,
+        "mixture_at": _mixture_at,
+        "speed": _Later(_now, ".speed:"),
+        "initial": _Later(_now, ".initial:"),
+    },
+    "experiments.baselines": {"METHODS": _Later(_baseline_methods), "Gates": Callable},
+    "experiments.bench": {"time_model": _time_model},
+    "experiments.plus": {"METHOD": _Later(_method, "experiments.plus", "Plus", None)},
+    "experiments.textbook": {
+        "goodnews_loss": lambda model, batch: model(batch),
+        "visualnews_loss": lambda model, batch: model(batch),
+    },
+    "support.cli": {"main": _Later(_given_method, ".app.cli:main")},
+    "support.commands": {
+        "Method": Method,
+        "open_corpus": _Later(_given_method, ".app.commands:open_corpus", passed=False),
+        "corpus_for": _Later(_given_method, ".app.commands:corpus_for", passed=False),
+        "train": _Later(_given_method, ".app.commands:train"),
+        "evaluate": _Later(_given_method, ".app.commands:evaluate"),
+        "results": _Later(_given_method, ".app.commands:results"),
+    },
+    "support.data_cli": {"main": _data_main},
+    "support.devices": _at(".training.loading", "load_ahead"),
+    "support.english": _at(".corpus.cleaning", "HTML_BLOCK HTML_INLINE"),
+    "support.preparing": {
+        **_at(".corpus.features", "FEATURE_BATCH cache_features"),
+        **_at(".corpus.prepared", "describe_parts"),
+    },
+    "support.reports": {**_at(".app.cli", "format_examples"), **_at("data", "Caption")},
+    "support.runs": _at(".training.folders", "default_folder"),
+    "support.shards": _at(".app.annotating", "Annotate write_prepared"),
+    "support.explaining": {"by_sentence": _by_sentence, "by_token": _by_token, "Explain": Callable},
+    "support.figures": _at(".training.curves", "curves"),
+    "support.initial": {
+        "start_visual_news": lambda model: _now("visualnews:start_weights")(model),
+    },
+    "support.speed": {
+        "shared_linear": lambda layer, x: (x, layer),
+        "log_probability": _log_probability,
+        **_at("torch.nn", "Dropout"),
+    },
+    "support.stats": {"describe": lambda corpus, entities: _now(".app.stats:describe")(corpus)},
+}
+
+
+def _home(module: str) -> ModuleType:
+    return (
+        _now(f"{_MOVED[module.removeprefix('support.')]}:")
+        if module.startswith("support.")
+        else sys.modules[module]
+    )
+
+
+def _gone(module: str, name: str) -> Any:
+    if name == "__all__":  # for `from module import *`
+        return [known for known in {*dir(_home(module)), *_GONE[module]} if known[0] != "_"]
+    if name not in _GONE.get(module, ()):
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    found = _GONE[module][name]
+    return found() if isinstance(found, _Later) else found
+
+
+def keep(module: str) -> None:
+    """Give a module, at its end, the names that it had in earlier releases."""
+    if module not in _GONE or module not in sys.modules:  # a copy under another name
+        return
+    names = vars(sys.modules[module])
+    names["__getattr__"] = partial(_gone, module)
+    if module == "goodnews":
+        _keep_goodnews(names)
+    if module == "visualnews":
+        _keep_visualnews(names)
+    if module == "experiments.textbook":
+        generate = names["goodnews_generate"]
+        names["goodnews_generate"] = lambda model, batch: generate(model, _new_batch(batch))
+
+
+class _Finder:
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        package, _dot, old = name.partition(".")
+        return ModuleSpec(name, self) if package == "support" and old in _MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Today's module itself, unless a name has another meaning there."""
+        name = module.__name__
+        home = _home(name)
+        gone = _GONE.get(name, {})
+        if gone.keys() & vars(home).keys() or home.__name__ in (__name__, "metrics"):
+            kept = [key for key in vars(home) if key not in gone and not key.startswith("__")]
+            vars(module).update({key: getattr(home, key) for key in kept})
+        else:
+            module = sys.modules[name] = home
+        if gone:
+            vars(module)["__getattr__"] = partial(_gone, name)
+
+
+sys.meta_path.append(_Finder())

@@ -1,0 +1,52 @@
+"""Beam search, on a toy model whose next word depends on the sample and on the whole prefix."""
+
+import itertools
+
+import pytest
+import torch
+
+from support.training.beam import beam_search
+
+END, WORDS, LENGTH, SAMPLES = 0, 3, 4, 40
+TABLE = torch.randn(SAMPLES, WORDS**LENGTH * 2, WORDS, generator=torch.Generator().manual_seed(0))
+TABLE = (1.5 * TABLE).log_softmax(-1)
+
+
+def search(seen=None, **options):
+    def step(t, words, prefix, sample):
+        prefix = prefix * WORDS + words  # the words so far, as one number
+        if seen is not None:
+            seen.append(len(words))
+        return TABLE[sample, prefix], prefix
+
+    start = torch.ones(SAMPLES, dtype=torch.long)
+    return beam_search(
+        step, start, start * 0, torch.arange(SAMPLES), end=END, max_length=LENGTH, **options
+    )
+
+
+def test_beam_1_equals_greedy():
+    for sample, found in enumerate(search(beam=1)):
+        prefix, words = 1, []
+        while len(words) < LENGTH and (word := int(TABLE[sample, prefix].argmax())) != END:
+            prefix, words = prefix * WORDS + word, [*words, word]
+        assert found == words
+
+
+@pytest.mark.parametrize("penalty", [0, 1])
+def test_a_wide_beam_equals_exhaustive_search(penalty):
+    def score(sample, words):
+        prefix, total, written = 1, 0, [*words, END][:LENGTH]
+        for word in written:
+            prefix, total = prefix * WORDS + word, total + TABLE[sample, prefix, word]
+        return total / len(written) ** penalty
+
+    every = [list(c) for n in range(LENGTH + 1) for c in itertools.product((1, 2), repeat=n)]
+    expected = [max(every, key=lambda words: score(sample, words)) for sample in range(SAMPLES)]
+    assert search(beam=30, length_penalty=penalty) == expected != search(beam=1)
+
+
+def test_finished_samples_leave_the_batch():
+    seen = []
+    captions = search(seen)
+    assert seen == [sum(len(caption) >= t for caption in captions) for t in range(LENGTH)]

@@ -1,0 +1,77 @@
+"""The docs name only what exists, and their examples run."""
+
+import importlib
+import re
+import shlex
+import shutil
+from functools import reduce
+
+import pytest
+
+import goodnews
+import visualnews
+from experiments import plus
+from support.app import cli, data_cli
+from support.tests.helpers import (
+    ROOT,
+    both_models,
+    demo_corpus,
+    in_scratch_folder,  # noqa: F401
+    run,
+    trained,
+)
+from support.training import checkpoints
+
+PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+TEXT = "\n".join(PAGES.values())
+
+
+@both_models
+def test_each_row_from_paper_to_code_names_code_and_tests_that_exist(paper):
+    section = PAGES[ROOT / f"docs/{paper.__name__}.md"].split("to the code\n")[1].split("```")[0]
+    rows = [line.split("|") for line in section.splitlines() if line.startswith("|")][2:]
+    tests = (ROOT / "test_all.py").read_text("utf-8")
+    assert len(rows) > 10
+    for *_, code, test, _ in rows:
+        names, checks = (re.findall("`(.*?)`", cell) for cell in (code, test))
+        assert names and checks and all(f"def {check}(" in tests for check in checks), test
+        for module, *path in (name.split(".") for name in names):
+            assert callable(reduce(getattr, path, importlib.import_module(module)))
+
+
+@pytest.mark.parametrize("example", re.findall("```python\n(.*?)```", TEXT, re.S))
+def test_a_python_example_runs(example):
+    shutil.copy(demo_corpus().record(0)["image"], "photo.jpg")
+    checkpoints.remember_latest(trained(goodnews), "goodnews")
+    exec(example, {})
+
+
+def test_commands_have_only_flags_that_exist():
+    methods = {"goodnews": goodnews, "visualnews": visualnews, "experiments.plus": plus}
+    pattern = r"^python (?:-m )?(goodnews|visualnews|experiments\.plus|data)(?:\.py)? (.*)"
+    commands = re.findall(pattern, TEXT, re.M)
+    assert len(commands) > 10
+    for name, flags in commands:
+        parser = (
+            cli._parser(methods[name].CAPTIONER, None) if name in methods else data_cli._parser()
+        )
+        parser.parse_args(shlex.split(flags, comments=True))
+
+
+def test_links_lead_somewhere():
+    for path, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            page = (path.parent / target).resolve() if target else path
+            assert page.exists(), f"{path.name}: {target}"
+            titles = re.findall("^#+ (.*)", PAGES.get(page, ""), re.M)
+            anchors = [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+            assert anchor in ["", *anchors], f"{path.name}: {anchor}"
+
+
+@both_models
+@pytest.mark.parametrize("command", ["train", "eval", "caption"])
+def test_help_gives_defaults_and_an_example(capsys, paper, command):
+    with pytest.raises(SystemExit, match="0"):
+        run(paper, command, "--help")
+    text = " ".join(capsys.readouterr().out.split())
+    assert "example:" in text and "(default: auto)" in text

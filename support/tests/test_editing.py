@@ -1,0 +1,378 @@
+"""The code that a student reads is the code that runs, and an edit is never passed over."""
+
+import ast
+import importlib
+import json
+import re
+import shutil
+import zipfile
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import data
+import goodnews
+import visualnews
+from support.app import commands
+from support.app.batches import one_batch
+from support.app.preparing import prepare
+from support.files import code_digest
+from support.options import option
+from support.tests.helpers import (
+    ROOT,
+    SMALL_IMAGES,
+    TINY,
+    both_models,
+    demo_corpus,
+    demo_source,
+    edited,
+    finish,
+    in_scratch_folder,  # noqa: F401
+    refusal,
+    run,
+    run_json,
+    start,
+    train_arguments,
+    trained,
+    weights,
+    write_rows,
+)
+from support.training import folders
+
+CONTEXT = "self.context_gates(torch.cat([*context, h], -1))"
+CHOICES = '"tbb", "none")', '"tbb", "none", "max")'
+MAX_POOLING = (
+    '    if config.encoding == "avg":',
+    (
+        '    if config.encoding == "max":\n        return vectors.amax(0)\n'
+        '    if config.encoding == "avg":'
+    ),
+)
+AVERAGE = "return vectors.mean(0)"
+
+
+def train(capsys, paper, *more, data=None):
+    """Train without --out. Returns the scores, and what was said."""
+    capsys.readouterr()
+    run(
+        paper,
+        "train",
+        "--data",
+        data or demo_corpus().folder,
+        *TINY,
+        "--epochs",
+        1,
+        "--json",
+        *more,
+    )
+    printed = capsys.readouterr()
+    return json.loads(printed.out), printed.err
+
+
+def run_folders():
+    return sorted(path.parent for path in Path("runs").glob("*/run.json"))
+
+
+# ---- Three ordinary edits -------------------------------------------------------------------
+
+
+@pytest.mark.parametrize("edit", [f"{CONTEXT} / 2", f"F.layer_norm({CONTEXT}, [64])"])
+def test_an_edited_lstm_has_the_gradient_of_finite_differences(edit):
+    mine = edited(goodnews, (CONTEXT, edit), ("gates.float()", "gates"))
+    torch.manual_seed(0)
+    model = mine.build(mine.Config(hidden=16, min_count=2), demo_corpus()).double().eval()
+    batch = one_batch(model, demo_corpus(), range(4))
+    batch = batch._replace(image=batch.image.double(), sentences=batch.sentences.double())
+    weight = model.context_gates.weight
+    [gradient] = torch.autograd.grad(model(batch), weight)
+    direction = 1e-7 * torch.randn_like(weight)
+    weight.data += direction
+    above = model(batch)
+    weight.data -= 2 * direction
+    expected = (above - model(batch)).item() / 2
+    assert (gradient * direction).sum().item() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("encoding", ["avg", "wavg", "tbb"])
+def test_training_fails_if_average_does(encoding):
+    mine = edited(goodnews, (AVERAGE, "raise NotImplementedError"))
+    with pytest.raises(NotImplementedError):
+        run(mine, *train_arguments("run", "--encoding", encoding))
+
+
+def test_an_encoding_that_the_code_does_not_know_is_an_error(capsys):
+    message = refusal(capsys, edited(goodnews, CHOICES), *train_arguments("a", "--encoding", "max"))
+    assert "no encoding max" in message
+    run(edited(goodnews, CHOICES, MAX_POOLING), *train_arguments("b", "--encoding", "max"))
+    assert Path("b/best.pt").exists()
+
+
+def test_changed_code_starts_a_new_run_and_undoing_it_returns_to_the_old(capsys):
+    scores, _ = train(capsys, edited(goodnews), "--encoding", "avg")
+    [old] = run_folders()
+    commented = edited(goodnews, (AVERAGE, f"# Mine.\n    {AVERAGE}"), ("A_avg =", "A_mine ="))
+    assert "has finished" in train(capsys, commented, "--encoding", "avg")[1]
+
+    pooling = edited(goodnews, (AVERAGE, "return vectors.amax(0)"))
+    _, said = train(capsys, pooling, "--encoding", "avg")
+    [line] = [line for line in said.splitlines() if "a new run" in line]
+    assert "goodnews.py changed" in line and f"--out {old}" in line
+    _, new = run_folders()
+    assert not torch.equal(weights(old)["output.weight"], weights(new)["output.weight"])
+    _, said = train(capsys, pooling, "--encoding", "avg")
+    assert f"{new} has finished" in said and "a new run" not in said
+
+    again, said = train(capsys, edited(goodnews), "--encoding", "avg")
+    assert again == scores and f"{old} has finished" in said
+
+
+def test_with_out_changed_code_goes_on_under_a_warning_and_is_scored_anew(capsys):
+    scores, _ = train(capsys, edited(goodnews), "--out", "run")
+    mute = edited(goodnews, ("[PAD, BOS, UNK]] = -torch.inf", "[EOS]] = 99"))
+    changed, said = train(capsys, mute, "--out", "run")
+    assert "Warning: goodnews.py changed" in said and changed["cider"] == 0 < scores["cider"]
+    run(mute, "eval")
+    said = capsys.readouterr().err
+    assert f"Loaded {Path('run/best.pt')}" in said and "Warning: goodnews.py changed" in said
+    wider = edited(goodnews, ("nn.Embedding(V, H)", "nn.Embedding(V + 1, H)"))
+    assert "--fresh" in refusal(capsys, wider, "eval")
+
+
+@both_models
+@pytest.mark.parametrize("shape", [(4, 512), (3, 7)])
+def test_changed_features_start_a_new_run(capsys, paper, shape):
+    shutil.copytree(demo_corpus().folder, "copy")
+    train(capsys, paper, data="copy")
+    [old] = run_folders()
+    np.save("copy/features.npy", np.random.default_rng(0).random((60, *shape)).astype("f2"))
+    _, said = train(capsys, paper, data="copy")
+    assert "features.npy changed" in said and len(run_folders()) == 2
+    assert paper.load().fitted.image_dim == shape[1]
+    if shape[1] == 512:
+        run(paper, "eval", "--run", old)
+        assert "Warning: features.npy changed" in capsys.readouterr().err
+    else:
+        assert "7 channels" in refusal(capsys, paper, "eval", "--run", old)
+
+
+def test_an_edit_to_what_prepare_runs_is_not_hidden_by_the_cache(capsys, monkeypatch):
+    how = replace(SMALL_IMAGES, limit=4)
+    before = prepare(demo_source(), how=how)
+    mine = edited(data, ("x = network(x)", "x = 2 * network(x)"))
+    monkeypatch.setattr(data, "__file__", mine.__file__)
+    monkeypatch.setattr(data, "image_features", mine.image_features)
+    assert np.allclose(prepare(demo_source(), how=how).features, 2 * before.features, atol=1e-3)
+    assert "Warning" not in capsys.readouterr().err
+    prepare(before.folder)
+    assert "Prepare it again" in capsys.readouterr().err
+
+
+def test_fresh_sets_the_run_aside_and_starts_again(capsys):
+    shutil.copytree(trained(goodnews), "run")
+    for seed in (1, 2):
+        run(goodnews, *train_arguments("run", "--fresh", "--seed", seed, epochs=1))
+    torch.testing.assert_close(weights("run.old1"), weights(trained(goodnews)))
+    assert [goodnews.load(name).config.seed for name in ("run.old2", "run")] == [1, 2]
+    Path("mine").mkdir()
+    Path("mine/notes.txt").touch()
+    assert "no run folder" in refusal(capsys, goodnews, *train_arguments("mine", "--fresh"))
+
+
+def test_a_new_config_field_changes_the_folder_only_once_it_is_set():
+    @dataclass(frozen=True)
+    class Later(goodnews.Config):
+        clip: float = option(0.0, "", low=0)
+
+    old, unset, given = (
+        folders.default_folder("goodnews", config, demo_corpus())
+        for config in (goodnews.Config(), Later(), Later(clip=1.0))
+    )
+    assert old == unset != given
+
+
+def test_indentation_changes_a_digest_and_layout_does_not():
+    digests = []
+    for source in ("if a:\n b\n c", "if (a):\n    b  # !\n\n    c\n", "if a:\n b\nc"):
+        Path("a.py").write_text(source)
+        digests.append(code_digest("a.py"))
+    assert digests[0] == digests[1] != digests[2]
+
+
+# ---- Every equation is run ------------------------------------------------------------------
+
+
+def equations(paper):
+    page = (ROOT / f"docs/{paper.__name__}.md").read_text("utf-8")
+    rows = page.split("to the code\n")[1].split("```")[0]
+    return [(paper, name) for name in dict.fromkeys(re.findall(r"`(\w+\.[\w.]+)`", rows))]
+
+
+def spoil(value):
+    """Something of the same type and shape that is not the same."""
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return (value + 1) * -2 - torch.arange(value.numel()).view(value.shape) % 3
+    if isinstance(value, dict):
+        return {key: spoil(one) for key, one in value.items()}
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(spoil, value))
+    if isinstance(value, list) and value and isinstance(value[0], torch.Tensor | float):
+        return list(map(spoil, value))
+    if isinstance(value, list | np.ndarray):
+        return np.roll(value, 1) if isinstance(value, np.ndarray) else value[1:] + value[:1]
+    return 2 * value + 0.01 if isinstance(value, float) else value
+
+
+def outcome(paper, name):
+    """What `train` and `eval` give, or enough of it to show this function."""
+    folder = Path(f"run{len(list(Path().glob('run*')))}")
+    corpus = demo_corpus()
+    if name == "data.image_features":
+        corpus = replace(corpus, features=None)
+    config = replace(paper.PRESETS["demo"], hidden=8, min_count=2, max_length=12, epochs=1)
+    commands.train(paper.CAPTIONER, config, corpus, folder, commands.runs.Execution("cpu"))
+    result = weights(folder)["output.bias"].tolist()
+    model = paper.load(folder, "cpu")
+    model.output.bias.data[data.FIRST_TAG] += 9  # so that names are put in
+    insertion = {"goodnews.random_scores": "rand", "goodnews.context_scores": "ctx"}.get(name)
+    decoding = paper.Decoding(insertion) if insertion else paper.Decoding()
+    return result, commands.evaluate(paper.CAPTIONER, model, corpus, "test", decoding)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("paper, name", equations(goodnews) + equations(visualnews))
+def test_spoiling_a_function_of_the_equation_tables_changes_the_result(monkeypatch, paper, name):
+    if name.endswith(".train"):  # it returns nothing to spoil
+        assert paper.CAPTIONER.train is paper.train
+        return
+    before = outcome(paper, name)
+    module, *path, last = name.split(".")
+    owner = reduce(getattr, path, importlib.import_module(module))
+    if isinstance(getattr(owner, last), type):
+        owner, last = getattr(owner, last), "forward"
+    function = getattr(owner, last)
+    monkeypatch.setattr(owner, last, lambda *args, **named: spoil(function(*args, **named)))
+    assert outcome(paper, name) != before
+    monkeypatch.setattr(owner, last, function)
+    assert outcome(paper, name) == before  # so it was the spoiling that showed
+
+
+# ---- Your own image features ----------------------------------------------------------------
+
+ROWS = [
+    {"caption": f"Boat {n}" * (n != 1), "article": f"Ann sailed {n} boats.", "split": split}
+    for n, split in enumerate(["train"] * 4 + ["val"] * 2 + ["test"] * 2)
+]
+
+
+@both_models
+@pytest.mark.parametrize("shape", [(3, 5), (5,)])
+def test_own_features_train_evaluate_and_caption(capsys, paper, shape):
+    features = np.random.default_rng(0).standard_normal((8, *shape))
+    np.save("all.npy", features)
+    source = write_rows("a.jsonl", [row | {"image": "absent.jpg"} for row in ROWS])
+    run(data, "prepare", source, "--image-features", "all.npy", "--out", "out")
+    corpus = prepare("out")
+    kept = np.delete(features, 1, 0)  # the record with the blank caption
+    assert np.allclose(corpus.features, kept.reshape(7, -1, 5), atol=2e-3)
+    assert (
+        len(prepare(source, how=replace(SMALL_IMAGES, image_features="all.npy", limit=3)).features)
+        == 2
+    )
+
+    scores, _ = train(capsys, paper, data="out")
+    assert (
+        run_json(capsys, paper, "eval", "--data", source, "--image-features", "all.npy") == scores
+    )
+    assert "--image-features" in refusal(capsys, paper, "eval", "--data", source)
+    Path("story.txt").write_text(ROWS[7]["article"])
+    np.save("one.npy", features[7])
+    [expected] = paper.predict(paper.load(), corpus, np.array([6]))
+    how = "caption", "--article", "story.txt"
+    result = run_json(capsys, paper, *how, "--image-features", "one.npy", "--explain", "a.html")
+    assert result["caption"] == expected.caption
+    assert "--image-features" in refusal(capsys, paper, *how, "--image", "photo.jpg")
+    assert "shape" in refusal(capsys, paper, *how, "--image-features", "all.npy")
+    assert "resnet18" in refusal(
+        capsys, paper, *how, "--image-features", "one.npy", "--run", trained(paper)
+    )
+
+
+@pytest.mark.parametrize(
+    "array, words",
+    [
+        (np.ones((7, 5)), "shape (7, 5). Give (K, C) or (C) for each of the 8 records"),
+        (np.ones(8), "shape (8,)"),
+        (np.ones((8, 2, 2, 5)), "shape (8, 2, 2, 5)"),
+        (np.ones((8, 0)), "shape (8, 0)"),
+        (np.full((8, 5), np.nan), "no finite float16"),
+        (np.full((8, 5), 1e6), "no finite float16"),
+        (np.full((8, 5), "a"), "no finite float16"),
+        (np.full((8, 5), None), "no .npy file of numbers"),
+    ],
+)
+def test_features_of_a_wrong_shape_or_kind_are_refused_in_one_line(capsys, array, words):
+    np.save("all.npy", array)
+    how = write_rows("a.jsonl", ROWS), "--image-features", "all.npy", "--out", "out"
+    assert words in refusal(capsys, data, "prepare", *how) and not Path("out").exists()
+
+
+# ---- The layout -----------------------------------------------------------------------------
+
+LAYERS = [
+    ["support.console", "support.options", "support.files", "support.released"],
+    ["support.corpus"],
+    ["support.training"],
+    ["data", "metrics"],
+    ["support.app"],
+    ["goodnews", "visualnews"],
+    ["experiments"],
+]
+
+
+def layer(module):
+    levels = enumerate(LAYERS)
+    return next(
+        (n for n, names in levels for name in names if f"{module}.".startswith(f"{name}.")), -1
+    )
+
+
+def test_imports_point_one_way_and_by_todays_paths():
+    paths = [*ROOT.glob("*.py"), *ROOT.glob("support/**/*.py"), *ROOT.glob("experiments/*.py")]
+    upwards = []
+    for path in paths:
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        if "test" in module or module == "support.__init__":
+            continue
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for name in (prefix + alias.name for alias in node.names):
+                    assert layer(name) >= 0 or not name.startswith("support"), (module, name)
+                    if layer(name) > layer(module) or layer(name) == layer(module) == 5:
+                        upwards.append((module, name))
+    assert upwards == [("data", "support.app.data_cli")]  # inside its main()
+
+
+@pytest.mark.slow
+def test_the_wheel_has_no_tests_and_its_commands_work_beside_a_users_own_modules():
+    sources = [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md"]
+    for name in ("support", "experiments"):
+        shutil.copytree(ROOT / name, Path("source", name))
+    for path in sources:
+        shutil.copy(path, "source")
+    pip = "-m", "pip", "--disable-pip-version-check"
+    finish(start(*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", "./source"))
+    [wheel] = Path().glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert "support/app/page.html" in names and not [name for name in names if "test" in name]
+    finish(start(*pip, "install", "--no-deps", "--no-index", "--target", "site", wheel))
+    for name in ("data.py", "metrics.py"):
+        Path(name).write_text("raise SystemExit('the wrong module')")
+    for script in ("goodnews", "visualnews", "news-data", "news-metrics"):
+        [path] = Path("site").glob(f"*/{script}*")
+        out, _ = finish(start(path, "--help", env={"PYTHONPATH": str(Path("site").resolve())}))
+        assert out.startswith(f"usage: {script}")

@@ -1,0 +1,557 @@
+"""The commands, and runs that survive whatever happens to them."""
+
+import errno
+import http.server
+import json
+import os
+import pickle
+import random
+import shutil
+import signal
+import sys
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import data
+import goodnews
+import visualnews
+from support import files
+from support.app.preparing import prepare
+from support.console import UserError
+from support.corpus import features, pretrained, shards
+from support.tests.helpers import (
+    ROOT,
+    SMALL_IMAGES,
+    TINY,
+    both_models,
+    demo_corpus,
+    demo_source,
+    finish,
+    in_scratch_folder,  # noqa: F401
+    refusal,
+    run,
+    run_json,
+    start,
+    text_corpus,
+    train_arguments,
+    trained,
+    weights,
+    write_rows,
+)
+from support.training import checkpoints, runs
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
+
+
+def assert_same_weights(a, b):
+    for name in ("last.pt", "best.pt"):
+        torch.testing.assert_close(weights(a, name), weights(b, name), rtol=0, atol=0)
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, process.communicate()[1]
+        time.sleep(0.005)
+
+
+def snapshot(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+# ---- The commands ---------------------------------------------------------------------------
+
+
+@both_models
+def test_train_prints_scores_and_eval_finds_the_latest_run(capsys, paper):
+    arguments = ["train", "--data", demo_corpus().folder, *TINY, "--epochs", 1]
+    run(paper, *arguments)
+    printed = capsys.readouterr().out
+    assert "(synthetic)" in printed and "CIDEr" in printed and printed.count("reference ") == 3
+    [folder] = Path("runs").glob(f"{paper.__name__}-*")
+    before = snapshot(folder)
+    scores = run_json(capsys, paper, *arguments)  # finished: it only prints
+    assert snapshot(folder) == before
+    assert (
+        scores
+        == run_json(capsys, paper, "eval")
+        == run_json(capsys, goodnews.metrics, folder / "test.jsonl")
+    )
+    assert run_json(capsys, paper, "eval", "--split", "train", "--beam", 2, "--cased")["n"] == 48
+
+
+@both_models
+def test_caption_needs_only_the_run_folder_and_matches_evaluation(capsys, paper):
+    shutil.copytree(demo_source(), "source")
+    corpus = prepare("source", "prepared", SMALL_IMAGES)
+    run(paper, *train_arguments("run", "--data", "prepared"))
+    [expected] = paper.predict(paper.load("run"), corpus, np.array([2]))
+    Path("story.txt").write_text(data.spell(corpus.text(2, "article"), corpus.lexicon))
+    shutil.copy(corpus.record(2)["image"], "photo.jpg")
+    del corpus
+    for old, new in (("run", "moved"), ("prepared", "gone"), ("source", "gone too")):
+        Path(old).rename(new)
+    result = run_json(
+        capsys, paper, "caption", "--run", "moved", "--image", "photo.jpg", "--article", "story.txt"
+    )
+    assert result == {
+        "caption": expected.caption,
+        "template": expected.template,
+        "entities": expected.entities,
+    }
+    assert "Give --data" in refusal(capsys, paper, "eval", "--run", "moved")
+
+
+@both_models
+def test_a_prepared_folder_trains_and_evaluates_without_spacy(paper):
+    script = f"import sys; sys.modules['spacy'] = None; import {paper.__name__} as m; m.main()"
+    out, err = finish(start("-c", script, *train_arguments("run", "--json", epochs=1)))
+    assert "cider" in json.loads(out) and "ne_recall" not in json.loads(out)
+    assert "Entity scores are left out: spaCy is not installed" in err
+
+
+def test_shuffling_gives_every_sample_another_image_of_its_split():
+    test = demo_corpus().split("test")
+    image_of = demo_corpus().with_shuffled_images(test).image_of[test]
+    assert sorted(image_of) == sorted(test) and (image_of != test).all()
+
+
+def test_the_paper_preset_on_a_cpu_gives_its_time_and_points_to_small(capsys):
+    run(goodnews, "train", "--data", demo_corpus().folder, "--epochs", 1, "--device", "cpu")
+    lines = capsys.readouterr().err.splitlines()
+    assert "--preset small" in lines[0] and any("An epoch will take" in line for line in lines[:6])
+
+
+def test_stats_match_a_worked_example(capsys):
+    corpus = text_corpus(
+        ("Albert Einstein lived in Paris. It rained.", "Albert Einstein in Berlin.")
+    )
+    stats = run_json(capsys, data, "stats", "--data", corpus.folder)
+    assert (stats["caption_length"], stats["article_length"]) == (4, 7)
+    assert (stats["caption_words_in_entities"], stats["article_sentences_with_entities"]) == (
+        75,
+        50,
+    )
+    assert stats["caption_entities_in_article"] == 50
+
+
+def test_the_demo_comes_from_its_seed_and_tests_on_unseen_names(capsys):
+    run(data, "demo", "again", "--size", 60)
+    name = "captioning_dataset.json"
+    assert Path("again", name).read_bytes() == (demo_source() / name).read_bytes()
+    assert "not empty" in refusal(capsys, data, "demo", "again")
+    corpus = demo_corpus()
+
+    def people(split):
+        found = (
+            data.entities(corpus.text(i, "article"), corpus.lexicon) for i in corpus.split(split)
+        )
+        return {e.text for entities in found for e in entities if e.tag == "PERSON"}
+
+    assert people("test") and not people("test") & people("train")
+
+
+# ---- Resuming -------------------------------------------------------------------------------
+
+
+@both_models
+def test_more_epochs_go_on_to_the_weights_of_an_unbroken_run(paper):
+    run(paper, *train_arguments("run", epochs=1))
+    run(paper, *train_arguments("run"))
+    assert_same_weights("run", trained(paper))
+
+
+def test_training_stops_when_validation_cider_stops_rising(monkeypatch):
+    scores = iter([0.1, 0.3, 0.2, 0.25, 0.9])
+    monkeypatch.setattr(goodnews.metrics, "cider", lambda _: next(scores))
+    run(visualnews, *train_arguments("run", "--patience", 2, epochs=9))
+    assert len(json.loads(Path("run/history.json").read_text())) == 4
+    assert len(checkpoints.read(Path("run/best.pt"), "visualnews")["progress"]["history"]) == 2
+
+
+@both_models
+@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_part_way_and_the_same_command_goes_on(monkeypatch, paper, kind):
+    record, unbroken = runs.Run.record, trained(paper)
+
+    def record_and_signal(self, loss):
+        record(self, loss)
+        if self.step == 8:
+            signal.raise_signal(kind)
+
+    monkeypatch.setattr(runs.Run, "record", record_and_signal)
+    with pytest.raises(SystemExit) as stopped:
+        run(paper, *train_arguments("run"))
+    assert stopped.value.code == 128 + kind
+    assert checkpoints.read(Path("run/last.pt"), paper.__name__)["progress"]["batch"] == 3
+    run(paper, *train_arguments("run"))
+    assert_same_weights("run", unbroken)
+
+
+@posix_only
+@both_models
+@pytest.mark.parametrize("kills", [1, pytest.param(10, marks=pytest.mark.slow)])
+def test_killing_train_at_random_moments_loses_nothing(paper, kills):
+    def arguments(out):
+        return train_arguments(out, "--checkpoint-every", 0, "--dropout", 0.1, epochs=6)
+
+    run(paper, *arguments("unbroken"))
+    duration = sum(
+        epoch["seconds"] for epoch in json.loads(Path("unbroken/history.json").read_text())
+    )
+    rng = random.Random(kills)
+    for attempt in map(str, range(kills)):
+        process = start(paper.__file__, *arguments(attempt))
+        wait_for(Path(attempt, "last.pt").exists, process)
+        time.sleep(rng.uniform(0, duration))
+        process.kill()
+        finish(process, -signal.SIGKILL)
+        run(paper, *arguments(attempt))
+        assert_same_weights(attempt, "unbroken")
+        assert not list(Path(attempt).glob(".*.tmp"))
+
+
+@posix_only
+def test_killing_prepare_keeps_its_finished_shards():
+    rows = [
+        {"caption": f"Day {n}", "article": f"Ann Lee left Rome on day {n}. " * 6}
+        for n in range(1100)
+    ]
+    process = start(data.__file__, "prepare", write_rows("a.jsonl", rows), "--out", "out")
+    wait_for(lambda: any(Path(".out.partial").glob("shards/*.npz")), process)
+    process.kill()
+    finish(process, -signal.SIGKILL)  # this returns only once the workers have gone too
+    assert not Path("out").exists()
+    kept = {
+        path.name: path.stat().st_mtime_ns for path in Path(".out.partial").glob("shards/*.npz")
+    }
+    join, reused = shards.join_records, {}
+
+    def look_then_join(paths, *rest):
+        reused.update({path.name: path.stat().st_mtime_ns for path in paths})
+        return join(paths, *rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shards, "join_records", look_then_join)
+        corpus = prepare("a.jsonl", "out")
+    assert kept.items() < reused.items()
+    assert [data.spell(corpus.text(n, "article"), corpus.lexicon) for n in range(1100)] == [
+        row["article"].strip() for row in rows
+    ]
+
+
+def test_image_features_go_on_from_where_they_stopped(monkeypatch):
+    whole, compute, batches = demo_corpus(), data.image_features, []
+    shutil.copytree(whole.folder, "copy")
+    Path("copy/features.npy").rename("copy/features.partial")
+    os.truncate("copy/features.partial", whole.features[:40].nbytes + 7)
+    monkeypatch.setattr(
+        data, "image_features", lambda x, name: batches.append(len(x)) or compute(x, name)
+    )
+    assert np.array_equal(prepare("copy").features, whole.features)
+    assert batches == [60 - features.FEATURE_BATCH]
+
+
+# ---- Accidents ------------------------------------------------------------------------------
+
+
+@posix_only
+@both_models
+def test_a_full_disk_leaves_the_last_good_checkpoint(paper):
+    shutil.copytree(trained(paper), "run")
+    script = (
+        f"import resource, {paper.__name__} as m;"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)); m.run_command(m.main)"
+    )
+    _, err = finish(start("-c", script, *train_arguments("run", epochs=3)), 2)
+    assert "Free some space" in err and "Traceback" not in err
+    assert snapshot("run") == snapshot(trained(paper))
+
+
+def test_a_full_disk_during_prepare_leaves_no_half_folder(capsys, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    source = write_rows("a.jsonl", [{"caption": "c", "article": "a"}])
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        assert "No space left" in refusal(capsys, data, "prepare", source, "--out", "out")
+    assert not Path("out").exists()
+    assert run_json(capsys, data, "prepare", source, "--out", "out")["kept"] == 1
+
+
+def test_features_that_would_not_fit_are_refused_first(capsys, monkeypatch):
+    shutil.copytree(demo_corpus().folder, "copy", ignore=shutil.ignore_patterns("features.npy"))
+    usage = shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert "--features live" in refusal(capsys, data, "prepare", "copy")
+
+
+def test_half_a_download_is_never_kept(monkeypatch):
+    whole = pretrained._fetch_resnet("resnet18").read_bytes()
+
+    class Server(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(whole)))
+            self.end_headers()
+            self.wfile.write(whole if self.path == "/whole" else whole[: len(whole) // 2])
+
+    monkeypatch.setenv("NEWS_CAPTIONING_MODELS", "models")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        urls = [f"http://127.0.0.1:{server.server_port}/half"]
+        monkeypatch.setattr(pretrained, "_resnet_urls", lambda _: urls)
+        try:
+            with pytest.raises(UserError, match="damaged.*curl"):
+                pretrained._fetch_resnet("resnet34")
+            assert not list(Path("models").glob("resnet34*"))
+            urls.append(urls[0].replace("/half", "/whole"))  # the mirror
+            assert pretrained._fetch_resnet("resnet34").read_bytes() == whole
+        finally:
+            server.shutdown()
+
+
+def test_a_failed_spacy_download_gives_the_commands_to_run(monkeypatch):
+    monkeypatch.setenv("NEWS_CAPTIONING_MODELS", "models")
+    fails = "import os, sys; os.makedirs(sys.argv[1] + '/config.cfg'); sys.exit(1)"
+    monkeypatch.setattr(
+        pretrained, "_spacy_commands", lambda _, folder: [[sys.executable, "-c", fails, folder]]
+    )
+    with pytest.raises(UserError, match="python -m spacy download en_absent"):
+        pretrained.load_spacy("en_absent")
+    assert not Path("models/en_absent").exists()
+
+
+@both_models
+@pytest.mark.parametrize("damage", ["cut", "flipped"])
+def test_a_damaged_checkpoint_is_refused_and_the_other_still_serves(capsys, paper, damage):
+    shutil.copytree(trained(paper), "run")
+    content = bytearray(Path("run/last.pt").read_bytes())
+    content[content.index(weights("run")["output.weight"].numpy().tobytes()) + 9] ^= 1
+    Path("run/last.pt").write_bytes(content[:5000] if damage == "cut" else content)
+    assert "last.pt is damaged" in refusal(capsys, paper, *train_arguments("run"))
+    Path("run/last.pt").unlink()
+    run(paper, *train_arguments("run"))
+    torch.testing.assert_close(weights("run", "best.pt"), weights(trained(paper), "best.pt"))
+
+
+@pytest.mark.parametrize(
+    "name", ["corpus.json", "lexicon.json", "tokens.npy", "records.jsonl", "features.npy"]
+)
+def test_a_damaged_prepared_folder_is_refused(capsys, name):
+    shutil.copytree(demo_corpus().folder, "copy")
+    os.truncate(f"copy/{name}", 200)
+    assert f"{name} is missing or damaged" in refusal(capsys, goodnews, "train", "--data", "copy")
+
+
+@both_models
+def test_a_loss_that_is_not_finite_stops_before_any_checkpoint_is_overwritten(
+    capsys, monkeypatch, paper
+):
+    shutil.copytree(trained(paper), "run")
+    monkeypatch.setattr(paper, "learning_rate", lambda *_: float("inf"))
+    for every in (0, 300):
+        assert "not finite" in refusal(
+            capsys, paper, *train_arguments("run", "--checkpoint-every", every, epochs=3)
+        )
+        assert snapshot("run") == snapshot(trained(paper))
+
+
+def test_a_second_process_is_kept_out_of_a_run():
+    with files.locked(Path("run")):
+        _, err = finish(start(goodnews.__file__, *train_arguments("run")), 2)
+    assert "in use by another process" in err and not Path("run").exists()
+
+
+def test_two_processes_prepare_one_cache_once():
+    source = write_rows("a.jsonl", [{"caption": "Both at once", "article": "It rained."}])
+    both = [start(data.__file__, "prepare", source, "--json") for _ in range(2)]
+    (first, a), (second, b) = map(finish, both)
+    assert first == second and (a + b).count("Preparing") == 1
+    assert prepare(json.loads(first)["out"]).record(0)["caption"] == "Both at once"
+
+
+def test_a_changed_source_is_never_served_from_the_cache(capsys):
+    shutil.copytree(demo_source(), "demo")
+    how = replace(SMALL_IMAGES, limit=3)
+    folders = [prepare("demo", how=how).folder for _ in range(2)]
+    prepare("demo", "out", how)
+    for name, old, new in [
+        ("captioning_dataset.json", b" for ", b" FOR "),
+        ("images/story00001_0.jpg", b"JFIF\0\1\1", b"JFIF\0\1\2"),
+    ]:
+        path = Path("demo", name)
+        before = path.stat()
+        path.write_bytes(path.read_bytes().replace(old, new))  # the same size and the same time
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        folders.append(prepare("demo", how=how).folder)
+    folders.append(prepare("demo", how=replace(how, image_size=96)).folder)
+    assert folders[0] == folders[1] and len(set(folders)) == 4
+    with pytest.raises(UserError, match="prepared from other data"):
+        prepare("demo", "out", how)
+
+
+# ---- Things that do not belong together -----------------------------------------------------
+
+
+@both_models
+def test_other_settings_or_a_strangers_folder_are_never_overwritten(capsys, paper):
+    before = snapshot(trained(paper))
+    message = refusal(capsys, paper, *train_arguments(trained(paper), "--seed", 5, "--no-image"))
+    assert "--seed was 0, now 5" in message and "--image was True, now False" in message
+    other = demo_corpus(30, 1).folder
+    assert "--data was" in refusal(capsys, paper, *train_arguments(trained(paper), "--data", other))
+    assert snapshot(trained(paper)) == before
+    Path("mine").mkdir(), Path("mine/notes.txt").write_text("mine")
+    assert "no run folder" in refusal(capsys, paper, *train_arguments("mine"))
+    assert "no prepared folder" in refusal(
+        capsys,
+        data,
+        "prepare",
+        write_rows("a.jsonl", [{"caption": "c", "article": "a"}]),
+        "--out",
+        "mine",
+    )
+    assert snapshot("mine") == {"notes.txt": b"mine"}
+
+
+@both_models
+def test_a_checkpoint_brings_its_own_vocabulary_to_another_corpus(capsys, paper):
+    articles = json.loads((demo_source() / "captioning_dataset.json").read_text())
+    backwards = dict(reversed(list(articles.items())[:20]))  # so that its lexicon differs
+    shutil.copytree(demo_source(), "other")
+    Path("other/captioning_dataset.json").write_text(json.dumps(backwards))
+    model, other = paper.load(trained(paper)), prepare("other", how=SMALL_IMAGES)
+    assert other.lexicon[:20] != demo_corpus().lexicon[:20]
+    assert paper.predict(model, other, np.arange(20))[::-1] == paper.predict(
+        model, demo_corpus(), np.arange(20)
+    )
+    assert run_json(capsys, paper, "eval", "--run", trained(paper), "--data", "other")["n"] == 2
+
+
+@both_models
+def test_features_from_another_resnet_are_refused_by_name(capsys, paper):
+    state = torch.load(pretrained._fetch_resnet("resnet18"), weights_only=True)
+    state["layer4.1.bn2.bias"] += 1
+    torch.save(state, "tuned.pt")
+    other = prepare(demo_source(), "other", replace(SMALL_IMAGES, resnet="tuned.pt", limit=3))
+    message = refusal(capsys, paper, "eval", "--run", trained(paper), "--data", other.folder)
+    assert "from resnet18" in message and "tuned.pt" in message
+    text_only = text_corpus(("a", "b", "test")).folder
+    assert "has none" in refusal(
+        capsys, paper, "eval", "--run", trained(paper), "--data", text_only
+    )
+    assert "cannot apply" in refusal(capsys, paper, *train_arguments("run", "--resnet", "resnet50"))
+
+
+def test_other_word_vectors_are_refused_by_name(capsys):
+    for name, scale in (("mine.txt", 1), ("other.txt", 2)):
+        Path(name).write_text(
+            "".join(f"{w} {scale * n % 7} {n % 3}\n" for n, w in enumerate(demo_corpus().lexicon))
+        )
+    run(goodnews, *train_arguments("run", "--vectors", "mine.txt"))
+    scores = run_json(capsys, goodnews, "eval")
+    message = refusal(capsys, goodnews, "eval", "--vectors", "other.txt")
+    assert "mine.txt" in message and "other.txt" in message
+    Path("mine.txt").rename("moved.txt")
+    assert "Give --vectors" in refusal(capsys, goodnews, "eval")
+    assert run_json(capsys, goodnews, "eval", "--vectors", "moved.txt") == scores
+    Path("story.txt").write_text("Ana Ruiz sailed a boat in Oslo.")
+    caption = "caption", "--article", "story.txt", "--image", demo_corpus().record(0)["image"]
+    assert "mine.txt" in refusal(capsys, goodnews, *caption)
+    assert run_json(capsys, goodnews, *caption, "--vectors", "moved.txt")["caption"]
+
+
+def test_the_other_models_checkpoint_is_refused_by_name(capsys):
+    assert "a goodnews checkpoint" in refusal(
+        capsys, visualnews, "eval", "--run", trained(goodnews)
+    )
+    assert "a visualnews run" in refusal(capsys, goodnews, *train_arguments(trained(visualnews)))
+
+
+def test_a_checkpoint_written_on_a_gpu_opens_on_a_cpu(monkeypatch):
+    checkpoint = checkpoints.read(trained(goodnews) / "best.pt", "goodnews")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
+        checkpoints.save(Path("gpu.pt"), checkpoint)
+    assert b"cuda:0" in Path("gpu.pt").read_bytes()
+    torch.testing.assert_close(goodnews.load("gpu.pt", "cpu").state_dict(), checkpoint["weights"])
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def test_opening_a_checkpoint_or_a_prepared_folder_runs_no_code(capsys):
+    torch.save({"format": 1, "weights": Trap()}, "trap.pt")
+    assert "no checkpoint of ours" in refusal(capsys, goodnews, "eval", "--run", "trap.pt")
+    shutil.copytree(demo_corpus().folder, "copy")
+    np.save("copy/tokens.npy", np.array([Trap()]), allow_pickle=True)
+    assert "damaged" in refusal(capsys, goodnews, "train", "--data", "copy")
+    assert not Path("sprung").exists()
+    pickle.loads(pickle.dumps(Trap()))
+    assert Path("sprung").exists()  # the trap does work
+
+
+def test_a_later_format_version_is_refused(capsys):
+    torch.save({"format": 2}, "later.pt")
+    assert "format version 2" in refusal(capsys, goodnews, "eval", "--run", "later.pt")
+    shutil.copytree(demo_corpus().folder, "copy")
+    Path("copy/corpus.json").write_text('{"format": 2}')
+    assert "format version 2" in refusal(capsys, goodnews, "train", "--data", "copy")
+
+
+@both_models
+def test_flags_out_of_range_get_one_line(capsys, monkeypatch, paper):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    wrong = "--epochs=0 --dropout=1.5 --learning-rate=nan --batch-size=-1 --seed=-1 --limit=-1"
+    for flag in [*wrong.split(), "--hidden=wide", "--preset=huge", "--device=cuda", "--device=tpu"]:
+        assert flag.split("=")[0] in refusal(capsys, paper, "train", flag)
+    assert "--beam" in refusal(capsys, paper, "eval", "--beam", 0)
+    assert "Train one" in refusal(capsys, paper, "eval")
+    assert "must divide" in refusal(capsys, visualnews, "train", "--heads", 7)
+
+
+@both_models
+def test_splits_that_are_too_small_get_one_line(capsys, paper):
+    corpus = text_corpus(("It rained.", "Rain", "train"), ("It snowed.", "Snow", "val"))
+    run(paper, "train", "--data", corpus.folder, *TINY, "--epochs", 2)
+    err = capsys.readouterr().err
+    assert err.count("too small to validate") == 1 and err.count("test split is empty") == 1
+    assert "too small to score" in refusal(capsys, paper, "eval")
+    assert "no training samples" in refusal(
+        capsys, paper, "train", "--data", text_corpus(("a", "b", "test")).folder
+    )
+
+
+# ---- What users have stored -----------------------------------------------------------------
+
+
+@both_models
+def test_format_1_still_loads_gives_the_same_captions_and_trains_on(paper):
+    shutil.copytree(ROOT / "support" / "tests" / "fixtures" / "v1", "v1")
+    stored = json.loads(Path("v1/captions.json").read_text())[paper.__name__]
+    corpus, folder = prepare("v1/prepared"), f"v1/{paper.__name__}"
+    results = paper.predict(paper.load(folder, "cpu"), corpus, np.arange(len(corpus.samples)))
+    assert [result.caption for result in results] == stored["captions"]
+    epochs = len(checkpoints.read(Path(folder, "best.pt"), paper.__name__)["progress"]["history"])
+    run(
+        paper,
+        "train",
+        "--data",
+        "v1/prepared",
+        "--out",
+        folder,
+        *stored["flags"],
+        "--epochs",
+        epochs + 1,
+    )
+    assert len(json.loads(Path(folder, "history.json").read_text())) == epochs + 1

@@ -1,0 +1,140 @@
+"""metrics.py beside pycocoevalcap, on random captions and on files."""
+
+import gzip
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+import metrics
+from support.corpus.english import stem
+from support.tests.helpers import in_scratch_folder, real_data, refusal, run_json, write_rows  # noqa: F401
+
+WORDS = "the a Dog dog dogs José ran, running in on Rome. Rome 3 well-known ’s — fast".split()
+KEYS = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l", "cider")
+
+
+def random_pairs(seed):
+    rng = random.Random(seed)
+
+    def caption(shortest):
+        return " ".join(
+            rng.choices(WORDS[: rng.randint(3, len(WORDS))], k=rng.randint(shortest, 14))
+        )
+
+    references = [[caption(1) for _ in range(rng.choice((1, 1, 2, 4)))] for _ in range(40)]
+    return references, ["", references[1][0], "—", *(caption(0) for _ in range(37))]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_scores_equal_pycocoevalcap(seed):
+    if not os.environ.get("CI"):  # there, a missing package must fail
+        pytest.importorskip("pycocoevalcap")
+    from pycocoevalcap.bleu.bleu import Bleu
+    from pycocoevalcap.cider.cider import Cider
+    from pycocoevalcap.rouge.rouge import Rouge
+
+    (references, generations), cased = random_pairs(seed), bool(seed % 2)
+
+    def table(rows):
+        return {
+            i: [" ".join(metrics.normalise(t, cased)) for t in row] for i, row in enumerate(rows)
+        }
+
+    both = table(references), table([generation] for generation in generations)
+    theirs = [
+        *Bleu(4).compute_score(*both, verbose=0)[0],
+        Rouge().compute_score(*both)[0],
+        Cider().compute_score(*both)[0],
+    ]
+    ours = metrics.score(references, generations, cased, spacy=None)
+    assert [ours[key] for key in KEYS] == approx([100 * x for x in theirs], abs=1e-6, rel=0)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_scores_are_bounded_ignore_order_and_peak_at_the_reference(seed):
+    references, generations = random_pairs(seed)
+    scores = metrics.score(references, generations, spacy=None)
+    assert scores == approx(metrics.score(references[::-1], generations[::-1], spacy=None))
+    assert all(0 <= value <= (1000 if key == "cider" else 100) for key, value in scores.items())
+    same = [f"{reference[0]} number {i} of them" for i, reference in enumerate(references)]
+    perfect = metrics.score(same, same, spacy=None)
+    assert perfect == approx(dict.fromkeys(perfect, 100) | {"n": 40, "cider": 1000})
+    assert set(metrics.score(same, [""] * 40, spacy=None).values()) == {0, 40}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_entity_matches_are_bounded_and_partial_includes_exact(seed):
+    rng, names = random.Random(seed), ["Ann Lee", "Lee", "Bo Lee", "the US", "US", "Ann", "the"]
+    for _ in range(50):
+        generated, wanted = (rng.choices(names, k=rng.randint(0, 5)) for _ in range(2))
+        exact, partial = (len(metrics.match_entities(generated, wanted, p)) for p in (False, True))
+        assert exact == sum(min(generated.count(name), wanted.count(name)) for name in names)
+        assert exact <= partial <= min(len(generated), len(wanted))
+
+
+def test_stems_follow_the_snowball_rules():
+    words = "caresses ties cries gas gaps agreed hopping hoped happy national conspiracy skies fall"
+    stems = "caress tie cri gas gap agre hop hope happi nation conspiraci sky fall"
+    assert [stem(word) for word in words.split()] == stems.split()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_the_command_scores_a_prediction_file_in_any_encoding(capsys, encoding):
+    rows = [
+        {
+            "id": 1,
+            "caption": ["José García in Paris.", "José García smiles."],
+            "generation": "José García in Rome.",
+        },
+        {"id": 2, "caption": "A quiet street.", "generation": ""},
+    ]
+    text = "\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    Path("p.jsonl").write_bytes(text.encode(encoding))
+    scores = run_json(capsys, metrics, "p.jsonl")
+    assert scores == run_json(capsys, metrics, write_rows("clean.jsonl", rows))
+    assert (scores["n"], scores["ne_precision"], scores["ne_recall"]) == (2, 50, 50)
+    assert (
+        list(scores)
+        == (
+            "n bleu1 bleu2 bleu3 bleu4 meteor rouge_l cider ne_precision ne_recall "
+            "ne_partial_precision ne_partial_recall ne_recall_by_tag"
+        ).split()
+    )
+
+
+@pytest.mark.parametrize(
+    "line", ['{"caption": "a"}', '{"caption": [], "generation": "a"}', '{"cap']
+)
+def test_a_bad_prediction_stops_the_scoring_and_is_named(capsys, line):
+    Path("p.jsonl").write_text('{"caption": "a", "generation": "a"}\n' + line)
+    assert "p.jsonl, line 2" in refusal(capsys, metrics, "p.jsonl")
+
+
+def known(scores):
+    return [scores[key] for key in ("bleu1", "bleu4", "rouge_l", "cider")]
+
+
+def test_pycocoevalcaps_values_on_real_generations(capsys):
+    path = real_data("tell-generations/generations.jsonl")
+    assert known(run_json(capsys, metrics, path)) == approx(
+        [26.520593, 7.898333, 23.906860, 41.289774], abs=1e-6
+    )
+    assert known(run_json(capsys, metrics, path, "--cased")) == approx(
+        [25.379923, 7.224016, 23.036610, 40.730652], abs=1e-6
+    )
+
+
+def test_pycocoevalcaps_values_on_the_guardian_corpus():
+    with gzip.open(real_data("guardian/news.jsonl.gz")) as file:
+        rows = [row for row in map(json.loads, file) if row["split"] == "test"]
+    references = [row["caption"] for row in rows]
+    lead = metrics.score(
+        references, [" ".join(row["article"].split()[:18]) for row in rows], spacy=None
+    )
+    headline = metrics.score(references, [row["headline"] for row in rows], spacy=None)
+    assert known(lead) == approx([16.571047, 2.494306, 13.432440, 26.020009], abs=1e-6)
+    assert known(headline) == approx([11.046856, 1.589876, 12.940720, 28.981874], abs=1e-6)

@@ -1,0 +1,1 @@
+"""Run folders, checkpoints, devices, loading and beam search."""

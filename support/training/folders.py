@@ -1,0 +1,116 @@
+"""Which folder a run has, and what run.json records of it. See docs/runs.md."""
+
+import hashlib
+import json
+from dataclasses import asdict, fields
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from support import options, released
+from support.console import UserError, say
+from support.corpus.prepared import Corpus
+from support.files import digest, write_json
+from support.training.checkpoints import FORMAT, RUNS, Config
+
+_MAY_CHANGE = ("epochs", "patience")  # they say when to stop, not how to train
+Digests = dict[str, str]  # of each file of code, and of features.npy
+
+
+def _settings(config: Config, corpus: Corpus) -> dict[str, object]:
+    """What makes one run differ from another, under the names of the flags."""
+    settings = {name: value for name, value in asdict(config).items() if name not in _MAY_CHANGE}
+    live = config.image and corpus.parts["resnet"] and corpus.features is None
+    return settings | {
+        "data": corpus.info["digest"],
+        "resnet": corpus.parts["resnet_id"],
+        "vectors": corpus.parts["vectors_id"],
+        "features": "live" if live else "cached",
+    }
+
+
+def default_folder(model: str, config: Config, corpus: Corpus) -> Path:
+    """The same settings give the same folder, so that the same command goes on."""
+    settings = _settings(config, corpus)
+    folder = RUNS / f"{model}-{corpus.info['name']}-{digest(settings)[:6]}"
+    for spec in fields(config):  # a field added since the first release counts only if it is set
+        if spec.name not in released.FIRST_FIELDS and settings[spec.name] == spec.default:
+            del settings[spec.name]
+    return folder if folder.exists() else Path(f"{str(folder)[:-6]}{digest(settings)[:6]}")
+
+
+def features_digest(config: Config, corpus: Corpus) -> Digests:
+    """Of the cached features, if they are used: past 256 MB, of evenly spaced rows."""
+    if not config.image or corpus.features is None:
+        return {}
+    rows = corpus.features[:: 1 + corpus.features.nbytes // 2**28]
+    return {"features.npy": digest(rows.shape, hashlib.sha256(rows.tobytes()).hexdigest())}
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    path = folder / "run.json"
+    try:
+        stored = json.loads(path.read_bytes())
+        return {"digests": {}} | stored | {"model": stored["model"], "settings": stored["settings"]}
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged. Restore it, or change --out.") from None
+
+
+def changed(folder: Path, digests: Digests) -> str:
+    """Those of these files that are not what they were when the folder's run began, if any."""
+    before = _read(folder)["digests"] if (folder / "run.json").is_file() else {}
+    return " and ".join(name for name, now in digests.items() if before.get(name, now) != now)
+
+
+def for_digests(folder: Path, digests: Digests) -> Path:
+    """`folder`, or one beside it if its run began with other code or features."""
+    if not (files := changed(folder, digests)):
+        return folder
+    other = folder.with_name(f"{folder.name}-{digest(digests)[:6]}")
+    if not other.exists():
+        say(
+            f"{files} changed since {folder} began, so a new run starts. "
+            f"To go on with the old one, give --out {folder}"
+        )
+    return other
+
+
+def record_digests(folder: Path, digests: Digests) -> None:
+    """In a run that has none yet. One that has others goes on under a warning."""
+    stored = _read(folder)
+    if not stored["digests"]:
+        write_json(folder / "run.json", stored | {"digests": digests})
+    elif files := changed(folder, digests):
+        say(f"Warning: {files} changed since {folder} began. It goes on; --fresh starts again.")
+
+
+def set_aside(folder: Path) -> None:
+    if (folder / "run.json").is_file():
+        names = (Path(f"{folder.resolve()}.old{number}") for number in count(1))
+        aside = next(name for name in names if not name.exists())
+        folder.resolve().rename(aside)
+        say(f"The run that was in {folder} is now in {aside}")
+
+
+def claim(folder: Path, model: str, config: Config, corpus: Corpus) -> None:
+    """Make `folder` this run's, unless it holds anything else."""
+    description = folder / "run.json"
+    settings = _settings(config, corpus)
+    for leftover in folder.glob(".*.tmp"):  # of a process that was killed while writing
+        if description.exists() or leftover.name.startswith(".run.json."):
+            leftover.unlink()
+    if not description.exists():
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise UserError(f"{folder} exists and is no run folder. Choose another --out.")
+        write_json(description, {"format": FORMAT, "model": model, "settings": settings})
+    stored = _read(folder)
+    if stored["model"] != model:
+        raise UserError(f"{folder} is a {stored['model']} run, not {model}. Choose another --out.")
+    before = _settings(type(config)(), corpus) | stored["settings"]
+    changes = [
+        f"{options.flag(name)} was {before[name]}, now {value}"
+        for name, value in settings.items()
+        if before[name] != value
+    ]
+    if changes:
+        raise UserError(f"{folder} has other settings: {'; '.join(changes)}. Choose another --out.")
