@@ -4,7 +4,8 @@
     image --resize, crop--> frozen ResNet --> K regions of C channels
 
 `annotate` and `image_features` are slow, so `prepare` runs them once over a source, with any HTML
-removed, and keeps the results in a folder. Both models read that folder as a `Corpus`:
+and [notes] removed, and keeps the results in a folder. After an edit to them, prepare again.
+Both models read that folder as a `Corpus`:
 
     corpus.lexicon                  every distinct word; a model's vocabulary has only some
     corpus.vectors                  (words in the lexicon, D): their GloVe vectors
@@ -23,7 +24,7 @@ A `Text` is an array with a row for each token: its `word` as a place in the lex
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,9 +37,10 @@ from support import released
 from support.console import UserError, run_command
 from support.corpus import prepared, pretrained
 from support.corpus.cleaning import clean
-from support.corpus.images import open_image
+from support.corpus.images import open_image, shorter_side
 from support.corpus.prepared import TOKEN, Corpus, Parts, Text
 from support.corpus.readers import MAX_ARTICLE
+from support.files import digest
 from support.training import devices
 
 # ---- Sentences and entities (GoodNews §4, Visual News §4.2) ----------------------------------
@@ -52,7 +54,7 @@ TAGS = tuple(
 def annotate(texts: list[str], spacy: str = pretrained.SPACY) -> tuple[list[str], list[Text]]:
     """Split cleaned texts into tokens and sentences and mark their entities.
     Returns a lexicon, and the texts with their words as places in it."""
-    # Differs from the paper: Visual News drops non-ASCII characters, which would spoil names.
+    # Differs from the paper: Visual News drops non-ASCII characters and (brackets). They stay here.
     lexicon: dict[str, int] = {}
     tag_numbers = {tag: number for number, tag in enumerate(TAGS, 1)}
     rows: list[list[tuple[int, int, bool, bool, bool]]] = [[] for _ in texts]
@@ -71,13 +73,13 @@ def annotate(texts: list[str], spacy: str = pretrained.SPACY) -> tuple[list[str]
 
 def spell(text: Text, lexicon: Sequence[str]) -> str:
     """The characters that these tokens came from."""
-    return "".join(lexicon[word] + " " * space for word, *_, space in text.tolist()).rstrip()
+    tokens = text[["word", "space"]].tolist()
+    return "".join(lexicon[word] + " " * space for word, space in tokens).rstrip()
 
 
-def sentence_lengths(text: Text) -> list[int]:
-    """The number of tokens in each sentence."""
+def sentences(text: Text) -> list[Text]:
     starts = np.flatnonzero(text["sentence"])
-    return np.diff(starts, append=len(text)).tolist()
+    return np.split(text, starts[1:])
 
 
 def entity_spans(text: Text) -> list[tuple[int, int]]:
@@ -119,7 +121,7 @@ def template(text: Text, lexicon: Sequence[str]) -> list[str]:
     """GoodNews §4: 'Albert Einstein taught in 1921' becomes PERSON_ taught in DATE_."""
     return [
         Tag(f"{TAGS[tag - 1]}_") if tag else lexicon[word]
-        for word, tag, begins_entity, *_ in text.tolist()
+        for word, tag, begins_entity in text[["word", "tag", "entity"]].tolist()
         if begins_entity or not tag
     ]
 
@@ -184,17 +186,21 @@ def word_vectors(words: Sequence[str], corpus: Corpus) -> Tensor:
 
 def tag_unknown_entities(text: Text, ids: np.ndarray) -> np.ndarray:
     """Visual News §4.4: an entity with any word outside the vocabulary becomes one tag. Returns the
-    text's `ids` with that tag at the entity's first word and PAD, to be dropped, at its others."""
+    text's `ids` with that tag at the entity's first word and PAD, to be dropped, at its others:
+
+        Ann   Xq   met   Ann   ->   PERSON_   PAD   met   Ann      if only Xq is unknown
+    """
     in_entity = text["tag"] > 0
     entity = np.cumsum(text["entity"]) * in_entity  # each token's, numbered from 1; 0 outside any
-    unknown_words = np.bincount(entity, ids == UNK)  # in each entity
+    unknown_words = np.bincount(entity, weights=ids == UNK)  # in each entity
     replaced = in_entity & (unknown_words[entity] > 0)
     tags = np.where(text["entity"], FIRST_TAG - 1 + text["tag"], PAD)
     return np.where(replaced, tags, ids)
 
 
 def entity_set(text: Text, ids: np.ndarray) -> np.ndarray:
-    """Visual News §4.2: the ids of the article's distinct entities, in order of first mention."""
+    """Visual News §4.2: the article's distinct entities, in order of first mention. `ids` has any
+    number for each token, such as its place in the text. Returns those of the entities' words."""
     # Differs from the paper: it has one vector for each entity, but the pointer copies words.
     first_mentions: dict[bytes, np.ndarray] = {}
     for start, end in entity_spans(text):
@@ -268,7 +274,8 @@ def finish(
     """Spell out a template, and the same `filled` with an entity or '' in the place of each tag.
     `known` are the article's entities, which a model may also have written word by word."""
     words = [word.text if isinstance(word, Entity) else word for word in filled if word]
-    caption = re.sub(r"^[,;: ]+|,+(?=[,.])", "", detokenize(words))  # a dropped tag's commas
+    caption = detokenize(words).lstrip(",;: ")  # a dropped tag may leave punctuation at the start,
+    caption = re.sub(r",+(?=[,.])", "", caption)  # or a comma before a comma or a full stop
     inserted = [word for word in filled if isinstance(word, Entity)]
     mentioned = _mentioned(caption, [*known, *inserted])
     return Caption(caption, detokenize(template), mentioned, reference, template, filled)
@@ -291,7 +298,8 @@ def crop(image: Image.Image, size: int = 224, rng: np.random.Generator | None = 
 
 @torch.no_grad()
 def image_features(pixels: Tensor, resnet: str) -> Tensor:
-    """I_f = CNN(I): the frozen ResNet's last convolutional map, as K = 7 × 7 regions."""
+    """I_f = CNN(I): a frozen ResNet's last convolutional map, as K = 7 × 7 regions. It is the
+    papers' ResNet-152 with C = 2048, but for the demo a ResNet-18 on small pictures."""
     mean = (0.485, 0.456, 0.406)  # ImageNet's, for red, green and blue
     deviation = (0.229, 0.224, 0.225)
     channels = [(pixels[..., c] / 255 - mean[c]) / deviation[c] for c in range(3)]
@@ -300,6 +308,26 @@ def image_features(pixels: Tensor, resnet: str) -> Tensor:
     with devices.autocast(pixels.device):
         x = network(x)  # (B, C, 7, 7)
     return x.flatten(2).transpose(1, 2).half()  # (B, K, C), as precise as the cached ones
+
+
+# ---- Which samples Visual News keeps (§3, §5.1): `--sampling visualnews` ---------------------
+
+
+def sampling_problem(caption: str, image: str) -> str:
+    """Why a sample is left out, or '' if it is not."""
+    if not 5 <= len(caption.split()) <= 31:
+        return "caption outside 5 to 31 words"
+    if image and 0 < shorter_side(image) < 180:
+        return "image under 180 pixels"
+    return ""
+
+
+def balance_sources(ids_by_source: Collection[list[str]], split: str) -> list[str]:
+    """The samples to keep of a split: from each source, as many as the smallest one has."""
+    most = 100_000 if split == "train" else 10_000
+    share = min([most, *map(len, ids_by_source)])
+    # In order of a hash: at random, and the same every time.
+    return [one for ids in ids_by_source for one in sorted(ids, key=digest)[:share]]
 
 
 # ---- A new sample ---------------------------------------------------------------------------

@@ -11,7 +11,8 @@ tag is filled with a name from the article, found through the same attention ove
        +------- entities ------------+------> insertion -> Einstein taught in Princeton
 
 Shapes: B samples, K image regions of C channels, M sentences of D GloVe dimensions, N words in a
-sentence, T steps in a caption, H hidden units, V words in the vocabulary.
+sentence, T steps in a caption, H hidden units, V words in the vocabulary. In the paper's setting
+K = 49, C = 2048, D = 300 and H = 512.
 
     python goodnews.py train --encoding tbb
     python goodnews.py eval --insertion att-mean
@@ -67,14 +68,14 @@ class Config(options.Checked):
     batch_size: int = option(32, "samples in a step, over all processes")
     learning_rate: float = option(0.002, "for Adam", low=1e-12)
     decay: float = option(0.8, "factor on the learning rate", low=1e-3, high=1)
-    decay_after: int = option(10, "epochs before the decay starts", low=0)
+    decay_after: int = option(10, "epochs before --decay-every starts counting", low=0)
     decay_every: int = option(8, "epochs between decays")
     epochs: int = option(150, "passes over the training split, at most")
     patience: int = option(0, "stop after this many epochs with no gain; 0 never does", low=0)
     seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
 
 
-PRESETS = {
+PRESETS = {  # `train` starts from demo, or with --data from paper. A flag overrides its field.
     "demo": Config(hidden=96, batch_size=16, epochs=14),
     "small": Config(hidden=192, decay=0.7, decay_after=3, decay_every=1, epochs=9),
     "paper": Config(),
@@ -124,7 +125,7 @@ def encode_sentence(vectors: Tensor, tf: Tensor, config: Config) -> Tensor:
 def encode_text(text: Text, glove: Tensor, tf: Tensor, config: Config) -> Tensor:
     """A row (M, D) for each sentence. `glove` and `tf` have a row for each word of the lexicon."""
     words = torch.from_numpy(text["word"].astype(np.int64))
-    lengths = data.sentence_lengths(text)
+    lengths = [len(sentence) for sentence in data.sentences(text)]
     sentences = zip(glove[words].split(lengths), tf[words].split(lengths), strict=True)
     return torch.stack([encode_sentence(vectors, shares, config) for vectors, shares in sentences])
 
@@ -175,7 +176,8 @@ def _frequencies(tf: dict[str, float], lexicon: list[str]) -> Tensor:
 def _fit_encoding(config: Config, corpus: Corpus, tf: Tensor) -> tuple[Tensor, float]:
     """u and the scale, in one pass over the training articles."""
     glove = torch.from_numpy(corpus.vectors)
-    second_moment = total = torch.tensor(0.0)
+    second_moment = torch.tensor(0.0)  # the first sum gives these two their shapes
+    total = torch.tensor(0.0)
     count = 0
     for text in corpus.training_texts("article", label="Fitting the encoding"):
         A = encode_text(text, glove, tf, config).double()  # a few hundred articles' sentences
@@ -214,7 +216,7 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
 
 
 class Batch(NamedTuple):
-    image: Tensor | None  # I_f: (B, K, C). The loader fills it in with `data.image_features`.
+    image: Tensor | None  # I_f: (B, K, C). The loader adds `data.image_features`, as float32.
     sentences: Tensor | None  # A_f: (B, M, D)
     mask: Tensor | None  # (B, M): true for an article's own sentences, false for padding
     caption: Tensor  # (B, T + 1): BOS, the template, EOS, then PAD
@@ -238,7 +240,7 @@ class Collate:
         self.lengths = corpus.lengths("caption").clip(max=config.max_length)
 
     def target(self, index: int) -> list[str]:
-        """What the LSTM should write for a sample."""
+        """What the LSTM should write. A str method such as lower() turns a Tag into a word."""
         text = self.corpus.text(index, "caption")
         if not self.config.templates:
             return [self.corpus.lexicon[word] for word in text["word"]]
@@ -258,6 +260,7 @@ class Collate:
         if self.config.encoding == "none":
             return Batch(None, None, None, caption)
         articles = [self.article(index) for index in indices]
+        # Differs from the paper: an article is padded to the batch's longest, not to 55 rows.
         sentences = pad_sequence(articles, batch_first=True)  # (B, M, D)
         lengths = torch.tensor([len(article) for article in articles])
         mask = torch.arange(sentences.shape[1]) < lengths[:, None]
@@ -280,6 +283,7 @@ class AdditiveAttention(nn.Module):
 
     # Differs from the paper: it says only "a fully connected layer", but that alone would add the
     # same term in h to every θ_tj, which the softmax ignores. This is Show, Attend and Tell's.
+    # So is the sum over j, where the paper writes A_t = β_t * A_f.
     def __init__(self, feature_dim: int, hidden: int) -> None:
         super().__init__()
         self.key = nn.Linear(feature_dim, hidden)  # W_f
@@ -385,7 +389,7 @@ class GoodNews(nn.Module):
         return F.cross_entropy(logits, targets, ignore_index=PAD, reduction="sum")
 
     def next_word(self, _: int, word: Tensor, state: State, memory: Memory) -> tuple[Tensor, State]:
-        """Log-probabilities (B, V) after `word` (B,). The state makes the step's number idle."""
+        """Log-probabilities (B, V) after `word` (B,). The step's number is unused."""
         o_t, state, _attention = self.advance(self.embedding(word), state, memory)
         log_probs = self.output(o_t).float().log_softmax(-1)
         log_probs[:, [PAD, BOS, UNK]] = -torch.inf  # Differs from the paper: UNK is never written.
@@ -394,8 +398,14 @@ class GoodNews(nn.Module):
         return log_probs, state
 
     def generate(self, batch: Batch, beam: int = 1) -> list[list[int]]:
-        """Each sample's template as ids. The search feeds `next_word` its own likeliest word (or
-        the `beam` likeliest templates so far), from BOS until EOS, and returns what is between."""
+        """Each sample's template as ids, without BOS and EOS. With a beam of 1, the search is
+
+            for t in range(max_length):  # or until the word is EOS
+                log_probs, state = next_word(t, word, state, memory)
+                word = log_probs.argmax(-1)
+
+        A wider beam keeps that many templates, and returns the likeliest per word.
+        """
         state, memory = self.start(batch)
         bos = batch.caption[:, 0]
         length = self.config.max_length
@@ -409,10 +419,13 @@ class GoodNews(nn.Module):
         caption = _caption_ids(templates, self.vocabulary)
         _, steps = self.unroll(batch._replace(caption=caption.to(batch.caption.device)))
         real = caption[:, 1:, None] != PAD  # (B, T, 1)
-        return [
-            None if weights[0] is None else torch.stack(weights, 1).float().cpu() * real
-            for weights in zip(*steps, strict=True)  # every step's α, then every step's β
-        ]
+        results: list[Tensor | None] = []
+        for weights in zip(*steps, strict=True):  # every step's α, then every step's β
+            if weights[0] is None:  # the model has no such attention
+                results.append(None)
+            else:
+                results.append(torch.stack(weights, 1).float().cpu() * real)
+        return results
 
 
 # ---- Named entity insertion (§4.3) ----------------------------------------------------------
@@ -486,9 +499,8 @@ def fill(
         words = model.fitted.word_vectors[model.vocabulary.encode(template)]
         if how.gold_templates:  # these have words outside the vocabulary too
             words = glove[gold["word"][gold["tag"] == 0].tolist()]
-        sentences = glove[article["word"].tolist()].split(data.sentence_lengths(article))
-        averages = torch.stack([average(vectors) for vectors in sentences])
-        scores = context_scores(words, averages, entities)
+        averages = [average(glove[one["word"].tolist()]) for one in data.sentences(article)]
+        scores = context_scores(words, torch.stack(averages), entities)
     elif how.insertion in ("att", "att-mean") and beta is not None:
         scores = attention_scores(beta[: len(template)], entities, how.insertion == "att-mean")
     else:
@@ -547,14 +559,16 @@ def learning_rate(config: Config, epoch: int) -> float:
 
 
 def train(model: GoodNews, corpus: Corpus, run: Run) -> None:
-    """The `run` keeps the books: it saves checkpoints, and knows where a stopped run had got to."""
+    """The `run` saves checkpoints, and knows where a stopped run had got to. The loader shuffles
+    the train split, calls `model.collate(corpus)` on each batch's indices, and adds the images."""
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     network = run.resume(model, optimizer)  # the same model, wrapped if there are several GPUs
     references = corpus.captions(corpus.split("val"))
-    for epoch in run.epochs():  # those that are left of config.epochs
+    for epoch in run.epochs():  # counted from 0, up to config.epochs
         model.train()
-        optimizer.param_groups[0]["lr"] = learning_rate(model.config, epoch)
-        for batch in batches.training_batches(model, corpus, run, epoch):  # shuffled, by Collate
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate(model.config, epoch)
+        for batch in batches.training_batches(model, corpus, run, epoch):
             with devices.autocast(devices.device_of(model)):  # bfloat16, on a GPU that has it
                 loss = network(batch) * run.weight  # 1 / B, for the mean over captions
             loss.backward()
@@ -595,7 +609,11 @@ def caption(
 
     `explain` names an .html or .png file for the attention. `moved` says where the model's own
     "resnet", "spacy" or "vectors" is now. `image_features` is a .npy file to use for the image.
+    This model reads no `headline`.
     """
+    if decoding.get("gold_templates"):
+        raise UserError("A new article has no reference. Drop gold_templates.")
+    # `data.prepare_one`, with checks: a corpus of one sample, whose own caption is empty.
     corpus = commands.one_sample(model, article, image, headline, moved, image_features)
     [result] = predict(model, corpus, np.array([0]), Decoding(**decoding))
     if explain:

@@ -1,8 +1,8 @@
 """The scores that both papers report: BLEU, METEOR, ROUGE-L, CIDEr, entity precision and recall.
 
-Each compares generated captions with one or more references, over a whole corpus. BLEU, ROUGE-L
-and CIDEr equal pycocoevalcap 1.2. The functions return fractions; `score` returns them × 100, as
-the papers print them.
+Each compares generated captions with one or more references, over a whole corpus. Given the same
+words from `normalise`, BLEU, ROUGE-L and CIDEr equal pycocoevalcap 1.2. They and METEOR run from 0
+to 1, CIDEr to 10. `score` gives all × 100, as the papers print them. SPICE is in experiments/.
 
     python metrics.py predictions.jsonl     # rows of {"caption": reference, "generation": ...}
 """
@@ -62,7 +62,7 @@ def sentence(caption: str, cased: bool = False) -> Sentence:
 def pair_up(
     references: Sequence[str | Sequence[str]], generations: Sequence[str], cased: bool = False
 ) -> list[Pair]:
-    """Each generation with its reference, or its list of references."""
+    """Each generation with its references. Mind the order: the references are given first."""
     return [
         (sentence(generation, cased), [sentence(text, cased) for text in _several(reference)])
         for reference, generation in zip(references, generations, strict=True)
@@ -70,10 +70,10 @@ def pair_up(
 
 
 def _in_any(references: list[Sentence], n: int) -> dict[str, int]:
-    """The references' n-grams of n + 1 words, each as often as any one reference has it."""
-    counts = references[0].ngrams[n]
+    """The references' n-grams, each as often as any one reference has it."""
+    counts = references[0].ngrams[n - 1]
     for reference in references[1:]:
-        counts = Counter(counts) | Counter(reference.ngrams[n])
+        counts = Counter(counts) | Counter(reference.ngrams[n - 1])
     return counts
 
 
@@ -95,11 +95,11 @@ def bleu_counts(pairs: Sequence[Pair]) -> list[int]:
         lengths = sorted(len(reference.words) for reference in references)
         c += length
         r += min(lengths, key=lambda other: abs(other - length))  # the closest, or the shorter
-        for n, counts in enumerate(generation.ngrams):
+        for n, counts in enumerate(generation.ngrams, 1):
             allowed = _in_any(references, n)
             for gram in counts.keys() & allowed.keys():
-                found[n] += min(counts[gram], allowed[gram])
-            written[n] += sum(counts.values())
+                found[n - 1] += min(counts[gram], allowed[gram])
+            written[n - 1] += sum(counts.values())
     return [c, r, *found, *written]
 
 
@@ -215,7 +215,7 @@ def longest_common_subsequence(a: Sequence[str], b: Sequence[str]) -> int:
 
 def rouge_l(pairs: Sequence[Pair], beta: float = 1.2) -> float:
     """The mean of (1 + β²)PR / (R + β²P), where P and R are the longest common subsequence's
-    share of the generation and of the reference."""
+    share of the generation and of the reference. With several references, each is the highest."""
     total = 0.0
     for generation, references in pairs:
         precision = recall = 0.0
@@ -244,7 +244,7 @@ def inverse_document_frequency(references: Sequence[list[Sentence]]) -> Idf:
     """idf(g) = log(images / images whose references have g)."""
     rarest = math.log(max(1, len(references)))
     common = []
-    for n in range(ORDERS):
+    for n in range(1, ORDERS + 1):
         images = Counter(gram for several in references for gram in _in_any(several, n))
         common.append({gram: rarest - math.log(k) for gram, k in images.items() if k > 1})
     return Idf(common, rarest)
@@ -254,9 +254,9 @@ Vector = dict[str, float]  # a coordinate for each n-gram; those left out are 0
 
 
 def tf_idf(caption: Sentence, n: int, idf: Idf) -> Vector:
-    """Each of the caption's n-grams of n + 1 words, with its count times its idf."""
-    weights = idf.common[n]
-    counts = caption.ngrams[n]
+    """Each of the caption's n-grams, with its count times its idf."""
+    weights = idf.common[n - 1]
+    counts = caption.ngrams[n - 1]
     return {gram: count * weights.get(gram, idf.rarest) for gram, count in counts.items()}
 
 
@@ -284,7 +284,7 @@ def cider_each(pairs: Sequence[Pair], sigma: float = 6.0, rarity: Idf | None = N
         for reference in references:
             gap = len(generation.words) - len(reference.words)
             penalty = math.exp(-(gap**2) / (2 * sigma**2))
-            for n in range(ORDERS):
+            for n in range(1, ORDERS + 1):
                 g = tf_idf(generation, n, idf)
                 r = tf_idf(reference, n, idf)
                 total += penalty * clipped_cosine(g, r)
@@ -421,7 +421,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("file", type=Path, help="a table of 'caption' and 'generation'")
     parser.add_argument("--cased", action="store_true", help="keep the case, as GoodNews does")
     parser.add_argument("--spacy", default=pretrained.SPACY, help="(default: %(default)s)")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_json()
     args = parser.parse_args(argv)
     references, generations = read_predictions(args.file)
     scores = score(references, generations, args.cased, args.spacy)

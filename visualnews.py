@@ -11,7 +11,8 @@ outside the vocabulary is written as its tag, which tag-cleaning then replaces.
                                                                   LeBron James wins in Miami
 
 Shapes: B samples, K image regions of C channels, L article tokens, M entity tokens, S for any of
-K, L and M, T caption tokens, H hidden units, W words in the vocabulary.
+K, L and M, T caption tokens, H hidden units, W words in the vocabulary. In the paper's setting
+K = 49, C = 2048, L = 300 and H = 512.
 
     python visualnews.py train
     python visualnews.py eval --beam 3
@@ -85,7 +86,7 @@ class Config:
             raise UserError(f"--heads {self.heads} must divide --hidden {self.hidden}.")
 
 
-PRESETS = {
+PRESETS = {  # `train` starts from demo, or with --data from paper. A flag overrides its field.
     "demo": Config(
         hidden=64,
         heads=4,
@@ -123,7 +124,7 @@ PRESETS = {
 class Decoding(options.Checked):
     """Each field is a flag of `eval` and `caption`."""
 
-    tag_cleaning: bool = option(True, "replace a written tag by an entity; without, drop it")
+    tag_cleaning: bool = option(True, "fill written tags; the TC ablation is --no-entity-tags")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
 
 
@@ -145,7 +146,7 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
 
 
 class Batch(NamedTuple):
-    image: Tensor | None  # V: (B, K, C). The loader fills it in with `data.image_features`.
+    image: Tensor | None  # V: (B, K, C). The loader adds `data.image_features`, as float32.
     article: Tensor  # (B, L)
     entities: Tensor  # (B, M)
     caption: Tensor  # (B, T + 1): BOS, the words, EOS. All three texts are padded with PAD.
@@ -173,10 +174,12 @@ class Collate:
         every = np.arange(len(text))
         opening = every[: self.config.article_length]
         names = data.entity_set(text, every)
-        return opening[ids[opening] != PAD], names[ids[names] != PAD][: self.config.entity_length]
+        opening = opening[ids[opening] != PAD]
+        names = names[ids[names] != PAD]
+        return opening, names[: self.config.entity_length]
 
     def words(self, index: int, ids: Sequence[int]) -> list[str]:
-        """What the ids written for a sample stand for. Here, that is the same for every sample."""
+        """What the written ids stand for. Only experiments/plus.py needs to know the sample."""
         return self.vocabulary.decode(ids)
 
     def __call__(self, indices: np.ndarray) -> Batch:
@@ -208,9 +211,9 @@ class Embedding(nn.Module):
 
     def positions(self, length: int) -> Tensor:
         """The LSTM sees positions and no words, so it runs once for a whole batch."""
-        p = self.position.weight[:length]
-        with devices.full_precision(p.device):  # never in bfloat16, where its cell would drift
-            return self.lstm(p)[0] if self.lstm else p  # (length, H)
+        embedded = self.position.weight[:length]  # Eq. 2's p
+        with devices.full_precision(embedded.device):  # in bfloat16, the cell would drift
+            return self.lstm(embedded)[0] if self.lstm else embedded  # (length, H)
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self.dropout(self.word(tokens) + positions[: tokens.shape[1]])  # (B, S, H)
@@ -265,6 +268,7 @@ class AoA(nn.Module):
     """Eq. 3: attention on attention, σ(W_g [v_att; q]) ⊙ W_a [v_att; q].
 
     Attention returns something even when nothing is relevant. The gate lets the query refuse it.
+    The query q is no relation of the pointer's q; in the encoder it is the paper's T'.
     """
 
     def __init__(self, hidden: int, heads: int, source_dim: int = 0) -> None:
@@ -303,11 +307,11 @@ class VisualSelective(nn.Module):
     def __init__(self, hidden: int, heads: int, image_dim: int) -> None:
         super().__init__()
         self.aoa = AoA(hidden, heads, image_dim)
-        # Differs from the paper: W_v has a bias, starting at 1, so that the gate starts open.
+        # Differs from the paper: W_v has a bias, which `start_weights` sets to 1: an open gate.
         self.gate = nn.Linear(hidden, hidden)  # W_v
 
     def forward(self, w: Tensor, real: Tensor, image: Source) -> Tensor:
-        share = real / real.sum(1, keepdim=True)  # (B, S): `real` is false on padding
+        share = real / real.sum(1, keepdim=True)  # (B, S): `real` comes from `visible`
         pooled = share[:, None] @ w  # Eq. 4: (B, 1, H)
         attended, _ = self.aoa(pooled, image)
         g = self.gate(attended).tanh()  # Eq. 5
@@ -465,21 +469,21 @@ class VisualNews(nn.Module):
         self.fitted = fitted
         self.vocabulary = Vocabulary(fitted.words)
         H = config.hidden
-        words = len(self.vocabulary)
-        texts = 2 if config.entity_guide else 1
-        images = 1 if fitted.image_dim else 0
-        self.encoder = Encoder(config, words, fitted.image_dim)
-        self.resize_image = nn.Linear(fitted.image_dim, H) if images else None  # V to Ṽ
+        W = len(self.vocabulary)
+        n_texts = 2 if config.entity_guide else 1
+        n_images = 1 if fitted.image_dim else 0
+        self.encoder = Encoder(config, W, fitted.image_dim)
+        self.resize_image = nn.Linear(fitted.image_dim, H) if n_images else None  # V to Ṽ
         # Differs from the paper: §4.3 embeds captions with "the encoder", but Table 5's parameter
         # counts need a second table and position LSTM.
-        self.embedding = Embedding(config, words, config.max_length + 1)
-        layers = [DecoderLayer(config, texts + images) for _ in range(config.decoder_layers)]
+        self.embedding = Embedding(config, W, config.max_length + 1)
+        layers = [DecoderLayer(config, n_texts + n_images) for _ in range(config.decoder_layers)]
         self.layers = cast(list[DecoderLayer], nn.ModuleList(layers))
-        self.output = nn.Linear(H, words)
+        self.output = nn.Linear(H, W)
         self.switches = nn.ModuleList()  # W_p and W_q
         if config.pointer:
-            self.switches.extend(nn.Linear((2 + images) * H, 1) for _ in range(texts))
-        start_weights(self)
+            self.switches.extend(nn.Linear((2 + n_images) * H, 1) for _ in range(n_texts))
+        start_weights(self)  # it overwrites many of the weights made above
 
     def collate(self, corpus: Corpus) -> Collate:
         return Collate(self.config, self.vocabulary, corpus)
@@ -504,7 +508,7 @@ class VisualNews(nn.Module):
         return Memory(sources, texts, filled)
 
     def decode(self, x_t: Tensor, memory: Memory, cache: Sequence[Source] = ()) -> Decoded:
-        """From the embedded tokens x_t (B, T, H) to everything that Eq. 15 and 18 need."""
+        """From the embedded tokens x_t, for every t at once (B, T, H), to what Eq. 15, 18 need."""
         x = x_t
         new_cache = []
         for i, layer in enumerate(self.layers):
@@ -512,15 +516,15 @@ class VisualNews(nn.Module):
             last = i == len(self.layers) - 1
             x, past, reads = layer(x, past, memory.sources[i], memory.filled, last)
             new_cache.append(past)
-        vectors, weights = zip(*reads, strict=True)  # the last layer's A', E' and V', and a
+        vectors, weights = zip(*reads, strict=True)  # the last layer's (A', E', V'), and attention
         switches = None
         if self.config.pointer:
-            texts = len(memory.tokens)
-            image = vectors[texts:]  # V', or nothing without images
+            n_texts = len(memory.tokens)  # 2, or 1 without the entity guide
+            image = vectors[n_texts:]  # (V',), or () without images
             logits = [  # Eq. 16, 17: W_p [x_t; A'; V'] and W_q [x_t; E'; V'], (B, T, 1) each
-                self.switches[i](torch.cat([x_t, vectors[i], *image], -1)) for i in range(texts)
+                self.switches[i](torch.cat([x_t, vectors[i], *image], -1)) for i in range(n_texts)
             ]
-            switches = switch(torch.cat(logits, -1), memory.filled[:, None, :texts])
+            switches = switch(torch.cat(logits, -1), memory.filled[:, None, :n_texts])
         return Decoded(x, switches, list(weights), tuple(new_cache))
 
     def follow(self, words: Tensor, memory: Memory) -> Decoded:
@@ -545,8 +549,14 @@ class VisualNews(nn.Module):
         return F.nll_loss(log_p, targets, ignore_index=PAD, reduction="sum")
 
     def generate(self, batch: Batch, beam: int = 1) -> list[list[int]]:
-        """Each sample's caption as ids. The search feeds `next_word` its own likeliest word (or
-        the `beam` likeliest captions so far), from BOS until EOS, and returns what is between."""
+        """Each sample's caption as ids, without BOS and EOS. With a beam of 1, the search is
+
+            for t in range(max_length):  # or until the word is EOS
+                log_p, cache = next_word(t, word, cache, memory)
+                word = log_p.argmax(-1)
+
+        A wider beam keeps that many captions, and returns the likeliest per word.
+        """
         length = self.config.max_length
         positions = self.embedding.positions(length)
 
@@ -577,7 +587,8 @@ def _start_embedding(embedding: Embedding) -> None:
     unit = torch.arange(H)
     angles = torch.arange(length)[:, None] * 100 ** (-2 * (unit // 2) / H)  # (length, H)
     waves = torch.sin(angles + unit % 2 * torch.pi / 2)  # sines and cosines in turn
-    embedding.position.weight.copy_(waves * (1.4 if embedding.lstm else 0.75))  # the LSTM shrinks
+    size = 1.4 if embedding.lstm else 0.75  # the LSTM's two tanh take 1.4 down to about 0.7
+    embedding.position.weight.copy_(size * waves)
     if embedding.lstm:  # its four blocks are: write, keep, candidate, show
         lstm = dict(embedding.lstm.named_parameters())
         lstm["weight_ih_l0"].view(4, H, H)[2] = torch.eye(H)  # the candidate is the input
@@ -668,22 +679,24 @@ def learning_rate(config: Config, step: int, epoch: int) -> float:
 
 
 def train(model: VisualNews, corpus: Corpus, run: Run, decoding: Decoding = Decoding()) -> None:
-    """The `run` keeps the books: it saves checkpoints, and knows where a stopped run had got to."""
+    """The `run` saves checkpoints, and knows where a stopped run had got to. The loader shuffles
+    the train split, calls `model.collate(corpus)` on each batch's indices, and adds the images."""
     config = model.config
     # Differs from the paper, unless 0: weight decay, against memorising a small corpus.
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=config.weight_decay, fused=True)
     network = run.resume(model, optimizer)  # the same model, wrapped if there are several GPUs
     references = corpus.captions(corpus.split("val"))
-    for epoch in run.epochs():  # it stops when validation CIDEr has not risen for `patience` epochs
+    for epoch in run.epochs():  # from 0, until validation CIDEr has not risen for `patience` epochs
         model.train()
-        for batch in batches.training_batches(model, corpus, run, epoch):  # shuffled, by Collate
-            optimizer.param_groups[0]["lr"] = learning_rate(config, run.step, epoch)
+        for batch in batches.training_batches(model, corpus, run, epoch):
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(config, run.step, epoch)
             with devices.autocast(devices.device_of(model)):  # bfloat16, on a GPU that has it
                 loss = network(batch) * run.weight  # 1 / B, for the mean over captions
             loss.backward()
             # Differs from the paper, unless 0: a source that is shut early never learns to point.
             if epoch < config.hold_switches:
-                model.switches.zero_grad()
+                model.switches.zero_grad()  # so AdamW leaves W_p and W_q as they are
             optimizer.step()
             optimizer.zero_grad()
             run.record(loss)
@@ -721,7 +734,9 @@ def caption(
 
     `explain` names an .html or .png file for the attention. `moved` says where the model's own
     "resnet", "spacy" or "vectors" is now. `image_features` is a .npy file to use for the image.
+    This model reads no `headline`.
     """
+    # `data.prepare_one`, with checks: a corpus of one sample, whose own caption is empty.
     corpus = commands.one_sample(model, article, image, headline, moved, image_features)
     [result] = predict(model, corpus, np.array([0]), Decoding(**decoding))
     if explain:

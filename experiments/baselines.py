@@ -11,7 +11,7 @@ trained with --no-templates. Three need no training. Show, Attend and Tell is
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +29,6 @@ from support.app import cli, commands
 from support.console import UserError, run_command, say
 from support.corpus.english import FUNCTION_WORDS, stem
 from support.corpus.prepared import Corpus, Preparation
-from support.corpus.readers import SPLITS
 from support.options import option
 from support.training.checkpoints import Checkpoint
 
@@ -41,9 +40,7 @@ class Config(goodnews.Config):
     encoding: str = option("none", "no baseline attends to sentences", choices=("none",))
 
 
-PRESETS = {
-    name: Config(**asdict(replace(c, encoding="none"))) for name, c in goodnews.PRESETS.items()
-}
+PRESETS = {name: Config(**asdict(c) | {"encoding": "none"}) for name, c in goodnews.PRESETS.items()}
 PRESETS["demo"] = Config(hidden=96, learning_rate=0.004, epochs=4)  # no sentence to find: quicker
 
 
@@ -223,7 +220,7 @@ def extract(name: str, corpus: Corpus, indices: np.ndarray) -> list[Caption]:
     for index, reference in zip(indices, corpus.captions(indices), strict=True):
         text = corpus.text(index, "headline" if name == "headline" else "article")
         if name == "textrank":
-            parts = np.split(text, np.flatnonzero(text["sentence"])[1:])[:200]
+            parts = data.sentences(text)[:200]
             sentences = [metrics.normalise(data.spell(part, corpus.lexicon)) for part in parts]
             text = parts[int(textrank(sentences).argmax())]
         caption = data.spell(text, corpus.lexicon)
@@ -238,10 +235,8 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
     )
     parser.add_argument("command", choices=("train", "eval"))
     parser.add_argument("--data", type=Path, metavar="PATH", help="(default: the demo)")
-    parser.add_argument("--split", choices=SPLITS, default="test", help="(default: test)")
-    parser.add_argument("--cased", action="store_true", help="keep the case when scoring")
-    parser.add_argument("--predictions", type=Path, metavar="FILE", help="write the captions here")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    cli.add_scoring_flags(parser)
+    parser.add_json()
     parser.add_argument("--preset", choices=list(PRESETS), help="makes no difference here")
     options.add_flags(parser, {"": Preparation()}, "preparing a raw source")
     args = parser.parse_args(argv)

@@ -315,7 +315,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--batch-size", type=int, default=0, help="(default: each paper's)")
     parser.add_argument("--steps", type=int, default=0, help="(default: 8 on a CPU, else 100)")
     parser.add_argument("--compile", action="store_true", help="train through torch.compile")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_json()
     args = parser.parse_args(argv)
     if args.batch_size < 0 or args.steps < 0 or 0 < args.steps < 3:
         raise UserError("Give a --batch-size of 1 or more, and --steps of 3 or more.")

@@ -335,7 +335,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for sub, default in ((maker, "every function, no bug"), (grader, "those it was made with")):
         sub.add_argument("folder", type=Path, metavar="DIR")
         sub.add_argument("names", nargs="*", metavar="NAME", help=f"(default: {default})")
-    grader.add_argument("--json", action="store_true", help="print one JSON object")
+    grader.add_json()
     args = parser.parse_args(argv)
     if args.command == "list":
         for name, one in EXERCISES.items():

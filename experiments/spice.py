@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = options.Parser(prog="python -m experiments.spice", description=__doc__)
     parser.add_argument("file", type=Path, help="a table of 'caption' and 'generation'")
     parser.add_argument("--spacy", default=pretrained.SPACY, help="(default: %(default)s)")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_json()
     args = parser.parse_args(argv)
     each = spice_each(*read_predictions(args.file), args.spacy)
     score = 100 * sum(each) / len(each)

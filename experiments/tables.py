@@ -212,12 +212,9 @@ def visualnews_ladder(number: int, how: Study) -> Table:
             row = how.trained(visualnews.CAPTIONER, switches)
             below = rows[name] = row | {"gain": row["cider"].minus(below["cider"])}
     keys = "bleu4", "meteor", "rouge_l", "cider", "gain", "spice_spacy", "ne_precision", "ne_recall"
-    paper = (
-        (published.VISUALNEWS_3, "GoodNews")
-        if number == 3
-        else (published.VISUALNEWS_4, "Visual News")
-    )
-    return _table(f"Visual News Table {number}", how, rows, keys, *paper)
+    if number == 3:
+        return _table("Visual News Table 3", how, rows, keys, published.VISUALNEWS_3)
+    return _table("Visual News Table 4", how, rows, keys, published.VISUALNEWS_4, "Visual News")
 
 
 def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
@@ -289,7 +286,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--cased", action="store_true", help="keep the case when scoring, as GoodNews does")
     add("--spice", action="store_true", help="add spice_spacy, which is not comparable with SPICE")
     add("--votes", type=Path, metavar="FILE", help="a row for each vote: 'image' and 'choice'")
-    add("--json", action="store_true", help="print one JSON object")
+    parser.add_json()
     options.add_flags(parser, {"": Preparation()}, "preparing a raw source")
     args = parser.parse_args(argv)
     if args.seeds < 1 or args.epochs < 0:

@@ -114,17 +114,15 @@ def locked(target: Path, wait: bool = True) -> Iterator[None]:
     target = target.resolve()
     lock = FileLock(target.with_name(f".{target.name}.lock"))
     try:
-        lock.acquire(blocking=False)
+        held = lock.acquire(blocking=False)
     except Timeout:
         if not wait:
             message = f"{target} is in use by another process. Wait, or change --out."
             raise UserError(message) from None
         say(f"Waiting for another process to finish with {target}")
-        lock.acquire()
-    try:
+        held = lock.acquire()
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def digest(*values: Any) -> str:

@@ -225,7 +225,7 @@ def _adopt(kind: type) -> None:
 def _sentence_vectors(text: Any, glove: Any, weights: Any = None) -> Any:
     words = text["word"].tolist()
     vectors = glove[words] if weights is None else weights[words, None] * glove[words]
-    sentences = vectors.split(_now("data:sentence_lengths")(text))
+    sentences = vectors.split(list(map(len, _now("data:sentences")(text))))
     return _now("torch:stack")([sentence.mean(0) for sentence in sentences])
 
 
@@ -439,9 +439,10 @@ _MOVED = {  # each old module of this package, and the one that has its names no
     **{name: f".app.{name}" for name in "preparing stats".split()},
     **{name: f".training.{name}" for name in "beam checkpoints devices runs".split()},
     **{name: f".corpus.{name}" for name in "demo english images prepared pretrained".split()},
-    **{name: f".corpus.{name}" for name in "readers sampling shards tables".split()},
+    **{name: f".corpus.{name}" for name in "readers shards tables".split()},
     "initial": ".released",
     "reports": "metrics",
+    "sampling": ".released",
     "speed": ".released",
     "testing": ".tests.helpers",
 }
@@ -501,6 +502,13 @@ _GONE: dict[str, dict[str, Any]] = {  # names that a module no longer has, or ha
     },
     "support.reports": {**_at(".app.cli", "format_examples"), **_at("data", "Caption")},
     "support.runs": _at(".training.folders", "default_folder"),
+    "support.sampling": {
+        "LENGTH": "caption outside 5 to 31 words",
+        "SMALL": "image under 180 pixels",
+        "SURPLUS": "more than its source's share",
+        "screen": _Later(_now, ".app.annotating:screen_sample"),
+        **_at(".app.annotating", "balanced"),
+    },
     "support.shards": _at(".app.annotating", "Annotate write_prepared"),
     "support.explaining": {"by_sentence": _by_sentence, "by_token": _by_token, "Explain": Callable},
     "support.figures": _at(".training.curves", "curves"),

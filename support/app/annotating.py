@@ -1,5 +1,6 @@
 """Writing a prepared folder: data.annotate on every core, keeping finished shards."""
 
+import json
 import math
 import multiprocessing
 import os
@@ -15,11 +16,12 @@ from pathlib import Path
 
 import numpy as np
 
+import data
 from support.console import UserError, progress
-from support.corpus import features, pretrained, sampling, shards
+from support.corpus import features, pretrained, shards
 from support.corpus.images import BadImage, open_image
 from support.corpus.prepared import FORMAT, Parts, Text
-from support.corpus.readers import Record
+from support.corpus.readers import SPLITS, Record
 from support.files import digest, file_digest, write_json, writing
 from support.training.devices import cores
 
@@ -91,6 +93,26 @@ def _annotate_shards(
     return paths
 
 
+def screen_sample(record: Record) -> Record:
+    if record.problem or not (problem := data.sampling_problem(record.caption, record.image)):
+        return record
+    return record._replace(problem=problem, detail=record.image)
+
+
+def balanced(folder: Path) -> dict[str, str]:
+    """The ids that `data.balance_sources` keeps, with their splits."""
+    groups: dict[str, dict[int, list[str]]] = {split: {} for split in SPLITS}
+    with open(folder / "records.jsonl", "rb") as file:
+        for line, sample in zip(file, np.load(folder / "samples.npy"), strict=True):
+            sources = groups[SPLITS[sample["split"]]]
+            sources.setdefault(sample["source"], []).append(json.loads(line)["id"])
+    return {
+        one: split
+        for split in SPLITS
+        for one in data.balance_sources(groups[split].values(), split)
+    }
+
+
 def write_prepared(
     out: Path,
     source: Path,
@@ -107,12 +129,12 @@ def write_prepared(
     folder = out.with_name(f".{out.name}.partial")
     nlp = pretrained.load_spacy(parts["spacy"])
     records = (shards.screen(record, seen.has_images) for record in records)
-    records = map(sampling.screen, records) if sample else records
+    records = map(screen_sample, records) if sample else records
     made_by = parts["spacy"], info.get("code")
     paths = _annotate_shards(records, seen.records, folder / "shards", annotate, made_by)
     count, kept, summary = shards.join_records(paths, folder, source)
     if sample:  # sources can be evened out only once the usable records and their splits are known
-        count, kept, summary = shards.join_records(paths, folder, source, sampling.balanced(folder))
+        count, kept, summary = shards.join_records(paths, folder, source, balanced(folder))
     lexicon = shards.join_tokens(paths, folder, count)
     with writing(folder / "vectors.npy") as file:
         shards.write_header(file, np.dtype("<f4"), (len(lexicon), nlp.vocab.vectors_length))

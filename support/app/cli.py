@@ -21,13 +21,19 @@ from support.training import checkpoints, devices, folders, runs
 from support.training.checkpoints import Model
 
 
-def _parser(captioner: Captioner, prog: str | None) -> argparse.ArgumentParser:
+def add_scoring_flags(parser: options.Parser) -> None:
+    parser.add_argument("--split", choices=SPLITS, default="test", help="(default: test)")
+    parser.add_argument("--cased", action="store_true", help="keep the case when scoring")
+    parser.add_argument("--predictions", type=Path, metavar="FILE", help="write the captions here")
+
+
+def _parser(captioner: Captioner, prog: str | None) -> options.Parser:
     parser = options.Parser(prog=prog, description=captioner.description)
     choices = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, purpose: str, example: str) -> argparse.ArgumentParser:
+    def command(name: str, purpose: str, example: str) -> options.Parser:
         sub = options.add_command(choices, name, purpose, example)
-        sub.add_argument("--json", action="store_true", help="print one JSON object")
+        sub.add_json()
         sub.add_argument("--vectors", metavar="FILE", help="a GloVe text file, in place of spaCy's")
         execution = () if name == "train" else ("device",)
         add_flags(sub, {"": runs.Execution()}, "hardware", execution)
@@ -54,13 +60,9 @@ def _parser(captioner: Captioner, prog: str | None) -> argparse.ArgumentParser:
 
     evaluate = command("eval", "score a run on a split", "--split val --beam 3")
     evaluate.add_argument("--data", type=Path, metavar="PATH", help=f"{data} (default: the run's)")
-    evaluate.add_argument("--split", choices=SPLITS, default="test", help="(default: test)")
+    add_scoring_flags(evaluate)
     evaluate.add_argument(
         "--shuffle-images", action="store_true", help="give each article another's image"
-    )
-    evaluate.add_argument("--cased", action="store_true", help="keep the case when scoring")
-    evaluate.add_argument(
-        "--predictions", type=Path, metavar="FILE", help="also write the captions here"
     )
     add_flags(evaluate, {"": Preparation()}, "preparing a raw source (defaults are the run's)")
 
@@ -123,13 +125,16 @@ def _train(captioner: Captioner, args: argparse.Namespace) -> None:
         print(json.dumps({"n": 0}) if args.json else folder)
 
 
+def _warn_if_changed(checkpoint: Path, digests: folders.Digests) -> None:
+    if files := folders.changed(checkpoint.parent, digests):
+        say(f"Warning: {files} changed since this run began.")
+
+
 def _evaluate(captioner: Captioner, model: Model, decoding: Any, args: argparse.Namespace) -> None:
     parts = model.parts | _moved(args)
     corpus = commands.corpus_for(model, args.data, given(args, Preparation), parts)
-    if not args.data and folders.changed(
-        args.run.parent, folders.features_digest(model.config, corpus)
-    ):
-        say("Warning: features.npy changed since this run began.")
+    if not args.data:
+        _warn_if_changed(args.run, folders.features_digest(model.config, corpus))
     scores, captions = commands.evaluate(
         captioner,
         model,
@@ -177,6 +182,5 @@ def main(captioner: Captioner, argv: Sequence[str] | None = None, prog: str | No
     args.run = checkpoints.find(args.run, captioner.name)
     model = commands.load(captioner, args.run, args.device or "auto")
     say(f"Loaded {args.run}")
-    if files := folders.changed(args.run.parent, commands.code_digests(captioner)):
-        say(f"Warning: {files} changed since this run began. Its weights meet the new code.")
+    _warn_if_changed(args.run, commands.code_digests(captioner))
     (_evaluate if args.command == "eval" else _caption)(captioner, model, decoding, args)

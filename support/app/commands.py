@@ -162,8 +162,10 @@ def train(
 
 
 def _check_parts(model: Model, corpus: Corpus) -> None:
-    needs = bool(model.fitted.image_dim), model.needs_vectors
-    checkpoints.check_parts(model.parts, corpus.parts, corpus.info["name"], *needs)
+    images = model.fitted.image_dim > 0
+    checkpoints.check_parts(
+        model.parts, corpus.parts, corpus.info["name"], images, model.needs_vectors
+    )
 
 
 def corpus_for(model: Model, data: Path | None, given: dict[str, Any], parts: Parts) -> Corpus:
@@ -211,11 +213,10 @@ def evaluate(
     shown = corpus.with_shuffled_images(indices) if shuffle_images else corpus
     captions = captioner.predict(model, shown, indices, decoding)
     references = [caption.reference for caption in captions]
+    recogniser = spacy or model.parts["spacy"]
     if references != corpus.captions(indices):
         say("Entity scores are left out: templates have no names to compare.")
         recogniser = None
-    else:
-        recogniser = spacy or model.parts["spacy"]
     return captioner.score(references, [c.caption for c in captions], cased, recogniser), captions
 
 

@@ -1,6 +1,5 @@
 """The command line of data.py."""
 
-import argparse
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from support.corpus import demo
 from support.corpus.prepared import Preparation
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> options.Parser:
     parser = options.Parser(description=data.__doc__)
     command = partial(options.add_command, parser.add_subparsers(dest="command", required=True))
     example = "news.jsonl --out prepared --resnet resnet50"
@@ -26,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     what = "a raw source or a prepared folder (default: the demo)"
     table.add_argument("--data", type=Path, metavar="PATH", help=what)
     for sub in (prepare, table):
-        sub.add_argument("--json", action="store_true", help="print one JSON object")
+        sub.add_json()
         options.add_flags(sub, {"": Preparation()}, "preparing a raw source")
     write = command("demo", "write the synthetic demo corpus", "my-demo --size 100")
     write.add_argument("out", type=Path, metavar="OUT", help="a new folder")

@@ -44,9 +44,8 @@ def _name(word: str, filled: str | Entity) -> str | None:
 @torch.no_grad()
 def by_sentence(model: Model, corpus: Corpus, result: Caption) -> Explanation:
     """GoodNews: β over sentences. Those past the last row all show that row's."""
-    text = corpus.text(0, "article")
-    starts = np.flatnonzero(text["sentence"])
-    sentences = [data.spell(part, corpus.lexicon) for part in np.split(text, starts[1:])]
+    parts = data.sentences(corpus.text(0, "article"))
+    sentences = [data.spell(part, corpus.lexicon) for part in parts]
     alpha, beta = model.attention(one_batch(model, corpus, [0]), [result.words])
     rows = np.arange(len(sentences)).clip(max=model.config.sentences - 1)
     steps = []

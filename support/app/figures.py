@@ -9,7 +9,7 @@ from support.app.explaining import SHARES, Explanation, Step
 from support.corpus.images import open_image
 from support.training.curves import COLOURS, font, png
 
-MARGIN = 16 / 256  # of the photo, on each side of the centre crop
+MARGIN = 0.0625  # of the photo, on each side of the centre crop
 _CARD = 190  # pixels
 _GAP = 18
 
@@ -57,8 +57,8 @@ def attention(explanation: Explanation) -> bytes:
     steps = explanation.steps
     photo = None
     if explanation.photo:
-        whole = open_image(explanation.photo)
-        photo = ImageOps.crop(whole.resize((256, 256)), 16).resize((_CARD, _CARD))
+        whole = open_image(explanation.photo).resize((256, 256))
+        photo = ImageOps.crop(whole, 16).resize((_CARD, _CARD))  # what the ResNet sees
     columns = min(10, max(5, math.ceil(len(steps) / 2)))
     width = columns * (_CARD + _GAP) + _GAP
     height = 150 + (_CARD if photo else 0)  # of a card

@@ -13,12 +13,15 @@ from support.files import read_text
 MAX_ARTICLE = 500_000  # characters
 MAX_CAPTION = 5_000
 SPLITS = ("train", "val", "test")
-_SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training", "restval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "development"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-    "": "",
-}
+_SPLIT_NAMES = dict(
+    training="train",
+    restval="train",
+    valid="val",
+    validation="val",
+    dev="val",
+    development="val",
+    testing="test",
+)
 _RELEASE_FILES = ("captioning_dataset.json", "article+caption.json", "data.json")
 _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 
@@ -113,9 +116,10 @@ def _record(where: str, fields: dict[str, Any], home: Path, folders: list[Path])
     if max(len(record.caption), len(record.headline)) > MAX_CAPTION:
         what = "caption" if len(record.caption) > MAX_CAPTION else "headline"
         return Record(where, record.id, problem=f"{what} over {MAX_CAPTION:,} characters")
-    if record.split.lower() not in _SPLIT_NAMES:
+    split = _SPLIT_NAMES.get(record.split.lower(), record.split.lower())
+    if split and split not in SPLITS:
         return record._replace(problem="unknown split name", detail=record.split)
-    return record._replace(split=_SPLIT_NAMES[record.split.lower()])
+    return record._replace(split=split)
 
 
 def _goodnews_samples(row: Row, splits: dict[str, Any]) -> Iterator[dict[str, Any]]:

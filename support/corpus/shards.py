@@ -12,7 +12,6 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from support.console import UserError, progress
-from support.corpus import sampling
 from support.corpus.prepared import SAMPLE, TOKEN, Text
 from support.corpus.readers import SPLITS, Record
 from support.files import digest, file_digest, replacing, write_json, writing
@@ -88,7 +87,7 @@ def write(path: Path, rows: Rows, lexicon: list[str], annotated: list[Text]) -> 
     notes = json.dumps({"rows": rows, "lexicon": lexicon, "lengths": [len(t) for t in annotated]})
     tokens = np.concatenate([np.zeros(0, TOKEN), *annotated])
     with replacing(path) as file:
-        np.savez(file, notes=np.frombuffer(notes.encode(), np.uint8), tokens=tokens)
+        np.savez(file, notes=notes.encode(), tokens=tokens)
 
 
 def _read_shard(path: Path) -> tuple[dict[str, Any], Text]:
@@ -127,7 +126,8 @@ _CURES = {
     "missing article": "Unpack the articles beside the source file.",
     "no caption or article field": "Give each record the fields 'caption' and 'article'.",
     "unknown split name": "Name the splits train, val and test.",
-    **dict.fromkeys((sampling.LENGTH, sampling.SMALL), "Drop --sampling visualnews."),
+    "caption outside 5 to 31 words": "Drop --sampling visualnews.",
+    "image under 180 pixels": "Drop --sampling visualnews.",
 }
 
 
@@ -154,7 +154,7 @@ def join_records(
                 if not reason and row["id"] in ids:
                     reason = "repeated id"
                 if not reason and chosen is not None and row["id"] not in chosen:
-                    reason = sampling.SURPLUS
+                    reason = "more than its source's share"
                 if reason:
                     skipped[reason] += 1
                     example.setdefault(reason, f"{row['where']} {row['detail'][:300]}".strip())

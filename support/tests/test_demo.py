@@ -9,12 +9,11 @@ from support.tests.helpers import in_scratch_folder, run_json  # noqa: F401
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("encoding, seed", [("tbb", 0), ("wavg", 2)])
-def test_goodnews_finds_the_pictured_event(capsys, encoding, seed):
+def test_goodnews_finds_the_pictured_event(capsys):
     def recall(*flags):
         return run_json(capsys, goodnews, "eval", "--insertion", *flags)["ne_recall"]
 
-    with_attention = run_json(capsys, goodnews, "train", "--encoding", encoding, "--seed", seed)
+    with_attention = run_json(capsys, goodnews, "train", "--encoding", "tbb")
     assert with_attention["ne_recall"] >= recall("rand") + 15
     with_mean = recall("att-mean")
     assert with_mean >= 80

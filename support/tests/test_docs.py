@@ -5,25 +5,32 @@ import re
 import shlex
 import shutil
 from functools import reduce
+from pathlib import Path
 
 import pytest
 
+import data
 import goodnews
 import visualnews
 from experiments import plus
 from support.app import cli, data_cli
 from support.tests.helpers import (
     ROOT,
+    TINY,
     both_models,
     demo_corpus,
+    edited,
     in_scratch_folder,  # noqa: F401
     run,
     trained,
+    write_rows,
 )
 from support.training import checkpoints
 
 PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 TEXT = "\n".join(PAGES.values())
+EXTENDING = PAGES[ROOT / "docs/extending.md"]
+OTHERS = TEXT.replace(EXTENDING, "")  # whose examples stand alone
 
 
 @both_models
@@ -39,17 +46,45 @@ def test_each_row_from_paper_to_code_names_code_and_tests_that_exist(paper):
             assert callable(reduce(getattr, path, importlib.import_module(module)))
 
 
-@pytest.mark.parametrize("example", re.findall("```python\n(.*?)```", TEXT, re.S))
+@pytest.mark.parametrize("example", re.findall("```python\n(.*?)```", OTHERS, re.S))
 def test_a_python_example_runs(example):
     shutil.copy(demo_corpus().record(0)["image"], "photo.jpg")
     checkpoints.remember_latest(trained(goodnews), "goodnews")
     exec(example, {})
 
 
+def edits_of(diff):
+    for hunk in diff.split("@@\n"):
+        lines = hunk.splitlines(keepends=True)
+        yield ["".join(line[1:] for line in lines if line[0] != other) for other in "+-"]
+
+
+def test_the_page_on_extending_works_from_top_to_bottom(capsys):
+    captions = ["a red boat", "the old pier"] * 6
+    rows = [{"caption": text, "article": f"Ann saw {text}."} for text in captions]
+    splits = ["train"] * 8 + ["val"] * 2 + ["test"] * 2
+    write_rows("news.jsonl", [row | {"split": s} for row, s in zip(rows, splits, strict=True)])
+    Path("story.txt").write_text("Ann sailed.")
+    modules = {"data.py": data, "visualnews.py": visualnews}
+    for kind, block in re.findall(r"```(\w+)\n(.*?)```", EXTENDING, re.S):
+        if kind == "diff":
+            modules["goodnews.py"] = edited(goodnews, *edits_of(block))
+        elif kind == "python":
+            exec(block, {})
+        else:
+            for _, file, *arguments in map(shlex.split, block.splitlines()):
+                if arguments[0] == "train":  # on a small demo, and briefly
+                    arguments[1:1] = "--data", demo_corpus().folder, *TINY, "--epochs", 1
+                run(modules[file], *arguments)
+    assert len(list(Path("runs").glob("*/best.pt"))) == 3
+    assert modules["goodnews.py"].load().gate_norm.bias.any()
+    assert float(capsys.readouterr().out.splitlines()[-1]) > 100  # the loop has learnt its batch
+
+
 def test_commands_have_only_flags_that_exist():
     methods = {"goodnews": goodnews, "visualnews": visualnews, "experiments.plus": plus}
     pattern = r"^python (?:-m )?(goodnews|visualnews|experiments\.plus|data)(?:\.py)? (.*)"
-    commands = re.findall(pattern, TEXT, re.M)
+    commands = re.findall(pattern, OTHERS, re.M)
     assert len(commands) > 10
     for name, flags in commands:
         parser = (

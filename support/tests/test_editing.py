@@ -107,8 +107,8 @@ def test_training_fails_if_average_does(encoding):
 def test_an_encoding_that_the_code_does_not_know_is_an_error(capsys):
     message = refusal(capsys, edited(goodnews, CHOICES), *train_arguments("a", "--encoding", "max"))
     assert "no encoding max" in message
-    run(edited(goodnews, CHOICES, MAX_POOLING), *train_arguments("b", "--encoding", "max"))
-    assert Path("b/best.pt").exists()
+    run(edited(goodnews, CHOICES, MAX_POOLING), *train_arguments("a", "--encoding", "max"))
+    assert Path("a/best.pt").exists() and "Warning" not in capsys.readouterr().err
 
 
 def test_changed_code_starts_a_new_run_and_undoing_it_returns_to_the_old(capsys):

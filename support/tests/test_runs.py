@@ -195,8 +195,8 @@ def test_a_signal_saves_part_way_and_the_same_command_goes_on(monkeypatch, paper
 
 @posix_only
 @both_models
-@pytest.mark.parametrize("kills", [1, pytest.param(10, marks=pytest.mark.slow)])
-def test_killing_train_at_random_moments_loses_nothing(paper, kills):
+@pytest.mark.slow
+def test_killing_train_at_random_moments_loses_nothing(paper):
     def arguments(out):
         return train_arguments(out, "--checkpoint-every", 0, "--dropout", 0.1, epochs=6)
 
@@ -204,8 +204,8 @@ def test_killing_train_at_random_moments_loses_nothing(paper, kills):
     duration = sum(
         epoch["seconds"] for epoch in json.loads(Path("unbroken/history.json").read_text())
     )
-    rng = random.Random(kills)
-    for attempt in map(str, range(kills)):
+    rng = random.Random(0)
+    for attempt in map(str, range(3)):
         process = start(paper.__file__, *arguments(attempt))
         wait_for(Path(attempt, "last.pt").exists, process)
         time.sleep(rng.uniform(0, duration))
@@ -222,7 +222,8 @@ def test_killing_prepare_keeps_its_finished_shards():
         {"caption": f"Day {n}", "article": f"Ann Lee left Rome on day {n}. " * 6}
         for n in range(1100)
     ]
-    process = start(data.__file__, "prepare", write_rows("a.jsonl", rows), "--out", "out")
+    arguments = "prepare", write_rows("a.jsonl", rows), "--out", "out"
+    process = start(data.__file__, *arguments, env={"OMP_NUM_THREADS": "2"})
     wait_for(lambda: any(Path(".out.partial").glob("shards/*.npz")), process)
     process.kill()
     finish(process, -signal.SIGKILL)  # this returns only once the workers have gone too

@@ -47,8 +47,7 @@ def read(path: Path, model: str) -> Checkpoint:
         )
     if checkpoint["model"] != model:
         theirs = checkpoint["model"]
-        command = f"{theirs}.py" if theirs in ("goodnews", "visualnews") else "its own command"
-        raise UserError(f"{path} is a {theirs} checkpoint, not {model}. Open it with {command}.")
+        raise UserError(f"{path} is a {theirs} checkpoint, not {model}. Use that model's command.")
     return checkpoint
 
 

@@ -31,12 +31,13 @@ def _settings(config: Config, corpus: Corpus) -> dict[str, object]:
 
 def default_folder(model: str, config: Config, corpus: Corpus) -> Path:
     """The same settings give the same folder, so that the same command goes on."""
+    stem = f"{model}-{corpus.info['name']}"
     settings = _settings(config, corpus)
-    folder = RUNS / f"{model}-{corpus.info['name']}-{digest(settings)[:6]}"
+    every = RUNS / f"{stem}-{digest(settings)[:6]}"
     for spec in fields(config):  # a field added since the first release counts only if it is set
         if spec.name not in released.FIRST_FIELDS and settings[spec.name] == spec.default:
             del settings[spec.name]
-    return folder if folder.exists() else Path(f"{str(folder)[:-6]}{digest(settings)[:6]}")
+    return every if every.exists() else RUNS / f"{stem}-{digest(settings)[:6]}"
 
 
 def features_digest(config: Config, corpus: Corpus) -> Digests:
@@ -51,14 +52,15 @@ def _read(folder: Path) -> dict[str, Any]:
     path = folder / "run.json"
     try:
         stored = json.loads(path.read_bytes())
-        return {"digests": {}} | stored | {"model": stored["model"], "settings": stored["settings"]}
+        return stored | {"model": str(stored["model"]), "settings": dict(stored["settings"])}
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Restore it, or change --out.") from None
 
 
 def changed(folder: Path, digests: Digests) -> str:
     """Those of these files that are not what they were when the folder's run began, if any."""
-    before = _read(folder)["digests"] if (folder / "run.json").is_file() else {}
+    begun = (folder / "run.json").is_file() and any(folder.glob("*.pt"))
+    before = _read(folder).get("digests", {}) if begun else {}
     return " and ".join(name for name, now in digests.items() if before.get(name, now) != now)
 
 
@@ -76,12 +78,12 @@ def for_digests(folder: Path, digests: Digests) -> Path:
 
 
 def record_digests(folder: Path, digests: Digests) -> None:
-    """In a run that has none yet. One that has others goes on under a warning."""
+    """A run that began with others keeps those, and goes on under a warning."""
     stored = _read(folder)
-    if not stored["digests"]:
-        write_json(folder / "run.json", stored | {"digests": digests})
-    elif files := changed(folder, digests):
+    if files := changed(folder, digests):
         say(f"Warning: {files} changed since {folder} began. It goes on; --fresh starts again.")
+    elif stored.get("digests") != digests:
+        write_json(folder / "run.json", stored | {"digests": digests})
 
 
 def set_aside(folder: Path) -> None:

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from support.console import UserError
 from support.training.devices import cores
@@ -28,19 +29,11 @@ def similar_batches(
     return [batches[i] for i in rng.permutation(len(batches))]
 
 
-class _Loads(Dataset[Any]):
-    def __init__(self, load: Load) -> None:
-        self.load = load
-
-    def __getitem__(self, indices: np.ndarray) -> Any:
-        try:
-            return self.load(indices)
-        except UserError as error:  # raised in a worker, it would arrive with a traceback
-            return str(error)
-
-
-def _unchanged(item: object) -> object:
-    return item
+def _load_or_explain(load: Load, indices: np.ndarray) -> Any:
+    try:
+        return load(indices)
+    except UserError as error:  # raised in a worker, it would arrive with a traceback
+        return str(error)
 
 
 def load_ahead(
@@ -52,11 +45,10 @@ def load_ahead(
         spare = cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
         worthwhile = len(batches) > {"cuda": 8, "mps": 500}.get(device.type, np.inf)
         workers = max(0, min(8, spare)) if worthwhile else 0
-    loader = DataLoader(
-        _Loads(load),
+    loader: DataLoader[Any] = DataLoader(
+        batches,  # type: ignore[arg-type]
         batch_size=None,
-        sampler=batches,
-        collate_fn=_unchanged,
+        collate_fn=partial(_load_or_explain, load),  # type: ignore[arg-type]
         num_workers=workers,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # else it would draw from the generator that dropout uses
