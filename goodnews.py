@@ -236,6 +236,7 @@ class Collate:
         self.tf = _frequencies(fitted.tf, corpus.lexicon)
         self.component = fitted.component
         self.scale = fitted.scale
+        self._kept: dict[int, Tensor] = {}
         # The loader puts samples of similar length in a batch, so that little of it is padding.
         self.lengths = corpus.lengths("caption").clip(max=config.max_length)
 
@@ -247,12 +248,17 @@ class Collate:
         return data.template(text, self.corpus.lexicon)
 
     def article(self, index: int) -> Tensor:
-        """A_f: (M, D)."""
+        """A_f: (M, D). Nothing in it is random or learnt, so it is kept, while there is room."""
+        if index in self._kept:
+            return self._kept[index]
         text = self.corpus.text(index, "article")
         sentences = encode_text(text, torch.from_numpy(self.corpus.vectors), self.tf, self.config)
         if self.config.encoding == "tbb":
             sentences = remove_first_component(sentences, self.component)
-        return limit_sentences(self.scale * sentences, self.config.sentences)
+        sentences = limit_sentences(self.scale * sentences, self.config.sentences)
+        if len(self._kept) < 10_000:
+            self._kept[index] = sentences
+        return sentences
 
     def __call__(self, indices: np.ndarray) -> Batch:
         targets = [self.target(index)[: self.config.max_length] for index in indices]

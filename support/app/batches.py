@@ -70,7 +70,7 @@ def one_batch(model: Model, corpus: Corpus, indices: Sequence[int] | np.ndarray)
 
 def training_batches(model: Model, corpus: Corpus, run: Run, epoch: int) -> Iterator[Any]:
     """What is left of an epoch. The run shows its progress, and saves a checkpoint now and then."""
-    collate = model.collate(corpus)
+    collate = run.collate = run.collate or model.collate(corpus)
     seed = model.config.seed, epoch
     order = similar_batches(corpus.split("train"), collate.lengths, model.config.batch_size, seed)
     device = devices.device_of(model)

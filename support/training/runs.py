@@ -105,6 +105,7 @@ class Run:
         self._config = config
         self._corpus = corpus
         self._execution = execution
+        self.collate: Any = None  # the model's, which lasts from epoch to epoch
         self.slow_hint = ""  # printed with an estimate of the epoch's time
         done = checkpoint["progress"] if checkpoint else {}
         self.history: list[dict[str, float]] = done.get("history", [])  # an entry for each epoch
