@@ -37,7 +37,7 @@ from support import released
 from support.console import UserError, run_command
 from support.corpus import prepared, pretrained
 from support.corpus.cleaning import clean
-from support.corpus.images import open_image, shorter_side
+from support.corpus.images import Photo, open_image, shorter_side
 from support.corpus.prepared import TOKEN, Corpus, Parts, Text
 from support.corpus.readers import MAX_ARTICLE
 from support.files import digest
@@ -249,6 +249,28 @@ def detokenize(words: Sequence[str]) -> str:
     return text
 
 
+def without_repeats(filled: Sequence[str | Entity]) -> list[str | Entity]:
+    """Different tags can be filled with the same words, which no search can foresee. So drop a name
+    that was put in before, and a "the" that comes before a name with its own.
+
+    >>> un = Entity("the UN", "ORG", 0)
+    >>> without_repeats(["The", un, "and", un])
+    ['', Entity(text='the UN', tag='ORG', sentence=0), 'and', '']
+    """
+    kept: list[str | Entity] = []
+    names = set()
+    for word in filled:
+        if isinstance(word, Entity):
+            if word.text in names:
+                word = ""
+            else:
+                names.add(word.text)
+                if word.text.lower().startswith("the ") and kept[-1:] in (["the"], ["The"]):
+                    kept[-1] = ""
+        kept.append(word)
+    return kept
+
+
 class Caption(NamedTuple):
     caption: str
     template: str  # before the names went in
@@ -333,7 +355,7 @@ def balance_sources(ids_by_source: Collection[list[str]], split: str) -> list[st
 # ---- A new sample ---------------------------------------------------------------------------
 
 
-def prepare_one(article: str, image: str | Path | None, parts: Parts, headline: str = "") -> Corpus:
+def prepare_one(article: str, image: Photo | None, parts: Parts, headline: str = "") -> Corpus:
     """A corpus of one new article, through the same steps and pretrained `parts` as in training.
     Its image goes through `crop` and `image_features` when its batch is loaded."""
     if len(article) > MAX_ARTICLE:
@@ -342,12 +364,12 @@ def prepare_one(article: str, image: str | Path | None, parts: Parts, headline: 
     if not article:
         raise UserError("The article is blank. Give one with some text.")
     if image:
-        open_image(str(image))  # a bad file is reported before the slow loading below
+        open_image(image)  # a bad file is reported before the slow loading below
     resnet = parts["resnet"] if image else ""
     found = prepared.describe_parts(parts["spacy"], resnet, parts["image_size"])
     lexicon, texts = annotate([article, clean(headline)], parts["spacy"])
     vectors = pretrained.spacy_vectors(pretrained.load_spacy(parts["spacy"]), lexicon)
-    corpus = prepared.single_sample(lexicon, vectors, texts, str(image or ""), found)
+    corpus = prepared.single_sample(lexicon, vectors, texts, image or "", found)
     if parts["vectors"]:
         corpus.use_vectors(Path(parts["vectors"]))
     return corpus

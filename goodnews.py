@@ -21,7 +21,7 @@ K = 49, C = 2048, D = 300 and H = 512.
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Caption, Entity, Tag
 from support import options, released
 from support.app import batches, cli, commands, explaining
 from support.console import UserError, run_command
+from support.corpus.images import Photo
 from support.corpus.prepared import Corpus, Text
 from support.options import option
 from support.training import devices
@@ -93,6 +94,9 @@ class Decoding(options.Checked):
     )
     gold_templates: bool = option(False, "fill the reference's own template")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
+    _: KW_ONLY
+    # Differs from the paper, unless 0: trained on little data, the model writes in loops.
+    no_repeat_ngram: int = option(2, "write no N words in a row twice; 0 is the paper's", low=0)
 
 
 # ---- Article encoding (§4.2), ahead of §4.1 because the model reads it -----------------------
@@ -403,20 +407,28 @@ class GoodNews(nn.Module):
             log_probs[:, FIRST_TAG:FIRST_WORD] = -torch.inf
         return log_probs, state
 
-    def generate(self, batch: Batch, beam: int = 1) -> list[list[int]]:
+    def generate(self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0) -> list[list[int]]:
         """Each sample's template as ids, without BOS and EOS. With a beam of 1, the search is
 
             for t in range(max_length):  # or until the word is EOS
                 log_probs, state = next_word(t, word, state, memory)
                 word = log_probs.argmax(-1)
 
-        A wider beam keeps that many templates, and returns the likeliest per word.
+        A wider beam keeps that many templates, and returns the likeliest per word. A word that
+        would repeat `no_repeat_ngram` words in a row is passed over.
         """
         state, memory = self.start(batch)
         bos = batch.caption[:, 0]
         length = self.config.max_length
         return beam_search(
-            self.next_word, bos, state, memory, end=EOS, max_length=length, beam=beam
+            self.next_word,
+            bos,
+            state,
+            memory,
+            end=EOS,
+            max_length=length,
+            beam=beam,
+            no_repeat_ngram=no_repeat_ngram,
         )
 
     def attention(self, batch: Batch, templates: Sequence[list[str]]) -> list[Tensor | None]:
@@ -511,7 +523,10 @@ def fill(
         scores = attention_scores(beta[: len(template)], entities, how.insertion == "att-mean")
     else:
         raise UserError(f"There is no insertion {how.insertion}. Add it to `fill`.")
-    return data.finish(template, insert(template, entities, scores), entities, record["caption"])
+    filled = insert(template, entities, scores)
+    if how.no_repeat_ngram:
+        filled = data.without_repeats(filled)
+    return data.finish(template, filled, entities, record["caption"])
 
 
 def _choose_insertion(decoding: Decoding, config: Config) -> Decoding:
@@ -540,7 +555,8 @@ def predict(
             if how.gold_templates:
                 templates = [collate.target(index) for index in samples]
             else:
-                templates = [model.vocabulary.decode(t) for t in model.generate(batch, how.beam)]
+                generated = model.generate(batch, how.beam, how.no_repeat_ngram)
+                templates = [model.vocabulary.decode(ids) for ids in generated]
             betas = None
             if how.insertion.startswith("att"):
                 _, betas = model.attention(batch, templates)
@@ -583,7 +599,8 @@ def train(model: GoodNews, corpus: Corpus, run: Run) -> None:
             run.record(loss)
         results = predict(model, corpus, run.validation)  # the val split, or this GPU's share
         captions = devices.joined([result.caption for result in results])  # from every GPU
-        run.finish_epoch(metrics.cider(metrics.pair_up(references, captions)))  # keeps the best
+        cider = metrics.cider(metrics.pair_up(references, captions))
+        run.finish_epoch(cider, batches.mean_loss(model, corpus, run.validation))  # keeps the best
 
 
 # ---- From Python, and from the command line -------------------------------------------------
@@ -602,8 +619,8 @@ def load(run: str | Path | None = None, device: str = "auto") -> GoodNews:
 
 def caption(
     model: GoodNews,
-    article: str,
-    image: str | Path | None = None,
+    article: str | Path,
+    image: Photo | None = None,
     *,
     headline: str = "",
     explain: str | Path | None = None,
@@ -611,11 +628,11 @@ def caption(
     image_features: str | Path | None = None,
     **decoding: Any,
 ) -> Caption:
-    """Caption an image file, given its article's text. Other keywords are fields of Decoding.
+    """Caption an image file or a PIL image, given its article's text or a Path to it.
 
     `explain` names an .html or .png file for the attention. `moved` says where the model's own
     "resnet", "spacy" or "vectors" is now. `image_features` is a .npy file to use for the image.
-    This model reads no `headline`.
+    Other keywords are fields of Decoding. This model reads no `headline`.
     """
     if decoding.get("gold_templates"):
         raise UserError("A new article has no reference. Drop gold_templates.")

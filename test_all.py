@@ -660,6 +660,18 @@ def test_a_model_that_never_ends_a_caption_still_returns_one(paper):
 
 
 @both_models
+def test_a_model_that_loops_does_so_only_with_the_papers_decoding(paper):
+    model, _ = build(paper, max_length=12)
+    model.output.bias.data[[EOS, FIRST_WORD]] = tensor([-1e4, 50])
+
+    def different_trigrams(**decoding):
+        [result] = paper.predict(model, demo_corpus(), np.arange(1), paper.Decoding(**decoding))
+        return len({tuple(result.words[i : i + 3]) for i in range(10)})
+
+    assert different_trigrams(no_repeat_ngram=0) == 1 and different_trigrams() == 10
+
+
+@both_models
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_no_nan_with_no_entities_or_a_one_word_article(paper, bfloat16):
     corpus = text_corpus(

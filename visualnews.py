@@ -22,7 +22,7 @@ K = 49, C = 2048, L = 300 and H = 512.
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -37,6 +37,7 @@ from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Caption, Entity, Tag
 from support import options, released
 from support.app import batches, cli, commands, explaining
 from support.console import UserError, run_command
+from support.corpus.images import Photo
 from support.corpus.prepared import Corpus, Text
 from support.options import option
 from support.training import devices
@@ -104,8 +105,7 @@ PRESETS = {  # `train` starts from demo, or with --data from paper. A flag overr
         heads=2,
         feed_forward=192,
         decoder_layers=1,
-        article_length=64,
-        entity_length=24,
+        entity_length=48,
         max_length=20,
         max_words=6000,
         batch_size=16,
@@ -114,7 +114,7 @@ PRESETS = {  # `train` starts from demo, or with --data from paper. A flag overr
         decay=0.55,
         decay_after=5,
         weight_decay=0.15,
-        epochs=11,
+        epochs=8,
     ),
     "paper": Config(),
 }
@@ -126,6 +126,9 @@ class Decoding(options.Checked):
 
     tag_cleaning: bool = option(True, "fill written tags; the TC ablation is --no-entity-tags")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
+    _: KW_ONLY
+    # Differs from the paper, unless 0: trained on little data, the model writes in loops.
+    no_repeat_ngram: int = option(2, "write no N words in a row twice; 0 is the paper's", low=0)
 
 
 # ---- The vocabulary and batches -------------------------------------------------------------
@@ -548,14 +551,15 @@ class VisualNews(nn.Module):
         targets = batch.caption[:, 1:].flatten()  # (B T,)
         return F.nll_loss(log_p, targets, ignore_index=PAD, reduction="sum")
 
-    def generate(self, batch: Batch, beam: int = 1) -> list[list[int]]:
+    def generate(self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0) -> list[list[int]]:
         """Each sample's caption as ids, without BOS and EOS. With a beam of 1, the search is
 
             for t in range(max_length):  # or until the word is EOS
                 log_p, cache = next_word(t, word, cache, memory)
                 word = log_p.argmax(-1)
 
-        A wider beam keeps that many captions, and returns the likeliest per word.
+        A wider beam keeps that many captions, and returns the likeliest per word. A word that
+        would repeat `no_repeat_ngram` words in a row is passed over.
         """
         length = self.config.max_length
         positions = self.embedding.positions(length)
@@ -571,7 +575,16 @@ class VisualNews(nn.Module):
 
         bos = batch.caption[:, 0]
         memory = self.encode(batch)
-        return beam_search(next_word, bos, (), memory, end=EOS, max_length=length, beam=beam)
+        return beam_search(
+            next_word,
+            bos,
+            (),
+            memory,
+            end=EOS,
+            max_length=length,
+            beam=beam,
+            no_repeat_ngram=no_repeat_ngram,
+        )
 
 
 # ---- Starting weights -----------------------------------------------------------------------
@@ -653,11 +666,13 @@ def predict(
     results = []
     for samples, batch in batches.in_order(model, corpus, indices, collate, decoding.beam):
         with devices.autocast(devices.device_of(model)):
-            generated = model.generate(batch, decoding.beam)
+            generated = model.generate(batch, decoding.beam, decoding.no_repeat_ngram)
         for index, ids in zip(samples, generated, strict=True):
             entities = data.entities(corpus.text(index, "article"), corpus.lexicon)
             words = collate.words(index, ids)
             cleaned = clean_tags(words, entities if decoding.tag_cleaning else [])
+            if decoding.no_repeat_ngram:
+                cleaned = data.without_repeats(cleaned)
             reference = corpus.record(index)["caption"]
             results.append(data.finish(words, cleaned, entities, reference))
     return results
@@ -702,7 +717,8 @@ def train(model: VisualNews, corpus: Corpus, run: Run, decoding: Decoding = Deco
             run.record(loss)
         results = predict(model, corpus, run.validation, decoding)  # val, or this GPU's share
         captions = devices.joined([result.caption for result in results])  # from every GPU
-        run.finish_epoch(metrics.cider(metrics.pair_up(references, captions)))  # keeps the best
+        cider = metrics.cider(metrics.pair_up(references, captions))
+        run.finish_epoch(cider, batches.mean_loss(model, corpus, run.validation))  # keeps the best
 
 
 # ---- From Python, and from the command line -------------------------------------------------
@@ -721,8 +737,8 @@ def load(run: str | Path | None = None, device: str = "auto") -> VisualNews:
 
 def caption(
     model: VisualNews,
-    article: str,
-    image: str | Path | None = None,
+    article: str | Path,
+    image: Photo | None = None,
     *,
     headline: str = "",
     explain: str | Path | None = None,
@@ -730,11 +746,11 @@ def caption(
     image_features: str | Path | None = None,
     **decoding: Any,
 ) -> Caption:
-    """Caption an image file, given its article's text. Other keywords are fields of Decoding.
+    """Caption an image file or a PIL image, given its article's text or a Path to it.
 
     `explain` names an .html or .png file for the attention. `moved` says where the model's own
     "resnet", "spacy" or "vectors" is now. `image_features` is a .npy file to use for the image.
-    This model reads no `headline`.
+    Other keywords are fields of Decoding. This model reads no `headline`.
     """
     # `data.prepare_one`, with checks: a corpus of one sample, whose own caption is empty.
     corpus = commands.one_sample(model, article, image, headline, moved, image_features)

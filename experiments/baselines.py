@@ -1,8 +1,9 @@
 """The captioners that both papers compare against.
 
 Five are decoders, trained by GoodNews's loop and filled by its `rand` or `ctx` insertion, or
-trained with --no-templates. Three need no training. Show, Attend and Tell is
-`python goodnews.py train --encoding none`. Shapes are those of goodnews.py.
+trained with --no-templates. Three need no training, and `closest` has its own file.
+Show, Attend and Tell is `python goodnews.py train --encoding none`.
+Shapes are those of goodnews.py.
 
     python -m experiments.baselines train --model up-down
     python -m experiments.baselines eval --model up-down --insertion rand
@@ -11,7 +12,7 @@ trained with --no-templates. Three need no training. Show, Attend and Tell is
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +24,10 @@ import data
 import goodnews
 import metrics
 from data import Caption
+from experiments import closest
 from goodnews import AdditiveAttention, Attention, Batch, Fitted, Memory, State, lstm_step
 from support import options, released
-from support.app import cli, commands
+from support.app import cli, commands, doubts
 from support.console import UserError, run_command, say
 from support.corpus.english import FUNCTION_WORDS, stem
 from support.corpus.prepared import Corpus, Preparation
@@ -40,7 +42,9 @@ class Config(goodnews.Config):
     encoding: str = option("none", "no baseline attends to sentences", choices=("none",))
 
 
-PRESETS = {name: Config(**asdict(c) | {"encoding": "none"}) for name, c in goodnews.PRESETS.items()}
+PRESETS = {
+    name: Config(**asdict(replace(c, encoding="none"))) for name, c in goodnews.PRESETS.items()
+}
 PRESETS["demo"] = Config(hidden=96, learning_rate=0.004, epochs=4)  # no sentence to find: quicker
 
 
@@ -240,6 +244,7 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
     parser.add_argument("--preset", choices=list(PRESETS), help="makes no difference here")
     options.add_flags(parser, {"": Preparation()}, "preparing a raw source")
     args = parser.parse_args(argv)
+    cli.check_outputs(args)
     how = options.given(args, Preparation) | {"features": "live"}
     corpus = commands.open_corpus(args.data, how)
     if not len(indices := corpus.split(args.split)):
@@ -249,14 +254,15 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
     captions = extract(name, corpus, indices)
     written = [one.caption for one in captions]
     scores = metrics.score(corpus.captions(indices), written, args.cased, corpus.parts["spacy"])
-    if args.predictions:
-        commands.write_predictions(args.predictions, corpus, args.split, captions)
+    doubts.about_scores(captions)
+    cli.write_outputs(args, corpus, args.split, captions, corpus.parts["spacy"])
     cli.report(args, corpus, args.split, scores, captions)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     prog = "python -m experiments.baselines"
-    names = [*CAPTIONERS, *EXTRACTS]
+    trained = CAPTIONERS | {"closest": closest.CAPTIONER}
+    names = [*trained, *EXTRACTS]
     parser = options.Parser(prog=prog, description=__doc__, add_help=False)
     parser.add_argument("--model", choices=names, help="with --help, lists that model's flags")
     args, rest = parser.parse_known_args(argv)
@@ -267,7 +273,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif args.model in EXTRACTS:
         _score_extract(args.model, rest, f"{prog} --model {args.model}")
     else:
-        cli.main(CAPTIONERS[args.model], rest, f"{prog} --model {args.model}")
+        cli.main(trained[args.model], rest, f"{prog} --model {args.model}")
 
 
 if __name__ == "__main__":

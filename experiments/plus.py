@@ -11,7 +11,7 @@ places to copy from and R captions being written.
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,11 +24,13 @@ import data
 import metrics
 import visualnews
 from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Caption, Vocabulary
+from experiments import closest, matching
 from experiments.passages import Breaks, block_repeats, follow_passage, splices
 from support import released
 from support.app import cli, commands
 from support.console import UserError, run_command
 from support.corpus.english import FUNCTION_WORDS
+from support.corpus.images import Photo
 from support.corpus.prepared import TOKEN, Corpus, Text
 from support.options import option
 from support.training.beam import beam_search, select
@@ -50,6 +52,10 @@ class Config(visualnews.Config):
     samples: int = option(4, "captions drawn for each reward", low=2)
     temperature: float = option(0.5, "at which they are drawn", low=0.01)
     drawn_cost: float = option(0.16, "share of the splice cost that they pay", low=0)
+    _: KW_ONLY
+    photo_match: bool = option(
+        False, "read first the sentences that `closest` chooses by the photo"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,6 +84,7 @@ PRESETS = {
         decay_after=2,
         epochs=6,
         self_critical_after=5,
+        photo_match=True,
     ),
     "paper": Config(),
 }
@@ -89,12 +96,15 @@ class Decoding(visualnews.Decoding):
     block_repeats: bool = option(True, "write no content word, and no pair of words, twice")
     splice_share: float = option(1.0, "share of the run's splice cost to pay", low=0)
     length_penalty: float = option(1.0, "a beam ranks by log P / length to this power", low=0)
+    _: KW_ONLY
+    no_repeat_ngram: int = option(3, "write no N words in a row twice, even in a passage", low=0)
 
 
 class Fitted(NamedTuple):
     words: list[str]
     image_dim: int
     word_vectors: Tensor  # (W, D)
+    chooser: Checkpoint | None = None  # of a `closest` model, with photos and `photo_match`
 
 
 def fit(config: Config, corpus: Corpus) -> Fitted:
@@ -106,7 +116,12 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
     if "." not in words:
         words.append(".")  # to end a passage with
     image_dim = corpus.parts["image_dim"] if config.image else 0
-    return Fitted(words, image_dim, data.word_vectors(words, corpus))
+    chooser = None
+    if config.photo_match and image_dim:
+        model = closest.build(closest.Config(), corpus)
+        closest.learn(model, corpus, corpus.split("train"))
+        chooser = closest.as_checkpoint(model)
+    return Fitted(words, image_dim, data.word_vectors(words, corpus), chooser)
 
 
 class Batch(NamedTuple):
@@ -114,7 +129,7 @@ class Batch(NamedTuple):
     article: Tensor  # (B, L). Id W + k is the sample's k-th unknown word.
     entities: Tensor  # (B, M)
     caption: Tensor  # (B, T + 1)
-    facts: Tensor  # (B, S, 6): for each place, rows of one table of embeddings
+    facts: Tensor  # (B, S, 6 or 8): for each place, rows of one table of embeddings
     vectors: Tensor  # (B, S, D): GloVe, which knows most words that the vocabulary lacks
     breaks: Tensor  # (B, L + 1): 2 before a sentence or at the end, 1 where one could be cut
     spellings: list[list[str]]  # each sample's unknown words
@@ -122,6 +137,7 @@ class Batch(NamedTuple):
 
 
 _FACTS = np.cumsum([0, 2 * (len(data.TAGS) + 1), 6, 2, 8, 2, 2])  # where each kind's rows start
+_COSINES = [-0.05, 0.05, 0.15, 0.25, 0.35]  # bounds of the rows for a cosine with the photo
 
 
 class _Sample(NamedTuple):
@@ -140,8 +156,16 @@ class _Sample(NamedTuple):
 class Collate(visualnews.Collate):
     config: Config
 
-    def __init__(self, config: Config, vocabulary: Vocabulary, corpus: Corpus) -> None:
+    def __init__(
+        self,
+        config: Config,
+        vocabulary: Vocabulary,
+        corpus: Corpus,
+        chooser: closest.Closest | None = None,
+    ) -> None:
         super().__init__(config, vocabulary, corpus)
+        self._candidates = chooser and closest.Candidates(chooser, corpus)
+        self._chosen: dict[int, tuple[Text, np.ndarray]] = {}
         self.capital = np.array([word[0].isupper() for word in corpus.lexicon])
         self._final = np.array([word in (".", "?", "!") for word in corpus.lexicon])
         self._breaks = Breaks(corpus.lexicon)
@@ -154,6 +178,36 @@ class Collate(visualnews.Collate):
         if len(title) and not self._final[title["word"][-2:]].any():  # or a copy would run on
             return np.concatenate([title, self._stop])
         return title
+
+    @torch.no_grad()
+    def _choose(self, candidates: closest.Candidates, index: int) -> tuple[Text, np.ndarray]:
+        """The article with its best sentences first, and for each token two cosines with the photo:
+        its sentence's and its own."""
+        chooser = candidates.model
+        seen = chooser.held_out.get(index)
+        if seen is None:
+            [seen] = matching.see(chooser.match, self.corpus, np.array([index]))
+        sentences = data.sentences(self.corpus.text(index, "article"))
+        clues = candidates(index, seen)[1][-len(sentences) :]  # without the headline's
+        order = chooser(clues).argsort(descending=True, stable=True).tolist()
+        text = np.concatenate([sentences[i] for i in order])
+        lengths = [len(sentences[i]) for i in order]
+        by_sentence = np.repeat(clues[order, closest.CLUES.index("photo")].numpy(), lengths)
+        words = torch.from_numpy(self.corpus.vectors[text["word"]])
+        by_word = F.normalize(words) @ seen
+        return text, np.stack([by_sentence, by_word.numpy()], 1)
+
+    def _article(self, index: int) -> tuple[Text, np.ndarray]:
+        """As it is read, and with what the photo says of each token, if anything."""
+        if not self._candidates:
+            text = self.corpus.text(index, "article")
+            return text, np.zeros((len(text), 0))
+        if index in self._chosen:
+            return self._chosen[index]
+        chosen = self._choose(self._candidates, index)
+        if len(self._chosen) < 10_000:
+            self._chosen[index] = chosen
+        return chosen
 
     def _facts(self, text: Text, title: int) -> np.ndarray:
         """Six for each token of a text whose first `title` tokens are the headline."""
@@ -174,7 +228,8 @@ class Collate(visualnews.Collate):
         """A sample, and its unknown words."""
         config = self.config
         title = self._headline(index)
-        text = np.concatenate([title, self.corpus.text(index, "article")])
+        article, cosines = self._article(index)
+        text = np.concatenate([title, article])
         caption = self.corpus.text(index, "caption")
         word = text["word"]
         ids, target = (
@@ -187,7 +242,9 @@ class Collate(visualnews.Collate):
         for row, words in ((ids, word), (target, caption["word"])):
             found = np.isin(words, unknown)
             row[found] = len(self.vocabulary) + np.searchsorted(unknown, words[found])
-        facts = self._facts(text, len(title))
+        rows = np.digitize(np.pad(cosines, ((len(title), 0), (0, 0))), _COSINES)
+        rows += _FACTS[-1] + (len(_COSINES) + 1) * np.arange(rows.shape[1])
+        facts = np.hstack([self._facts(text, len(title)), rows])
         sample = _Sample(
             article=ids[opening],
             entities=ids[names],
@@ -244,6 +301,7 @@ class _Shared(NamedTuple):
 class Plus(visualnews.VisualNews):
     needs_vectors = True
     config: Config
+    fitted: Fitted  # type: ignore[assignment]
     word_vectors: Tensor
     may_repeat: Tensor
 
@@ -252,10 +310,12 @@ class Plus(visualnews.VisualNews):
         H = config.hidden
         D = fitted.word_vectors.shape[1]
         self.decoding = Decoding()
-        self.history: list[dict[str, float]] = []  # `train` sets these two
+        self.history: list[dict[str, float]] = []  # `train` sets these three
+        self.held_out: dict[int, Tensor] = {}  # see matching.fit
         self.rarity: metrics.Idf | None = None
         self.glove = nn.Linear(D, H, bias=False) if config.glove else None
-        self.facts = nn.EmbeddingBag(int(_FACTS[-1]), H, mode="mean") if config.facts else None
+        rows = int(_FACTS[-1]) + (2 * (len(_COSINES) + 1) if fitted.chooser else 0)
+        self.facts = nn.EmbeddingBag(rows, H, mode="mean") if config.facts else None
         self.read_back = nn.Linear(H, H, bias=False) if config.copy_unknown else None
         self.clue_weights = nn.ModuleList()
         if config.continuation:
@@ -265,7 +325,10 @@ class Plus(visualnews.VisualNews):
         self.register_buffer("word_vectors", fitted.word_vectors, False)
 
     def collate(self, corpus: Corpus) -> Collate:
-        return Collate(self.config, self.vocabulary, corpus)
+        chooser = closest.restore(self.fitted.chooser) if self.fitted.chooser else None
+        if chooser and self.training:
+            chooser.held_out = self.held_out
+        return Collate(self.config, self.vocabulary, corpus, chooser)
 
     def _known(self, ids: Tensor) -> Tensor:
         return ids.masked_fill(ids >= len(self.vocabulary), UNK)
@@ -334,7 +397,12 @@ class Plus(visualnews.VisualNews):
         return (log_p.gather(2, targets[..., None])[..., 0] * (targets != PAD)).sum(1)
 
     def _search(
-        self, memory: _Encoded, breaks: Tensor, beam: int, temperature: float = 0
+        self,
+        memory: _Encoded,
+        breaks: Tensor,
+        beam: int,
+        temperature: float = 0,
+        no_repeat_ngram: int = 0,
     ) -> list[list[int]]:
         config = self.config
         how = self.decoding
@@ -382,10 +450,16 @@ class Plus(visualnews.VisualNews):
             max_length=config.max_length,
             beam=beam,
             length_penalty=how.length_penalty,
+            no_repeat_ngram=no_repeat_ngram,
         )
 
-    def generate(self, batch: Batch, beam: int = 1) -> list[list[int]]:  # type: ignore[override]
-        return self._search(self._encode(batch), batch.breaks, beam)
+    def generate(
+        self,
+        batch: Batch,  # type: ignore[override]
+        beam: int = 1,
+        no_repeat_ngram: int = 0,
+    ) -> list[list[int]]:
+        return self._search(self._encode(batch), batch.breaks, beam, 0, no_repeat_ngram)
 
     def rewards(self, batch: Batch, drawn: list[list[int]]) -> Tensor:
         """(B, samples): CIDEr with the training split's idf, or 0 for a caption that ran out."""
@@ -405,7 +479,8 @@ class Plus(visualnews.VisualNews):
         config = self.config
         memory = self._encode(batch)
         loss = -self.log_likelihoods(batch.caption, memory).sum()
-        if not config.self_critical or len(self.history) < config.self_critical_after:
+        rewarding = config.self_critical and len(self.history) >= config.self_critical_after
+        if not rewarding or not torch.is_grad_enabled():  # validation's loss is Eq. 19 alone
             return loss
         rows = torch.arange(len(batch.caption), device=loss.device)
         memory, breaks = select((memory, batch.breaks), rows.repeat_interleave(config.samples))
@@ -436,6 +511,8 @@ def predict(
 
 def train(model: Plus, corpus: Corpus, run: Run) -> None:
     model.history = run.history
+    if model.fitted.chooser:
+        _, model.held_out = matching.fit(corpus, closest.Config().ridge)
     if model.config.self_critical and model.config.self_critical_after < model.config.epochs:
         some = corpus.split("train")[:50_000]  # enough to tell what is rare
         references = [[metrics.sentence(text)] for text in corpus.captions(some)]
@@ -456,8 +533,8 @@ def load(run: str | Path | None = None, device: str = "auto") -> Plus:
 
 def caption(
     model: Plus,
-    article: str,
-    image: str | Path | None = None,
+    article: str | Path,
+    image: Photo | None = None,
     *,
     headline: str = "",
     explain: None = None,
@@ -483,7 +560,7 @@ CAPTIONER = commands.Captioner(
     predict=predict,
     caption=caption,
     explains=False,
-    also_uses=(visualnews.__file__, str(Path(__file__).with_name("passages.py"))),
+    also_uses=(visualnews.__file__, closest.__file__, *closest.CAPTIONER.also_uses),
 )
 
 

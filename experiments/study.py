@@ -133,6 +133,7 @@ class Study:
     epochs: int = 0  # in place of the presets', unless 0
     spice: bool = False
     cased: bool = False
+    no_repeat_ngram: int | None = None  # in place of each model's default
 
     def _indices(self, corpus: Corpus) -> np.ndarray:
         if len(indices := corpus.split(self.split)) < 2:
@@ -164,6 +165,8 @@ class Study:
         train_on = train_on or self.corpus
         test_on = test_on or self.corpus
         how = replace(method.decoding, **decoding or {})
+        if self.no_repeat_ngram is not None:
+            how = replace(how, no_repeat_ngram=self.no_repeat_ngram)
         indices = self._indices(test_on)
         spacy = None if getattr(how, "insertion", "") == "none" else test_on.parts["spacy"]
         changes = changes | ({"epochs": self.epochs} if self.epochs else {})

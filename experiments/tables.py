@@ -63,6 +63,7 @@ _PLUS = {
     "facts": False,
     "continuation": False,
     "glove": False,
+    "photo_match": False,
     "self_critical": 0.0,
     "splice_share": 0.0,
     "block_repeats": False,
@@ -91,6 +92,13 @@ def _where(how: Study) -> str:
     return f"{how.corpus.title}, {how.split} split, preset `{how.preset}`{epochs}; ± is {spread}."
 
 
+def _repeats(how: Study) -> str:
+    if how.no_repeat_ngram == 0:
+        return "Decoding is the papers'."
+    n = how.no_repeat_ngram or goodnews.Decoding.no_repeat_ngram
+    return f"Ours are decoded with `--no-repeat-ngram` {n}; the papers' is 0."
+
+
 def _table(
     title: str,
     how: Study,
@@ -99,6 +107,8 @@ def _table(
     paper: published.Figures,
     paper_data: str = "GoodNews",
 ) -> Table:
+    if how.corpus.info["synthetic"]:  # the papers' figures stand beside real data only
+        paper = {}
     ours = [key for key in keys if any(key in row for row in rows.values())]
     theirs = [key for key in keys if any(key in row for row in paper.values())]
     header = ["", *(_NAMES[key] for key in ours), *(f"*paper: {_NAMES[key]}*" for key in theirs)]
@@ -110,6 +120,7 @@ def _table(
     notes = []
     if paper:
         notes.append(f"*Paper* columns are its own figures, on the full {paper_data} data set.")
+        notes.append(_repeats(how))
     if "meteor" in theirs:
         notes.append("Our METEOR has no synonyms, and reads lower.")
         if not how.cased:
@@ -195,6 +206,7 @@ def visualnews_2(how: Study) -> Table:
     cells = [[a, *(scores(views[a], views[b])["cider"] for b in views)] for a in views]
     within, across = published.VISUALNEWS_2
     note = f"*The paper, on its own four outlets, has {within} within one and {across} across two.*"
+    note = "" if corpus.info["synthetic"] else f"{note} {_repeats(how)}"
     title = f"Visual News Table 2, CIDEr of Show and Tell without templates: {_where(how)}"
     return Table(title, ["trained on", *(f"tested on {name}" for name in views)], cells, note)
 
@@ -236,7 +248,10 @@ def plus_ideas(how: Study) -> Table:
     """Each row changes one thing in the whole model."""
     whole = how.trained(plus.CAPTIONER, {})
     rows = {"the paper's model": how.trained(visualnews.CAPTIONER, {}), "plus": whole}
+    has_match = how.corpus.parts["resnet"] and plus.PRESETS[how.preset].photo_match
     for name, value in _PLUS.items():
+        if name == "photo_match" and not has_match:
+            continue
         if hasattr(plus.Config, name):
             row = how.trained(plus.CAPTIONER, {name: value})
         else:
@@ -283,6 +298,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--split", choices=("val", "test"), help="(default: test, but val for plus)")
     add("--epochs", type=int, default=0, metavar="N", help="(default: each preset's)")
     add("--device", default="auto", help="(default: auto)")
+    add("--no-repeat-ngram", type=int, metavar="N", help="0 is the papers' (default: each model's)")
     add("--cased", action="store_true", help="keep the case when scoring, as GoodNews does")
     add("--spice", action="store_true", help="add spice_spacy, which is not comparable with SPICE")
     add("--votes", type=Path, metavar="FILE", help="a row for each vote: 'image' and 'choice'")
@@ -309,7 +325,15 @@ def main(argv: Sequence[str] | None = None) -> None:
                 say("The paper preset is meant for a GPU. On a CPU, try --preset small.")
             split = args.split or ("val" if args.name == "plus" else "test")
             how = Study(
-                corpus, preset, args.seeds, split, args.device, args.epochs, args.spice, args.cased
+                corpus,
+                preset,
+                args.seeds,
+                split,
+                args.device,
+                args.epochs,
+                args.spice,
+                args.cased,
+                args.no_repeat_ngram,
             )
             table = _TRAINED[args.name](how)
     cells = [

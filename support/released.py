@@ -212,8 +212,20 @@ def _next_word_by_embed(self: Any, _: int, word: Any, state: Any, memory: Any) -
     return _todays(self, "next_word")(view, _, word, state, memory)
 
 
+def _adopt_generate(kind: type) -> None:
+    """A subclass's generate(batch, beam) is not given the argument that came later."""
+    old = vars(kind).get("generate")
+    if old and len(inspect.signature(old).parameters) <= 3:
+
+        def generate(self: Any, batch: Any, beam: int = 1, no_repeat_ngram: int = 0) -> Any:
+            return old(self, batch, beam)
+
+        _add(kind, replacing=True, generate=generate)
+
+
 def _adopt(kind: type) -> None:
     """Send today's calls through the methods of a subclass that overrides the old ones."""
+    _adopt_generate(kind)
     own = set(vars(kind))
     if own & {"encode", "embed", "step", "follow"} and not own & {"start", "advance", "unroll"}:
         methods = dict(start=_start_by_encode, advance=_advance_by_step, unroll=_unroll_by_follow)
@@ -289,6 +301,7 @@ def _mixture_at(target: Any, log_p: Any, switches: Any, a: Any, ids: Any) -> Any
 
 def _keep_visualnews(names: dict[str, Any]) -> None:
     def adopt(kind: type) -> None:
+        _adopt_generate(kind)
         if "distribution" in vars(kind) and "log_probabilities" not in vars(kind):
             _add(kind, replacing=True, log_probabilities=_decode_by_distribution)
 
@@ -322,6 +335,10 @@ class Method(NamedTuple):
     data: ModuleType
     score: Callable[..., dict[str, Any]]
     explain: Callable[..., Any] | None
+
+    @property
+    def shipped(self) -> None:
+        return None
 
     @property
     def explains(self) -> bool:

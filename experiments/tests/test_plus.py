@@ -207,7 +207,7 @@ def test_a_headline_ends_once_and_hides_no_quotation(headline, stop):
 
 
 def test_plus_trains_with_its_reward_resumes_and_captions(capsys):
-    more = "--self-critical-after", 1, "--max-length", 20
+    more = "--self-critical-after", 1, "--max-length", 20, "--photo-match"
     run(plus, *train_arguments("whole", *more))
     for epochs in (1, 2):
         run(plus, *train_arguments("parts", *more, epochs=epochs))
@@ -223,3 +223,24 @@ def test_plus_trains_with_its_reward_resumes_and_captions(capsys):
         "Ahoy",
     )
     assert run_json(capsys, plus, "caption", *more)["caption"]
+
+
+@pytest.mark.slow
+def test_with_the_photo_match_the_pictured_event_is_read_first():
+    corpus = demo_corpus(400)
+    model, _ = build(corpus, photo_match=True)
+
+    def hits(corpus):
+        """How often the first sentence after the headline has the caption's person."""
+        count = 0
+        for index in corpus.split("test"):
+            text, _ = model.collate(corpus)._article(index)
+            first = data.spell(data.sentences(text)[0], corpus.lexicon)
+            names = data.entities(corpus.text(index, "caption"), corpus.lexicon)
+            count += all(name.text in first for name in names)
+        return count / 40
+
+    shuffled = corpus.with_shuffled_images(corpus.split("test"))
+    assert hits(corpus) > 0.7 and hits(shuffled) < 0.5
+    own, other = (one_batch(model, c, corpus.split("test")[:1]) for c in (corpus, shuffled))
+    assert own.facts.shape[2] == 8 and not torch.equal(own.facts[..., 6:], other.facts[..., 6:])

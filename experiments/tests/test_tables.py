@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,9 @@ import goodnews
 import metrics
 import visualnews
 from experiments import baselines, consensus, published, spice, study, tables
+from support.app.preparing import prepare
 from support.corpus import pretrained
+from support.files import write_json
 from support.tests.helpers import (
     demo_corpus,
     in_scratch_folder,  # noqa: F401
@@ -65,8 +68,11 @@ def test_a_table_trains_each_seed_once_and_shares_runs_with_train(capsys, monkey
 
 @pytest.mark.slow
 def test_every_table_has_the_papers_rows_with_its_figures_apart(capsys):
+    assert not [column for column in table(capsys, "goodnews-4")["tbb + att"] if "paper" in column]
+    folder = Path(shutil.copytree(demo_corpus().folder, "as-if-real"))
+    write_json(folder / "corpus.json", demo_corpus().info | {"synthetic": False})
     for name in ("goodnews-2", "goodnews-3", "goodnews-4", "visualnews-3", "visualnews-4"):
-        rows = table(capsys, name, "--spice")
+        rows = table(capsys, name, "--spice", corpus=prepare(folder))
         for row, figures in getattr(published, name.upper().replace("-", "_")).items():
             key, column = ("cider", "CIDEr") if "cider" in figures else ("ne_recall", "recall")
             assert rows[row][f"*paper: {column}*"] == f"*{figures[key]}*"

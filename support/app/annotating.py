@@ -123,12 +123,13 @@ def write_prepared(
     info: dict[str, str],
     sample: bool = False,
     own: np.ndarray | None = None,
+    captioned: bool = True,
 ) -> None:
     """Build the folder under a temporary name, then rename it. The caller holds its lock.
     `own` has the user's image features, a row for each record."""
     folder = out.with_name(f".{out.name}.partial")
     nlp = pretrained.load_spacy(parts["spacy"])
-    records = (shards.screen(record, seen.has_images) for record in records)
+    records = (shards.screen(record, seen.has_images, captioned) for record in records)
     records = map(screen_sample, records) if sample else records
     made_by = parts["spacy"], info.get("code")
     paths = _annotate_shards(records, seen.records, folder / "shards", annotate, made_by)

@@ -38,7 +38,7 @@ def _load(
     crops = []
     for index in indices:
         rng = np.random.default_rng((*crop_seed, index)) if crop_seed else None
-        image = open_image(corpus.record(index)["image"])
+        image = open_image(corpus.photo(index))
         crops.append(data.crop(image, corpus.parts["image_size"], rng))
     return batch._replace(image=torch.stack(crops))
 
@@ -87,3 +87,13 @@ def in_order(
     groups = [indices[first : first + size] for first in range(0, len(indices), size)]
     batches = load_batches(corpus, groups, collate, device, model.fitted.image_dim > 0)
     return zip(progress(groups, "Captioning"), batches, strict=True)
+
+
+@torch.no_grad()
+def mean_loss(model: Model, corpus: Corpus, indices: np.ndarray) -> float:
+    """Per caption and without dropout, over these samples and those of the other processes."""
+    model.eval()
+    with devices.autocast(devices.device_of(model)):
+        pairs = in_order(model, corpus, indices, model.collate(corpus), beam=1)
+        total = sum(model(batch).item() for _, batch in pairs)
+    return sum(devices.gather(total)) / max(1, sum(devices.gather(len(indices))))

@@ -10,21 +10,45 @@ from typing import Any
 from data import Caption
 from metrics import format_scores
 from support import options
-from support.app import commands
+from support.app import commands, gallery, listing
 from support.app.commands import Captioner, Scores
 from support.console import UserError, say
-from support.corpus.prepared import OWN_FEATURES, Corpus, Preparation
-from support.corpus.readers import MAX_ARTICLE, SPLITS
-from support.files import read_text
+from support.corpus.prepared import OWN_FEATURES, Corpus, Preparation, is_prepared
+from support.corpus.readers import SPLITS, find_source
 from support.options import add_flags, given
 from support.training import checkpoints, devices, folders, runs
 from support.training.checkpoints import Model
 
 
-def add_scoring_flags(parser: options.Parser) -> None:
-    parser.add_argument("--split", choices=SPLITS, default="test", help="(default: test)")
-    parser.add_argument("--cased", action="store_true", help="keep the case when scoring")
+def _add_outputs(parser: options.Parser) -> None:
     parser.add_argument("--predictions", type=Path, metavar="FILE", help="write the captions here")
+    parser.add_argument("--gallery", type=Path, metavar="OUT.html", help="show them on one page")
+
+
+def check_outputs(args: argparse.Namespace) -> None:
+    if args.gallery and args.gallery.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"Cannot write the gallery to {args.gallery}. Name an .html file.")
+    raw = args.data and not is_prepared(args.data)
+    if args.predictions and raw and args.predictions.resolve() == find_source(args.data).resolve():
+        raise UserError(
+            f"{args.predictions} is the corpus itself. Give --predictions another name."
+        )
+
+
+def write_outputs(
+    args: argparse.Namespace, corpus: Corpus, split: str, captions: list[Caption], spacy: str
+) -> None:
+    if args.predictions:
+        commands.write_predictions(args.predictions, corpus, split, captions)
+    if args.gallery:
+        title = f"{getattr(args, 'run', 'Captions')} on {corpus.title}, {split}"
+        gallery.write(args.gallery, title, corpus, corpus.split(split), captions, spacy)
+
+
+def add_scoring_flags(parser: options.Parser) -> None:
+    parser.add_argument("--split", choices=[*SPLITS, "all"], default="test", help="(default: test)")
+    parser.add_argument("--cased", action="store_true", help="keep the case when scoring")
+    _add_outputs(parser)
 
 
 def _parser(captioner: Captioner, prog: str | None) -> options.Parser:
@@ -66,8 +90,14 @@ def _parser(captioner: Captioner, prog: str | None) -> options.Parser:
     )
     add_flags(evaluate, {"": Preparation()}, "preparing a raw source (defaults are the run's)")
 
-    caption = command("caption", "caption one photo", "--image photo.jpg --article story.txt")
-    caption.add_argument("--article", type=Path, required=True, metavar="FILE", help="its text")
+    caption = command(
+        "caption", "caption a photo, or a table", "--image photo.jpg --article story.txt"
+    )
+    what = caption.add_mutually_exclusive_group(required=True)
+    what.add_argument("--article", type=Path, metavar="FILE", help="its text")
+    what.add_argument("--data", type=Path, metavar="TABLE", help="or many: 'article' and 'image'")
+    caption.add_argument("--images", metavar="DIR", help="the table's, if they are not beside it")
+    _add_outputs(caption)
     caption.add_argument("--image", metavar="FILE", help="the photo, unless the model is text-only")
     caption.add_argument(
         OWN_FEATURES, metavar="FILE", help="the photo's, if the model was trained with your own"
@@ -77,6 +107,13 @@ def _parser(captioner: Captioner, prog: str | None) -> options.Parser:
         caption.add_argument("--explain", metavar="OUT", help="show attention in an .html or .png")
     for part in ("resnet", "spacy"):
         caption.add_argument(f"--{part}", metavar="NAME", help="where the run's own has moved to")
+
+    compare = options.add_command(choices, "runs", "compare runs", "--plot curves.png")
+    compare.add_argument(
+        "runs", type=Path, nargs="*", metavar="RUN", help="(default: all in runs/)"
+    )
+    compare.add_argument("--plot", type=Path, metavar="OUT.png", help="overlay their curves")
+    compare.add_json()
     return parser
 
 
@@ -97,8 +134,9 @@ def _train(captioner: Captioner, args: argparse.Namespace) -> None:
     config = replace(captioner.presets[preset], **given(args, captioner.presets[preset]))
     execution = runs.Execution(**given(args, runs.Execution))
     device = devices.choose_device(execution.device)
-    slow = preset == "paper" and device.type == "cpu"
-    live = preset == "paper" and not slow
+    large = preset == "paper" and captioner.presets["paper"] != captioner.presets.get("small")
+    slow = large and device.type == "cpu"
+    live = large and not slow
     preparation = given(args, Preparation) | ({} if config.image else {"features": "live"})
     if slow:
         say("The paper preset is meant for a GPU. On a CPU, try --preset small.")
@@ -145,20 +183,35 @@ def _evaluate(captioner: Captioner, model: Model, decoding: Any, args: argparse.
         args.cased,
         parts["spacy"],
     )
-    if args.predictions:
-        commands.write_predictions(args.predictions, corpus, args.split, captions)
+    write_outputs(args, corpus, args.split, captions, parts["spacy"])
     report(args, corpus, args.split, scores, captions)
 
 
+def _fields(result: Caption) -> dict[str, object]:
+    return {name: getattr(result, name) for name in ("caption", "template", "entities")}
+
+
+def _caption_table(
+    captioner: Captioner, model: Model, decoding: Any, args: argparse.Namespace
+) -> None:
+    if args.image or args.headline or getattr(args, "explain", None):
+        raise UserError("--image, --headline and --explain are for one --article. Drop them.")
+    parts = model.parts | _moved(args)
+    corpus = commands.corpus_for(model, args.data, given(args, Preparation), parts, captioned=False)
+    indices = corpus.split("all")
+    captions = commands.predict(captioner, model, corpus, indices, decoding)
+    write_outputs(args, corpus, "all", captions, parts["spacy"])
+    rows = [{"id": corpus.record(i)["id"]} | _fields(captions[i]) for i in indices]
+    text = "\n".join(f"{row['id']}\t{row['caption']}" for row in rows)
+    print(json.dumps({"captions": rows}) if args.json else text)
+
+
 def _caption(captioner: Captioner, model: Model, decoding: Any, args: argparse.Namespace) -> None:
-    article = read_text(args.article, MAX_ARTICLE)
-    if not article.strip() or len(article) > MAX_ARTICLE:
-        raise UserError(
-            f"{args.article} is blank or too long. Give 1 to {MAX_ARTICLE:,} characters."
-        )
+    if args.predictions or args.gallery or args.images:
+        raise UserError("--predictions, --gallery and --images are for a table. Give --data.")
     result = captioner.caption(
         model,
-        article,
+        args.article,
         args.image,
         headline=args.headline,
         explain=getattr(args, "explain", None),
@@ -166,8 +219,7 @@ def _caption(captioner: Captioner, model: Model, decoding: Any, args: argparse.N
         image_features=args.image_features,
         **vars(decoding),
     )
-    fields = {name: getattr(result, name) for name in ("caption", "template", "entities")}
-    print(json.dumps(fields) if args.json else result.caption)
+    print(json.dumps(_fields(result)) if args.json else result.caption)
 
 
 def _moved(args: argparse.Namespace) -> dict[str, str]:
@@ -178,9 +230,14 @@ def main(captioner: Captioner, argv: Sequence[str] | None = None, prog: str | No
     args = _parser(captioner, prog).parse_args(argv)
     if args.command == "train":
         return _train(captioner, args)
+    if args.command == "runs":
+        found = listing.compare(captioner.name, args.runs, args.plot)
+        return print(json.dumps({"runs": found}) if args.json else listing.as_text(found))
+    check_outputs(args)
     decoding = replace(captioner.decoding, **given(args, captioner.decoding))
-    args.run = checkpoints.find(args.run, captioner.name)
+    args.run = checkpoints.find(args.run, captioner.name, captioner.shipped)
     model = commands.load(captioner, args.run, args.device or "auto")
     say(f"Loaded {args.run}")
     _warn_if_changed(args.run, commands.code_digests(captioner))
-    (_evaluate if args.command == "eval" else _caption)(captioner, model, decoding, args)
+    use = _evaluate if args.command == "eval" else _caption_table if args.data else _caption
+    use(captioner, model, decoding, args)

@@ -8,15 +8,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 import data
 import metrics
 from data import Caption
-from support.app import figures, page, preparing
+from support.app import doubts, figures, page, preparing
 from support.app.explaining import Explanation
 from support.console import UserError, say
 from support.corpus import features
+from support.corpus.images import Photo
 from support.corpus.prepared import (
     OWN_FEATURES,
     Corpus,
@@ -25,6 +27,7 @@ from support.corpus.prepared import (
     is_prepared,
     open_prepared,
 )
+from support.corpus.readers import read_article
 from support.files import code_digest, replacing, write_json
 from support.training import checkpoints, devices, folders, runs
 from support.training.checkpoints import Checkpoint, Config, Model
@@ -50,6 +53,7 @@ class Captioner(NamedTuple):
         str, ...
     ] = ()  # files of code, besides data.py and those of `build` and `train`
     score: Callable[..., Scores] = metrics.score
+    shipped: Path | None = None  # a checkpoint to use when there is no run
 
 
 def code_digests(captioner: Captioner) -> folders.Digests:
@@ -77,11 +81,12 @@ def load(captioner: Captioner, run: str | Path | None = None, device: str = "aut
     """The best model of a run folder; by default, of the latest run. It knows the pretrained
     `parts` and the prepared folder, `data`, that it learnt from."""
     chosen = devices.choose_device(device)
-    path = checkpoints.find(run, captioner.name)
+    path = checkpoints.find(run, captioner.name, captioner.shipped)
     checkpoint = checkpoints.read(path, captioner.name)
     model = _restore(captioner, checkpoint, path)
     model.parts = checkpoint["parts"]
-    model.data = Path(checkpoint["data"])
+    model.data = Path(checkpoint["data"]) if checkpoint["data"] else None
+    model.synthetic = checkpoint.get("synthetic", "-demo-" in path.parent.name)
     return model.to(chosen).eval()
 
 
@@ -91,6 +96,7 @@ def open_corpus(
     device: str = "auto",
     vectors: str = "",
     prefer_live: bool = False,
+    captioned: bool = True,
 ) -> Corpus:
     """The corpus behind --data, or the demo. `given` has the preparation flags that were set."""
     how = replace(Preparation() if data else preparing.DEMO, **given)
@@ -108,10 +114,11 @@ def open_corpus(
         prefer_live &= os.path.isfile(ready.record(0)["image"])  # it may have come without them
     if how.features == "auto" and prefer_live:
         how = replace(how, features="live")
-    corpus = preparing.prepare(data or preparing.demo_source(), None, how, device)
+    corpus = preparing.prepare(data or preparing.demo_source(), None, how, device, captioned)
     if vectors:
         corpus.use_vectors(Path(vectors))
     say(preparing.summary(corpus))
+    doubts.about_text(corpus)
     return corpus
 
 
@@ -142,7 +149,7 @@ def train(
         if (count := len(corpus.split("val"))) < 2:
             say(f"The val split is too small to validate on ({count}), so the last epoch is kept.")
         epochs = min(config.epochs, config.patience or config.epochs)
-        if getattr(config, "warmup", 0) > epochs * samples / config.batch_size:
+        if hasattr(config, "warmup") and config.warmup > epochs * samples / config.batch_size:
             say("Training may stop before the warm-up ends on so few samples. Lower --warmup.")
         torch.manual_seed(config.seed)
         if run.checkpoint:
@@ -162,14 +169,19 @@ def train(
 
 
 def _check_parts(model: Model, corpus: Corpus) -> None:
-    images = model.fitted.image_dim > 0
+    optional = not corpus.parts["resnet"] and not getattr(model, "needs_image", True)
+    images = model.fitted.image_dim > 0 and not optional
     checkpoints.check_parts(
         model.parts, corpus.parts, corpus.info["name"], images, model.needs_vectors
     )
 
 
-def corpus_for(model: Model, data: Path | None, given: dict[str, Any], parts: Parts) -> Corpus:
+def corpus_for(
+    model: Model, data: Path | None, given: dict[str, Any], parts: Parts, captioned: bool = True
+) -> Corpus:
     """The corpus to evaluate on. A raw source is prepared with the model's own pretrained parts."""
+    if not data and not model.data:
+        raise UserError("These weights come with no corpus. Give --data.")
     if not data and not is_prepared(model.data):
         raise UserError(f"{model.data}, which this run was trained on, is gone. Give --data.")
     data = data or model.data
@@ -184,10 +196,19 @@ def corpus_for(model: Model, data: Path | None, given: dict[str, Any], parts: Pa
     vectors = parts["vectors"] if model.needs_vectors else ""
     # One split needs few of the features, so they are used if cached, but not cached for it.
     device = str(devices.device_of(model))
-    corpus = open_corpus(data, {"features": "live"} | given, device, vectors)
+    corpus = open_corpus(data, {"features": "live"} | given, device, vectors, captioned=captioned)
     if "features" not in given and corpus.folder and (corpus.folder / "features.npy").exists():
         corpus.features = open_prepared(corpus.folder).features
     return corpus
+
+
+def predict(
+    captioner: Captioner, model: Model, corpus: Corpus, indices: np.ndarray, decoding: Any
+) -> list[Caption]:
+    """The captioner's own, once the corpus is seen to suit the model."""
+    _check_parts(model, corpus)
+    doubts.about_model(model, corpus)
+    return captioner.predict(model, corpus, indices, decoding)
 
 
 def evaluate(
@@ -201,7 +222,6 @@ def evaluate(
     spacy: str = "",
 ) -> tuple[Scores, list[Caption]]:
     """The scores on a split, and the captions behind them."""
-    _check_parts(model, corpus)
     indices = corpus.split(split)
     if len(indices) < 1 + shuffle_images:
         raise UserError(
@@ -211,7 +231,8 @@ def evaluate(
     if shuffle_images and not model.fitted.image_dim:
         raise UserError("This model sees no images, so there are none to shuffle. Drop the flag.")
     shown = corpus.with_shuffled_images(indices) if shuffle_images else corpus
-    captions = captioner.predict(model, shown, indices, decoding)
+    captions = predict(captioner, model, shown, indices, decoding)
+    doubts.about_scores(captions)
     references = [caption.reference for caption in captions]
     recogniser = spacy or model.parts["spacy"]
     if references != corpus.captions(indices):
@@ -254,8 +275,8 @@ def results(
 
 def one_sample(
     model: Model,
-    article: str,
-    image: str | Path | None,
+    article: str | Path,
+    image: Photo | None,
     headline: str = "",
     moved: dict[str, str] | None = None,
     image_features: str | Path | None = None,
@@ -268,25 +289,29 @@ def one_sample(
         image = image_features = None
     elif own and not image_features:
         raise UserError(f"This model was trained with {OWN_FEATURES}. Give the image's.")
-    elif not image and not image_features:
+    elif not image and not image_features and getattr(model, "needs_image", True):
         raise UserError("This model was trained with images. Give --image.")
     parts = model.parts | (moved or {})
     if not model.needs_vectors:
         parts["vectors"] = ""
+    if isinstance(article, Path):
+        article = read_article(article)
     corpus = data.prepare_one(article, None if image_features else image, parts, headline)
     if image_features:
         corpus.features = features.read_own(image_features).astype("float16")
         corpus.info["name"] = image_features
         features.describe_own(corpus.parts, corpus.features)
     _check_parts(model, corpus)
+    doubts.about_text(corpus)
+    doubts.about_model(model, corpus)
     return corpus
 
 
-def write_explanation(path: str | Path, explanation: Explanation, image: str | Path | None) -> None:
+def write_explanation(path: str | Path, explanation: Explanation, image: Photo | None) -> None:
     path = Path(path)
     if path.suffix.lower() not in _DRAW:
         raise UserError(f"Cannot write the explanation to {path}. Name an .html or a .png file.")
-    if image and path.resolve() == Path(image).resolve():
+    if isinstance(image, str | Path) and path.resolve() == Path(image).resolve():
         raise UserError(f"{path} is the photo itself. Give --explain another name.")
     with replacing(path) as file:
         file.write(_DRAW[path.suffix.lower()](explanation))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import data
 from support import options
-from support.app import preparing, stats
+from support.app import preparing, showing, stats
 from support.corpus import demo
 from support.corpus.prepared import Preparation
 
@@ -23,9 +23,13 @@ def _parser() -> options.Parser:
     prepare.add_argument("--device", default="auto", help="for the ResNet (default: auto)")
     table = command("stats", "describe a corpus, as the papers' Table 1 does", "--data prepared")
     what = "a raw source or a prepared folder (default: the demo)"
-    table.add_argument("--data", type=Path, metavar="PATH", help=what)
-    for sub in (prepare, table):
-        sub.add_json()
+    show = command("show", "follow one sample from its text to ids", "story00002_0")
+    show.add_argument("id", nargs="?", metavar="ID", help="(default: the first sample's)")
+    for sub in (table, show):
+        sub.add_argument("--data", type=Path, metavar="PATH", help=what)
+    prepare.add_json()
+    table.add_json()
+    for sub in (prepare, table, show):
         options.add_flags(sub, {"": Preparation()}, "preparing a raw source")
     write = command("demo", "write the synthetic demo corpus", "my-demo --size 100")
     write.add_argument("out", type=Path, metavar="OUT", help="a new folder")
@@ -42,9 +46,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     how = Preparation() if args.data else preparing.DEMO
     how = replace(how, **options.given(args, Preparation))
-    if args.command == "stats":
+    if args.command != "prepare":
         source = args.data or preparing.demo_source()
         corpus = preparing.prepare(source, None, replace(how, features="live"))
+        if args.command == "show":
+            return print(showing.show(corpus, args.id))
         result = stats.describe(corpus)
         text = f"{preparing.summary(corpus)}\n\n{stats.as_text(result)}"
     else:

@@ -8,6 +8,7 @@ import torch
 import data
 from data import Caption, Entity
 from support.app.batches import one_batch
+from support.corpus.images import Photo
 from support.corpus.prepared import Corpus
 from support.training.checkpoints import Model
 
@@ -32,7 +33,7 @@ class Explanation(NamedTuple):
     steps: list[Step]
     texts: list[list[str]]  # the article, then any entity set, in the pieces that attention weighs
     by_sentence: bool  # else by token
-    photo: str  # a path; empty without images
+    photo: Photo  # empty without images
 
 
 def _name(word: str, filled: str | Entity) -> str | None:
@@ -54,7 +55,7 @@ def by_sentence(model: Model, corpus: Corpus, result: Caption) -> Explanation:
         article = [0.0] * len(rows) if beta is None else beta[0, t, rows].tolist()
         origin = getattr(filled, "sentence", None)
         steps.append(Step(word, _name(word, filled), image, [article], [], origin))
-    return Explanation(result, steps, [sentences], True, corpus.record(0)["image"])
+    return Explanation(result, steps, [sentences], True, corpus.photo(0))
 
 
 @torch.no_grad()
@@ -89,4 +90,4 @@ def by_token(model: Model, corpus: Corpus, result: Caption) -> Explanation:
         image = weights[-1].tolist() if model.fitted.image_dim else []
         over = [a[: len(pieces)].tolist() for a, pieces in zip(weights, texts, strict=False)]
         steps.append(Step(word, _name(word, filled), image, over, shares))
-    return Explanation(result, steps, texts, False, corpus.record(0)["image"])
+    return Explanation(result, steps, texts, False, corpus.photo(0))

@@ -29,9 +29,9 @@ def _wrap(text: str, size: int, width: int, lines: int) -> str:
 
 
 def _lit(photo: Image.Image, weights: list[float]) -> Image.Image:
-    """The photo, darker where there is less attention."""
+    """The photo, dimmed where there is less attention, but never below half."""
     grid = np.array(weights, np.float32).reshape(math.isqrt(len(weights)), -1) / max(weights)
-    mask = Image.fromarray((50 + 205 * grid).astype(np.uint8))
+    mask = Image.fromarray((128 + 127 * grid).astype(np.uint8))
     mask = mask.resize(photo.size, Image.Resampling.BILINEAR)
     return Image.composite(photo, Image.new("RGB", photo.size), mask)
 
@@ -52,16 +52,22 @@ def _passage(step: Step, explanation: Explanation) -> str:
     return f"{step.texts[n][i]:.2f}: {before} [{pieces[i].strip()}] {after}"
 
 
+def _seen(width: int, height: int) -> tuple[float, float, float, float]:
+    """The box of a photo that the ResNet sees."""
+    return MARGIN * width, MARGIN * height, (1 - MARGIN) * width, (1 - MARGIN) * height
+
+
 def attention(explanation: Explanation) -> bytes:
     """A card for each word: where it looked in the photo and in the text."""
     steps = explanation.steps
     photo = None
     if explanation.photo:
-        whole = open_image(explanation.photo).resize((256, 256))
-        photo = ImageOps.crop(whole, 16).resize((_CARD, _CARD))  # what the ResNet sees
+        whole = open_image(explanation.photo)
+        photo = whole.crop(_seen(*whole.size))
+        photo = ImageOps.contain(photo, (_CARD, _CARD))
     columns = min(10, max(5, math.ceil(len(steps) / 2)))
     width = columns * (_CARD + _GAP) + _GAP
-    height = 150 + (_CARD if photo else 0)  # of a card
+    height = 160 + (photo.height if photo else 0)  # of a card
     picture = Image.new("RGB", (width, 130 + height * math.ceil(len(steps) / columns)), "white")
     pen = ImageDraw.Draw(picture)
     title = _wrap(explanation.caption.caption, 28, width - 2 * _GAP, 2)
@@ -81,7 +87,7 @@ def attention(explanation: Explanation) -> bytes:
         pen.text((x, y + 24), "" if step.name is None else step.word, COLOURS[2], font(13))
         if photo:
             picture.paste(_lit(photo, step.image) if step.image else photo, (x, y + 44))
-        y += height - 102
+        y += height - 112
         edges = x + _CARD * np.cumsum([0, *step.shares])
         for left, right, colour in zip(edges, edges[1:], COLOURS, strict=False):
             if right - left >= 1:

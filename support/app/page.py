@@ -7,24 +7,25 @@ import jinja2
 
 from support.app.explaining import SHARES, Explanation
 from support.app.figures import MARGIN
-from support.corpus.images import open_image
+from support.corpus.images import Photo, open_image
 from support.training.curves import COLOURS
 
-_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("support.app", "."), autoescape=True)
+TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("support.app", "."), autoescape=True)
 
 
-def _jpeg(path: str) -> str:
-    photo = open_image(path)
-    photo.thumbnail((900, 900))
+def jpeg(source: Photo, side: int) -> str:
+    """In base64."""
+    photo = open_image(source)
+    photo.thumbnail((side, side))
     file = io.BytesIO()
     photo.save(file, "JPEG", quality=88)
     return base64.b64encode(file.getvalue()).decode()
 
 
 def render(explanation: Explanation) -> bytes:
-    page = _TEMPLATES.get_template("page.html").render(
+    page = TEMPLATES.get_template("page.html").render(
         explanation._asdict(),
-        jpeg=explanation.photo and _jpeg(explanation.photo),
+        jpeg=explanation.photo and jpeg(explanation.photo, 900),
         weights=[step._asdict() for step in explanation.steps],
         sources=SHARES,
         colours=COLOURS,

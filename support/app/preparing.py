@@ -70,12 +70,13 @@ def prepare_text(
     how: Preparation,
     clean: Callable[[str], str],
     annotate: Callable[..., tuple[list[str], list[Text]]],
+    captioned: bool = True,
 ) -> Corpus:
     """Everything but the ResNet's features, in `out` or else in the cache. Done work is reused."""
     how = replace(how, resnet=_absolute(how.resnet), spacy=_absolute(how.spacy))
 
     def records(limit: int = how.limit) -> Iterator[Record]:
-        every = read_records(source, Path(how.images) if how.images else None)
+        every = read_records(source, Path(how.images) if how.images else None, captioned)
         for record in islice(every, limit or None):
             yield record._replace(image="") if how.image_features else record
 
@@ -88,6 +89,8 @@ def prepare_text(
     )
     if how.sampling != "all":
         key = digest(key, how.sampling)
+    if not captioned:
+        key = digest(key, "captions may be blank")
     own = None
     if how.image_features:
         own = features.read_own(how.image_features, sum(1 for _ in records(limit=0)))
@@ -116,7 +119,9 @@ def prepare_text(
             parts = describe_parts(how.spacy, resnet, how.image_size)
             info = {"name": name, "digest": key, "code": _code()}
             sample = how.sampling == "visualnews"
-            write_prepared(out, source, cleaned, seen, with_spacy, parts, info, sample, own)
+            write_prepared(
+                out, source, cleaned, seen, with_spacy, parts, info, sample, own, captioned
+            )
     corpus = open_prepared(out)
     if corpus.info["digest"] != key:
         raise UserError(
@@ -132,14 +137,16 @@ def prepare(
     out: str | Path | None = None,
     how: Preparation | None = None,
     device: str = "auto",
+    captioned: bool = True,
 ) -> Corpus:
-    """Open a prepared folder, or prepare a raw source in `out` or else in the cache."""
+    """Open a prepared folder, or prepare a raw source in `out` or else in the cache.
+    Unless it is `captioned`, records without a caption are kept."""
     source = Path(source)
     how = how or Preparation()
     hardware = choose_device(device)
     if not is_prepared(source):
         corpus = prepare_text(
-            source, Path(out) if out else None, how, cleaning.clean, data.annotate
+            source, Path(out) if out else None, how, cleaning.clean, data.annotate, captioned
         )
     elif how.image_features:
         raise UserError(f"{source} is prepared already. Give --image-features with its raw source.")

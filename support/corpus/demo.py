@@ -18,6 +18,7 @@ from support.files import write_json
 
 SIZE = 5000  # articles
 PICTURE = 96  # pixels a side
+SIGN_OFF = "Send your news to the"  # it begins every article's last sentence
 
 _FIRST = "Alice Brian Carla Daniel Helen Julia Kevin Laura Martin Robert".split()
 _LAST = "Adler Baker Dawson Fischer Garcia Hughes Keller Novak Turner Walsh".split()
@@ -161,7 +162,7 @@ def _story(rng: random.Random, split: str) -> tuple[dict[str, Any], str]:
     caption = _OUTLETS[outlet].format(
         doing=_ACTIVITIES[shown.activity][2].capitalize(), **shown._asdict()
     )
-    sign_off = f"Send your news to the {outlet.split('-')[1]} desk."  # tells the style apart
+    sign_off = f"{SIGN_OFF} {outlet.split('-')[1]} desk."  # tells the style apart
     return {
         "article": " ".join([*sentences, sign_off]),
         "headline": {"main": rng.choice(("A busy week for charity", "Good causes draw crowds"))},

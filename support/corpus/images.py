@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -9,6 +10,7 @@ from PIL import Image, ImageOps
 from support.console import UserError
 
 MAX_PIXELS = 100_000_000
+Photo = str | Path | Image.Image
 
 
 class BadImage(UserError):
@@ -30,7 +32,10 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def open_image(path: str) -> Image.Image:
+def open_image(path: Photo) -> Image.Image:
+    if isinstance(path, Image.Image):  # open already
+        return _to_rgb(ImageOps.exif_transpose(path) or path)
+    path = str(path)
     if not os.path.isfile(path):
         raise BadImage(path, "missing image")
     if os.path.getsize(path) == 0:

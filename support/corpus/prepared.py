@@ -12,6 +12,7 @@ import numpy as np
 from support import options
 from support.console import UserError, progress
 from support.corpus import pretrained
+from support.corpus.images import Photo
 from support.corpus.readers import SPLITS
 from support.options import option
 
@@ -100,6 +101,7 @@ class Corpus:
     features: np.ndarray | None = None  # (samples, K, C) in float16; None if live or text-only
     folder: Path | None = None
     image_of: np.ndarray | None = None  # whose image each sample gets, when they are shuffled
+    new_photo: Photo = ""  # that of a single new sample
 
     @property
     def title(self) -> str:
@@ -116,11 +118,17 @@ class Corpus:
         start, end = self.samples["record"][index]
         return json.loads(self.records[start:end].tobytes())
 
+    def photo(self, index: int) -> Photo:
+        """What `open_image` takes, or '' if the sample has none."""
+        return self.new_photo or self.record(index)["image"]
+
     def captions(self, indices: np.ndarray) -> list[str]:
         """The references: whole, and never mapped to a vocabulary."""
         return [self.record(index)["caption"] for index in indices]
 
     def split(self, name: str) -> np.ndarray:
+        if name == "all":
+            return np.arange(len(self.samples))
         return np.flatnonzero(self.samples["split"] == SPLITS.index(name))
 
     def sources(self) -> dict[str, np.ndarray]:
@@ -229,13 +237,23 @@ def open_prepared(folder: Path) -> Corpus:
 
 
 def single_sample(
-    lexicon: list[str], vectors: np.ndarray, texts: list[Text], image: str, parts: Parts
+    lexicon: list[str], vectors: np.ndarray, texts: list[Text], image: Photo, parts: Parts
 ) -> Corpus:
     """A corpus in memory of one article and its headline, with no caption."""
     article, headline = texts
-    record = json.dumps({"id": "", "caption": "", "image": image}).encode()
+    path = str(image) if isinstance(image, str | Path) else ""
+    record = json.dumps({"id": "", "caption": "", "image": path}).encode()
     spans = (0, 0), (0, len(article)), (len(article), len(article) + len(headline))
     samples = np.array([(*spans, (0, len(record)), SPLITS.index("test"), 0)], SAMPLE)
     tokens = np.concatenate(texts)
     records = np.frombuffer(record, np.uint8)
-    return Corpus(lexicon, vectors, tokens, samples, records, parts, {"name": "the article"})
+    return Corpus(
+        lexicon,
+        vectors,
+        tokens,
+        samples,
+        records,
+        parts,
+        {"name": "the article"},
+        new_photo=path or image,
+    )

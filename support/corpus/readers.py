@@ -130,8 +130,11 @@ def _goodnews_samples(row: Row, splits: dict[str, Any]) -> Iterator[dict[str, An
         yield row.fields | sample | {"split": splits.get(name, splits.get(f"{name}.jpg"))}
 
 
-def read_records(source: Path, images: Path | None = None) -> Iterator[Record]:
-    """Every record of a source, in order. Those that cannot be used carry a `problem`."""
+def read_records(
+    source: Path, images: Path | None = None, captioned: bool = True
+) -> Iterator[Record]:
+    """Every record of a source, in order. Those that cannot be used carry a `problem`.
+    Unless it is `captioned`, a table needs no captions."""
     path = find_source(source)
     home = path.parent
     if images and not images.is_dir():
@@ -142,14 +145,15 @@ def read_records(source: Path, images: Path | None = None) -> Iterator[Record]:
     splits = read_json(splits_file) if splits_file.is_file() else {}
     if not isinstance(splits, dict):
         raise UserError(f'{splits_file} must map names to splits, as in {{"abc_0": "train"}}.')
-    for row in read_rows(path, ("caption", "article")):
+    for row in read_rows(path, ("caption", "article") if captioned else ("article",)):
         if row.problem:
             yield Record(row.where, problem=row.problem)
         elif row.key and isinstance(row.fields.get("images"), dict):
             for fields in _goodnews_samples(row, splits):
                 yield _record(row.where, fields, home, folders if images else [*usual, home])
         else:
-            yield _record(row.where, {"id": row.key} | row.fields, home, folders)
+            defaults = {"id": row.key} if captioned else {"id": row.key, "caption": ""}
+            yield _record(row.where, defaults | row.fields, home, folders)
 
 
 def read_predictions(path: Path) -> tuple[list[list[str]], list[str]]:
@@ -178,3 +182,10 @@ def read_predictions(path: Path) -> tuple[list[list[str]], list[str]]:
     if not generations:
         raise UserError(f"{path} has no rows. Give one for each caption.")
     return references, generations
+
+
+def read_article(path: Path) -> str:
+    article = read_text(path, MAX_ARTICLE)
+    if not article.strip() or len(article) > MAX_ARTICLE:
+        raise UserError(f"{path} is blank or too long. Give 1 to {MAX_ARTICLE:,} characters.")
+    return article

@@ -45,13 +45,15 @@ def survey(records: Iterable[Record]) -> Survey:
     return Survey(count, content, paths, bool(paths), synthetic)
 
 
-def screen(record: Record, has_images: bool) -> Record:
+def screen(record: Record, has_images: bool, captioned: bool) -> Record:
     """Mark what can be seen to be unusable without opening an image."""
     record = record._replace(id=record.id or record.where)
     if record.problem:
         return record
-    if not record.caption or not record.article:
-        return record._replace(problem="blank article" if record.caption else "blank caption")
+    if captioned and not record.caption:
+        return record._replace(problem="blank caption")
+    if not record.article:
+        return record._replace(problem="blank article")
     if has_images and not os.path.isfile(record.image):
         return record._replace(problem="missing image", detail=record.image)
     return record

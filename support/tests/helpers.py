@@ -137,3 +137,12 @@ def edited(module, *edits):
     copy = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(copy)
     return copy
+
+
+def in_chromium(page):
+    """The page's document, once its scripts have run."""
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync dump-dom user-data-dir=profile"
+    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    command = ["chromium", *(f"--{flag}" for flag in flags.split()), Path(page).resolve().as_uri()]
+    return subprocess.run(command, capture_output=True, timeout=120, encoding="utf-8").stdout

@@ -33,17 +33,32 @@ def test_beam_1_equals_greedy():
         assert found == words
 
 
+EVERY = [list(c) for n in range(LENGTH + 1) for c in itertools.product((1, 2), repeat=n)]
+
+
+def score(sample, words, penalty):
+    prefix, total, written = 1, 0, [*words, END][:LENGTH]
+    for word in written:
+        prefix, total = prefix * WORDS + word, total + TABLE[sample, prefix, word]
+    return total / len(written) ** penalty
+
+
 @pytest.mark.parametrize("penalty", [0, 1])
 def test_a_wide_beam_equals_exhaustive_search(penalty):
-    def score(sample, words):
-        prefix, total, written = 1, 0, [*words, END][:LENGTH]
-        for word in written:
-            prefix, total = prefix * WORDS + word, total + TABLE[sample, prefix, word]
-        return total / len(written) ** penalty
-
-    every = [list(c) for n in range(LENGTH + 1) for c in itertools.product((1, 2), repeat=n)]
-    expected = [max(every, key=lambda words: score(sample, words)) for sample in range(SAMPLES)]
+    expected = [max(EVERY, key=lambda words: score(s, words, penalty)) for s in range(SAMPLES)]
     assert search(beam=30, length_penalty=penalty) == expected != search(beam=1)
+
+
+@pytest.mark.parametrize("n", [1, 2, 3])
+def test_blocking_finds_the_best_caption_that_repeats_no_ngram(n):
+    def repeats(words):
+        grams = [tuple(words[i : i + n]) for i in range(len(words) - n + 1)]
+        return len(set(grams)) < len(grams)
+
+    allowed = [words for words in EVERY if not repeats(words)]
+    expected = [max(allowed, key=lambda words: score(s, words, 1)) for s in range(SAMPLES)]
+    assert search(beam=30, no_repeat_ngram=n) == expected != search(beam=30)
+    assert not any(map(repeats, search(beam=1, no_repeat_ngram=n)))
 
 
 def test_finished_samples_leave_the_batch():

@@ -368,7 +368,8 @@ def test_the_wheel_has_no_tests_and_its_commands_work_beside_a_users_own_modules
     finish(start(*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", "./source"))
     [wheel] = Path().glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert "support/app/page.html" in names and not [name for name in names if "test" in name]
+    assert {"support/app/page.html", "experiments/closest.pt"} < set(names)
+    assert not [name for name in names if "test" in name]
     finish(start(*pip, "install", "--no-deps", "--no-index", "--target", "site", wheel))
     for name in ("data.py", "metrics.py"):
         Path(name).write_text("raise SystemExit('the wrong module')")

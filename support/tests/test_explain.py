@@ -1,10 +1,9 @@
 """`caption --explain`, and a run's curves."""
 
+import io
 import json
-import os
 import re
 import shutil
-import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from support.app.batches import one_batch
 from support.tests.helpers import (
     both_models,
     demo_corpus,
+    in_chromium,
     in_scratch_folder,  # noqa: F401
     refusal,
     run,
@@ -113,7 +113,17 @@ def test_copied_markup_and_empty_captions_break_neither_drawing():
 
 def test_a_picture_is_brightest_where_the_attention_is():
     lit = np.array(figures._lit(Image.new("RGB", (40, 40), "white"), [0, 1, 0, 0]))[..., 0]
-    assert lit[0, -1] == 255 and lit[0, 0] == lit[-1, -1] == lit[-1, 0] == 50
+    assert lit[0, -1] == 255 and lit[0, 0] == lit[-1, -1] == lit[-1, 0] == 128
+
+
+def test_a_picture_keeps_the_photos_shape():
+    step = explaining.Step("a", None, [1.0] * 4, [[1.0]], [])
+    photo = Image.new("RGB", (400, 200), "red")
+    drawn = figures.attention(
+        explaining.Explanation(Caption("a", "a", []), [step], [["a"]], True, photo)
+    )
+    red = (np.array(Image.open(io.BytesIO(drawn))) == (255, 0, 0)).all(-1)
+    assert red.any(0).sum() == 2 * red.any(1).sum() > 100
 
 
 def test_a_run_folder_has_a_picture_of_its_history():
@@ -130,11 +140,7 @@ def test_in_a_browser_a_word_shows_its_own_attention(tmp_path, act):
     explanation, *_ = explained(goodnews, WORDS)
     script = f"<script>document.querySelectorAll('button')[1].{act}</script>"
     (tmp_path / "page.html").write_bytes(page.render(explanation) + script.encode())
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync dump-dom user-data-dir=profile"
-    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = ["chromium", *(f"--{f}" for f in flags.split()), (tmp_path / "page.html").as_uri()]
-    html = subprocess.run(command, capture_output=True, timeout=120, encoding="utf-8").stdout
+    html = in_chromium(tmp_path / "page.html")
     assert re.findall('aria-pressed="(.*?)"', html) == ["false", "true", "false", "false"]
     shown = [float(weight) for weight in re.findall('data-weight="(.*?)"', html)]
     assert shown == pytest.approx(explanation.steps[1].texts[0], abs=0.006)

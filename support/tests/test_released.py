@@ -116,6 +116,9 @@ def test_a_model_that_overrides_the_old_methods_trains_through_them(corpus):
             state, memory = super().encode(batch, rows)
             return tuple(2 * part for part in state), memory
 
+        def generate(self, batch, beam=1):
+            return super().generate(batch, beam)
+
         def step(self, x, state, memory, W):
             return super().step(x, state, memory, lambda inputs: W(inputs) / 2)
 
@@ -190,7 +193,8 @@ def test_a_format_1_checkpoint_gives_the_loss_gradient_and_captions_that_it_gave
     gradient = torch.cat([g.flatten() for g in torch.autograd.grad(loss, [*model.parameters()])])
     assert (gradient - expected["gradient"]).norm() < 1e-4 * gradient.norm()
     for beam, captions in expected["captions"].items():
-        results = method.predict(model, corpus, np.arange(13), replace(method.decoding, beam=beam))
+        decoding = replace(method.decoding, beam=beam, no_repeat_ngram=0)
+        results = method.predict(model, corpus, np.arange(13), decoding)
         assert [result.caption for result in results] == captions
 
 

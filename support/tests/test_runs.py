@@ -541,7 +541,8 @@ def test_format_1_still_loads_gives_the_same_captions_and_trains_on(paper):
     shutil.copytree(ROOT / "support" / "tests" / "fixtures" / "v1", "v1")
     stored = json.loads(Path("v1/captions.json").read_text())[paper.__name__]
     corpus, folder = prepare("v1/prepared"), f"v1/{paper.__name__}"
-    results = paper.predict(paper.load(folder, "cpu"), corpus, np.arange(len(corpus.samples)))
+    decoding = paper.Decoding(no_repeat_ngram=0)
+    results = paper.predict(paper.load(folder, "cpu"), corpus, np.arange(13), decoding)
     assert [result.caption for result in results] == stored["captions"]
     epochs = len(checkpoints.read(Path(folder, "best.pt"), paper.__name__)["progress"]["history"])
     run(

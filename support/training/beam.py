@@ -18,6 +18,17 @@ def select(tree: Any, rows: Tensor | slice) -> Any:
     return None if tree is None else tree[rows]
 
 
+def _block_repeats(log_probs: Tensor, tokens: Tensor, n: int) -> Tensor:
+    """Forbid each word that would end an n-gram which `tokens` (R, t) has already."""
+    if not 0 < n <= tokens.shape[1]:
+        return log_probs
+    grams = tokens.unfold(1, n, 1)  # (R, t - n + 1, n)
+    begun = tokens[:, None, tokens.shape[1] - n + 1 :]  # the last n - 1 words
+    repeats = (grams[..., :-1] == begun).all(-1)
+    penalty = torch.where(repeats, -torch.inf, 0).to(log_probs.dtype)
+    return log_probs.scatter_add(1, grams[..., -1], penalty)
+
+
 def beam_search(
     step: Step,
     start: Tensor,
@@ -28,12 +39,14 @@ def beam_search(
     max_length: int,
     beam: int = 1,
     length_penalty: float = 1.0,
+    no_repeat_ngram: int = 0,
 ) -> list[list[int]]:
     """For each of B samples, the best caption found: its tokens, without `start` (B,) and `end`.
 
     `state` belongs to a hypothesis and changes at each step; `memory` belongs to a sample and is
     only read. A caption scores its log-probability / length^length_penalty: without the penalty a
-    beam favours the shortest. One that reaches `max_length` tokens ends there.
+    beam favours the shortest. One that reaches `max_length` tokens ends there. Unless
+    `no_repeat_ngram` is 0, no run of that many tokens is written twice.
     """
     device = start.device
     count = len(start)
@@ -48,6 +61,7 @@ def beam_search(
     best = torch.full((count, max_length), end, device=device)
     for t in range(max_length):
         log_probs, state = step(t, tokens[:, -1], state, memory)
+        log_probs = _block_repeats(log_probs, tokens[:, 1:], no_repeat_ngram)
         words = log_probs.shape[-1]
         extended = scores.view(-1, 1) + log_probs  # (R, V)
         scores, choice = extended.view(len(alive), -1).topk(beam)

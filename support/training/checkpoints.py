@@ -61,10 +61,13 @@ def remember_latest(run: Path, model: str) -> None:
             file.write(os.fsencode(name))
 
 
-def find(run: str | Path | None, model: str) -> Path:
-    """The checkpoint to use, given one, or a run folder, or nothing for the latest run."""
+def find(run: str | Path | None, model: str, shipped: Path | None = None) -> Path:
+    """The checkpoint to use, given one, or a run folder, or nothing for the latest run.
+    Where there is no run, any weights that are `shipped` with the model serve."""
     if run is None:
         latest = RUNS / f"latest-{model}.txt"
+        if shipped and not latest.exists():
+            return shipped
         if not latest.exists():
             raise UserError(
                 f"There is no {model} run in {RUNS.resolve()}. Train one, or give --run."

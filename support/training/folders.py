@@ -48,7 +48,8 @@ def features_digest(config: Config, corpus: Corpus) -> Digests:
     return {"features.npy": digest(rows.shape, hashlib.sha256(rows.tobytes()).hexdigest())}
 
 
-def _read(folder: Path) -> dict[str, Any]:
+def describe(folder: Path) -> dict[str, Any]:
+    """run.json."""
     path = folder / "run.json"
     try:
         stored = json.loads(path.read_bytes())
@@ -60,7 +61,7 @@ def _read(folder: Path) -> dict[str, Any]:
 def changed(folder: Path, digests: Digests) -> str:
     """Those of these files that are not what they were when the folder's run began, if any."""
     begun = (folder / "run.json").is_file() and any(folder.glob("*.pt"))
-    before = _read(folder).get("digests", {}) if begun else {}
+    before = describe(folder).get("digests", {}) if begun else {}
     return " and ".join(name for name, now in digests.items() if before.get(name, now) != now)
 
 
@@ -79,7 +80,7 @@ def for_digests(folder: Path, digests: Digests) -> Path:
 
 def record_digests(folder: Path, digests: Digests) -> None:
     """A run that began with others keeps those, and goes on under a warning."""
-    stored = _read(folder)
+    stored = describe(folder)
     if files := changed(folder, digests):
         say(f"Warning: {files} changed since {folder} began. It goes on; --fresh starts again.")
     elif stored.get("digests") != digests:
@@ -105,7 +106,7 @@ def claim(folder: Path, model: str, config: Config, corpus: Corpus) -> None:
         if folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise UserError(f"{folder} exists and is no run folder. Choose another --out.")
         write_json(description, {"format": FORMAT, "model": model, "settings": settings})
-    stored = _read(folder)
+    stored = describe(folder)
     if stored["model"] != model:
         raise UserError(f"{folder} is a {stored['model']} run, not {model}. Choose another --out.")
     before = _settings(type(config)(), corpus) | stored["settings"]

@@ -48,7 +48,7 @@ def load_ahead(
     loader: DataLoader[Any] = DataLoader(
         batches,  # type: ignore[arg-type]
         batch_size=None,
-        collate_fn=partial(_load_or_explain, load),  # type: ignore[arg-type]
+        collate_fn=partial(_load_or_explain, load),
         num_workers=workers,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # else it would draw from the generator that dropout uses

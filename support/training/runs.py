@@ -200,12 +200,14 @@ class Run:
             "is untouched. Start a new run with a lower --learning-rate."
         )
 
-    def finish_epoch(self, cider: float) -> None:
-        """Note the epoch's validation CIDEr (a fraction), and keep the best weights."""
+    def finish_epoch(self, cider: float, val_loss: float | None = None) -> None:
+        """Note the epoch's validation CIDEr (a fraction) and loss, and keep the best weights."""
         loss = float(np.mean(devices.gather(self._mean_loss())))
         is_best = all(100 * cider >= epoch["cider"] for epoch in self.history)
         seconds = time.monotonic() - self._started
         self.history.append({"loss": loss, "cider": 100 * cider, "seconds": seconds})
+        if val_loss is not None and self._can_validate:
+            self.history[-1]["val_loss"] = val_loss
         self._batch = 0
         self._loss.zero_()
         if is_best:
@@ -233,6 +235,7 @@ class Run:
             "fitted": self._model.fitted._asdict(),
             "parts": self._corpus.parts,
             "data": str(self._corpus.folder),
+            "synthetic": self._corpus.info["synthetic"],
             "weights": weights,
             "optimizer": self._optimizer.state_dict()["state"],
             "progress": {"history": self.history, **place},

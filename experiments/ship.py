@@ -1,0 +1,44 @@
+"""Make closest.pt, the weights that `closest` uses when there is no run.
+
+The match and the photo's weight come from the training split of a corpus with photos. The weights
+that concern text alone, and the caption's length, come from the validation split of one of news.
+
+    python -m experiments.ship PHOTOS NEWS experiments/closest.pt
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from experiments import closest
+from support import options
+from support.app.preparing import prepare
+from support.console import run_command
+from support.corpus.prepared import Preparation
+from support.training import checkpoints
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = options.Parser(prog="python -m experiments.ship", description=__doc__)
+    for name in ("photos", "news", "out"):
+        parser.add_argument(name, type=Path, metavar=name.upper())
+    args = parser.parse_args(argv)
+    photos = prepare(args.photos, how=Preparation(resnet="resnet18", image_size=160))
+    news = prepare(args.news, how=Preparation(resnet="resnet18", image_size=160))
+    on_photos = closest.build(closest.Config(), photos)
+    closest.learn(on_photos, photos, photos.split("train"))
+
+    length = float(np.median(news.lengths("caption")[news.split("val")]))
+    model = closest.Closest(on_photos.config, on_photos.fitted._replace(length=length))
+    closest.learn(model, news, news.split("val"))
+    photo = closest.CLUES.index("photo")
+    model.weights.data[photo] = on_photos.weights[photo]  # both are log-odds, so they add up
+    about = {"model": "closest", "parts": photos.parts, "data": "", "optimizer": {}, "progress": {}}
+    checkpoints.save(args.out, closest.as_checkpoint(model) | about)
+    for clue, weight in zip(closest.CLUES, model.weights.tolist(), strict=True):
+        print(f"{clue:<10}{weight:6.2f}")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,102 @@
+"""The photo chooses a sentence."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.testing import assert_close
+
+from experiments import baselines, closest, matching, ship
+from support.app.preparing import prepare
+from support.tests.helpers import (
+    demo_corpus,
+    in_scratch_folder,  # noqa: F401
+    real_data,
+    refusal,
+    run,
+    run_json,
+    text_corpus,
+    write_rows,
+)
+
+STORY = (
+    "Ana Ruiz opened the new pier in Oslo on Monday after a year of delays, because storms had "
+    "twice washed away the scaffolding that the builders had put up along the whole sea wall. "
+    "Nobody was hurt."
+)
+
+
+def test_ridge_regression_equals_least_squares_with_rows_added():
+    torch.manual_seed(0)
+    X, Y = 3 * torch.randn(20, 4) + 1, torch.randn(20, 2)
+    Z = (X - X.mean(0)) / X.std(0, correction=0)
+    W = torch.linalg.lstsq(torch.cat([Z, 3 * torch.eye(4)]), torch.cat([Y, torch.zeros(4, 2)]))[0]
+    weight, bias = matching._ridge(X, Y, penalty=9)
+    assert_close(X @ weight + bias, Z @ W)
+
+
+def test_a_held_out_photo_is_seen_by_a_match_that_never_met_it():
+    corpus = demo_corpus()
+    indices = corpus.split("train")
+    match, held_out = matching.fit(corpus, penalty=1e-2)  # enough to memorise 48 photos
+    captions = matching.meanings(match, [corpus.text(i, "caption") for i in indices], corpus)
+    assert (captions * matching.see(match, corpus, indices)).sum(1).min() > 0.99
+    assert (captions * torch.stack([held_out[i] for i in indices])).sum(1).mean() < 0.5
+
+
+def test_a_long_sentence_is_cut_at_the_clause_nearest_a_captions_length():
+    corpus = text_corpus((STORY, "a b c d e f g h i j k l m n", "train"))
+    model = closest.build(closest.Config(), corpus)
+    model.weights.data[closest.CLUES.index("first")] = 1
+    [result] = closest.predict(model, corpus, np.arange(1))
+    assert result.caption == STORY.split(",")[0]
+    assert [entity["text"] for entity in result.entities][:3] == ["Ana Ruiz", "Oslo", "Monday"]
+
+
+@pytest.mark.slow
+def test_it_learns_to_choose_the_pictured_event(capsys):
+    model = "--model", "closest"
+    trained = run_json(capsys, baselines, "train", *model, "--data", demo_corpus(400).folder)
+    shuffled = run_json(capsys, baselines, "eval", *model, "--shuffle-images")
+    assert trained["ne_recall"] > shuffled["ne_recall"] + 25
+
+
+def test_the_shipped_weights_caption_with_or_without_a_photo_and_explain(capsys):
+    assert closest.CAPTIONER.shipped.stat().st_size < 2e6
+    Path("story.txt").write_text(STORY)
+    shutil.copy(demo_corpus().record(0)["image"], "photo.jpg")
+    how = "caption", "--model", "closest", "--article", "story.txt"
+    assert run_json(capsys, baselines, *how)["caption"] == STORY.split(",")[0]
+    for page in ("page.html", "page.png"):
+        run(baselines, *how, "--image", "photo.jpg", "--explain", page)
+    said = capsys.readouterr().err.split("In the photo it sees: ")[1].splitlines()[0].split(", ")
+    assert len(said) == 5 and all(f">{w}<" in Path("page.html").read_text("utf-8") for w in said)
+    assert Image.open("page.png").width > 1000
+    rows = [{"article": STORY, "caption": STORY.split(",")[0], "split": "test"}]
+    how = "eval", "--model", "closest"
+    assert (
+        run_json(capsys, baselines, *how, "--data", write_rows("a.jsonl", rows))["rouge_l"] == 100
+    )
+    assert "Give --data" in refusal(capsys, baselines, *how)
+
+
+def test_shipping_takes_the_photos_weight_from_one_corpus_and_the_rest_from_the_other():
+    rows = [
+        {"article": f"It rained. {caption}", "caption": caption, "split": "val"}
+        for caption in ("Ann sailed home.", "Bo flew south.", "Cy walked far.")
+    ]
+    run(ship, demo_corpus().folder, write_rows("news.jsonl", rows), "mine.pt")
+    weights = dict(zip(closest.CLUES, closest.load("mine.pt").weights, strict=True))
+    on_photos = closest.build(closest.Config(), demo_corpus())
+    closest.learn(on_photos, demo_corpus(), demo_corpus().split("train"))
+    assert weights["photo"] == on_photos.weights[0] != 0 and weights["first"] < 0
+    assert closest.load("mine.pt").fitted.length == 4
+
+
+@pytest.mark.slow
+def test_the_shipped_weights_are_level_with_the_lead_on_the_guardian_corpus(capsys):
+    folder = prepare(real_data("guardian")).folder
+    assert run_json(capsys, baselines, "eval", "--model", "closest", "--data", folder)["cider"] > 26
