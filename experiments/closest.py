@@ -1,14 +1,13 @@
 """The photo chooses a sentence of the article (Feng and Lapata 2013; see GoodNews §2).
 
 Nothing is written: the caption is the headline or a sentence, cut at a clause. Each candidate
-scores a weighted sum of CLUES, of which the first is its cosine with what matching.py sees in the
-photo. The weights make softmax(score) proportional to the CIDEr that a candidate can expect.
+scores a weighted sum of its clues (candidates.py), such as its cosine with what matching.py sees in
+the photo. The weights make softmax(score) proportional to the CIDEr that a candidate can expect.
 
     python -m experiments.baselines caption --model closest --image photo.jpg --article story.txt
     python -m experiments.baselines train --model closest --data news.jsonl
 """
 
-import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,20 +22,18 @@ import data
 import metrics
 from data import Caption
 from experiments import matching
-from experiments.passages import Breaks
+from experiments.candidates import Candidates, Clues
 from support import options
 from support.app import commands
 from support.app.explaining import Explanation, Step
 from support.console import progress, say
 from support.corpus.english import FUNCTION_WORDS
 from support.corpus.images import Photo
-from support.corpus.prepared import Corpus, Text
+from support.corpus.prepared import Corpus
 from support.options import option
 from support.training import devices
 from support.training.checkpoints import Checkpoint
 from support.training.runs import Run
-
-CLUES = "photo headline first place place² length names central quoted".split()
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class Config(options.Checked):
 
 @dataclass(frozen=True)
 class Decoding(options.Checked):
-    """There is nothing to choose."""
+    no_repeat_ngram: int = option(3, "pass over a sentence that has N words in a row twice", low=0)
 
 
 class Fitted(NamedTuple):
@@ -70,47 +67,14 @@ class Closest(nn.Module):
         self.config = config
         self.fitted = fitted
         self.match = matching.Match(**fitted.match)
-        self.weights = nn.Parameter(torch.zeros(len(CLUES)))
+        self.weights = nn.Parameter(torch.zeros(len(Clues._fields)))
         self.held_out: dict[int, Tensor] = {}  # see matching.fit
+
+    def candidates(self, corpus: Corpus) -> Candidates:
+        return Candidates(self.match, self.fitted.length, corpus)
 
     def forward(self, clues: Tensor) -> Tensor:
         return clues @ self.weights.cpu()
-
-
-class Candidates:
-    """A sample's headline, if it has one, and its sentences: each cut, and with its clues."""
-
-    def __init__(self, model: Closest, corpus: Corpus) -> None:
-        self.model = model
-        self.corpus = corpus
-        self._breaks = Breaks(corpus.lexicon)
-        self._quote = np.array([word in ('"', "“", "”", "?") for word in corpus.lexicon])
-
-    def _cut(self, sentence: Text) -> Text:
-        ends = np.flatnonzero(self._breaks(sentence))[1:]
-        end = ends[np.abs(ends - self.model.fitted.length).argmin()]
-        return sentence if end >= len(sentence) - 1 else sentence[:end]
-
-    def __call__(self, index: int, seen: Tensor) -> tuple[list[Text], Tensor]:
-        """The cut texts, and their clues (texts, CLUES), given the photo's meaning `seen` (D,)."""
-        title = self.corpus.text(index, "headline")
-        titles = [title] if len(title) else []
-        sentences = data.sentences(self.corpus.text(index, "article"))
-        texts = titles + [self._cut(sentence) for sentence in sentences]
-        meanings = matching.meanings(self.model.match, texts, self.corpus)
-        central = meanings @ F.normalize(meanings.mean(0), dim=0)
-        clues = []
-        for i, text in enumerate(texts):
-            number = i - len(titles)  # -1 for the headline
-            place = math.log1p(max(0, number)) / math.log1p(len(sentences))  # from 0 to under 1
-            length = abs(math.log(len(text) / self.model.fitted.length))
-            names = np.mean(text["tag"] > 0)
-            quoted = self._quote[text["word"]].any()
-            photo = meanings[i] @ seen
-            clues.append(
-                [photo, number < 0, number == 0, place, place**2, length, names, central[i], quoted]
-            )
-        return texts, torch.tensor(np.array(clues, np.float32))
 
 
 def build(config: Config, corpus: Corpus) -> Closest:
@@ -130,7 +94,7 @@ def build(config: Config, corpus: Corpus) -> Closest:
 def learn(model: Closest, corpus: Corpus, indices: np.ndarray) -> Tensor:
     """Minimise -Σ_j CIDEr_j log softmax(score)_j over these samples. Returns its mean."""
     indices = indices[:10_000]  # plenty for so few weights
-    candidates = Candidates(model, corpus)
+    candidates = model.candidates(corpus)
     references = [[metrics.sentence(text)] for text in corpus.captions(indices)]
     rarity = metrics.inverse_document_frequency(references)
     seen = matching.see(model.match, corpus, indices)
@@ -141,7 +105,7 @@ def learn(model: Closest, corpus: Corpus, indices: np.ndarray) -> Tensor:
         pairs = [(one, references[i]) for one in written]
         rows.append(clues[:100])
         gains.append(torch.tensor(metrics.cider_each(pairs, rarity=rarity)))
-    clues = pad_sequence(rows, batch_first=True)  # (samples, texts, CLUES)
+    clues = pad_sequence(rows, batch_first=True)  # (samples, texts, Clues)
     cider = pad_sequence(gains, batch_first=True, padding_value=-1)  # (samples, texts)
     optimizer = torch.optim.LBFGS([model.weights], max_iter=200, line_search_fn="strong_wolfe")
 
@@ -157,18 +121,25 @@ def learn(model: Closest, corpus: Corpus, indices: np.ndarray) -> Tensor:
     return loss()
 
 
+def _repeats(text: str, n: int) -> bool:
+    words = metrics.normalise(text)
+    grams = [tuple(words[i : i + n]) for i in range(len(words) - n + 1)]
+    return n > 0 and len(set(grams)) < len(grams)
+
+
 @torch.no_grad()
 def predict(
     model: Closest, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
 ) -> list[Caption]:
-    candidates = Candidates(model, corpus)
+    candidates = model.candidates(corpus)
     results = []
     for index, seen in zip(indices, matching.see(model.match, corpus, indices), strict=True):
         texts, clues = candidates(index, seen)
-        best = texts[int(model(clues).argmax())]
-        text = data.spell(best, corpus.lexicon)
-        names = [{"text": e.text, "tag": e.tag} for e in data.entities(best, corpus.lexicon)]
-        results.append(Caption(text, text, names, corpus.record(index)["caption"]))
+        spelt = [data.spell(text, corpus.lexicon) for text in texts]
+        repeats = torch.tensor([_repeats(text, decoding.no_repeat_ngram) for text in spelt])
+        best = int((model(clues) - 100 * repeats).argmax())
+        names = [{"text": e.text, "tag": e.tag} for e in data.entities(texts[best], corpus.lexicon)]
+        results.append(Caption(spelt[best], spelt[best], names, corpus.record(index)["caption"]))
     return results
 
 
@@ -204,6 +175,27 @@ def load(run: str | Path | None = None, device: str = "cpu") -> Closest:
     return commands.load(CAPTIONER, run, device)
 
 
+def _explain(
+    model: Closest, corpus: Corpus, result: Caption, seen: Tensor, words: list[int]
+) -> Explanation:
+    """For the caption, each candidate's score; for each word that it sees, the candidates like it.
+    For all, the regions of the photo that are like them."""
+    texts, clues = model.candidates(corpus)(0, seen)
+    pieces = [data.spell(text, corpus.lexicon) for text in texts]
+    meanings = matching.meanings(model.match, texts, corpus)
+    regions = matching.regions(model.match, corpus)
+
+    def step(word: str, vector: Tensor, scores: Tensor) -> Step:
+        over_photo = (3 * regions @ vector).softmax(0).tolist()  # sharpened, to be visible
+        return Step(word, None, over_photo, [scores.softmax(0).tolist()], [])
+
+    steps = [step("the caption", meanings[pieces.index(result.caption)], model(clues))]
+    for i in words:
+        vector = model.fitted.word_vectors[i].float()
+        steps.append(step(model.fitted.words[i], vector, 10 * meanings @ vector))
+    return Explanation(result, steps, [pieces], True, corpus.photo(0))
+
+
 @torch.no_grad()
 def caption(
     model: Closest,
@@ -214,36 +206,18 @@ def caption(
     explain: str | Path | None = None,
     moved: dict[str, str] | None = None,
     image_features: str | Path | None = None,
+    no_repeat_ngram: int = Decoding.no_repeat_ngram,
 ) -> Caption:
     """As `goodnews.caption`, but the image may be left out. It says which words it sees there."""
     corpus = commands.one_sample(model, article, image, headline, moved, image_features)
-    [result] = predict(model, corpus, np.array([0]))
+    [result] = predict(model, corpus, np.array([0]), Decoding(no_repeat_ngram))
     [seen] = matching.see(model.match, corpus, np.array([0]))
-    texts, clues = Candidates(model, corpus)(0, seen)
-    meanings = matching.meanings(model.match, texts, corpus)
-    scores = model(clues)
-    shown = [("the caption", meanings[scores.argmax()], scores)]
-    if seen.any():
-        vectors = model.fitted.word_vectors.float()
-        for i in (vectors @ seen).argsort(descending=True)[:5]:
-            shown.append((model.fitted.words[i], vectors[i], 10 * meanings @ vectors[i]))
-        say(f"In the photo it sees: {', '.join(word for word, *_ in shown[1:])}")
+    likeness = model.fitted.word_vectors.float() @ seen
+    words = likeness.argsort(descending=True)[:5].tolist() if seen.any() else []
+    if words:
+        say(f"In the photo it sees: {', '.join(model.fitted.words[i] for i in words)}")
     if explain:
-        regions = matching.regions(model.match, corpus)
-        steps = [
-            Step(
-                word,
-                None,
-                (regions @ vector).softmax(0).tolist(),
-                [weights.softmax(0).tolist()],
-                [],
-            )
-            for word, vector, weights in shown
-        ]
-        pieces = [data.spell(text, corpus.lexicon) for text in texts]
-        commands.write_explanation(
-            explain, Explanation(result, steps, [pieces], True, corpus.photo(0)), image
-        )
+        commands.write_explanation(explain, _explain(model, corpus, result, seen, words), image)
     return result
 
 
@@ -257,6 +231,9 @@ CAPTIONER = commands.Captioner(
     restore=restore,
     predict=predict,
     caption=caption,
-    also_uses=(matching.__file__, str(Path(__file__).with_name("passages.py"))),
+    also_uses=tuple(
+        str(Path(__file__).with_name(f"{name}.py"))
+        for name in ("candidates", "matching", "passages")
+    ),
     shipped=Path(__file__).with_name("closest.pt"),
 )

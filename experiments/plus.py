@@ -25,6 +25,7 @@ import metrics
 import visualnews
 from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Caption, Vocabulary
 from experiments import closest, matching
+from experiments.candidates import Clues
 from experiments.passages import Breaks, block_repeats, follow_passage, splices
 from support import released
 from support.app import cli, commands
@@ -164,7 +165,8 @@ class Collate(visualnews.Collate):
         chooser: closest.Closest | None = None,
     ) -> None:
         super().__init__(config, vocabulary, corpus)
-        self._candidates = chooser and closest.Candidates(chooser, corpus)
+        self._chooser = chooser
+        self._candidates = chooser.candidates(corpus) if chooser else None
         self._chosen: dict[int, tuple[Text, np.ndarray]] = {}
         self.capital = np.array([word[0].isupper() for word in corpus.lexicon])
         self._final = np.array([word in (".", "?", "!") for word in corpus.lexicon])
@@ -180,21 +182,22 @@ class Collate(visualnews.Collate):
         return title
 
     @torch.no_grad()
-    def _choose(self, candidates: closest.Candidates, index: int) -> tuple[Text, np.ndarray]:
+    def _choose(self, index: int) -> tuple[Text, np.ndarray]:
         """The article with its best sentences first, and for each token two cosines with the photo:
         its sentence's and its own."""
-        chooser = candidates.model
+        assert self._chooser and self._candidates
+        chooser = self._chooser
         seen = chooser.held_out.get(index)
         if seen is None:
             [seen] = matching.see(chooser.match, self.corpus, np.array([index]))
         sentences = data.sentences(self.corpus.text(index, "article"))
-        clues = candidates(index, seen)[1][-len(sentences) :]  # without the headline's
+        clues = self._candidates(index, seen)[1][-len(sentences) :]  # without the headline's
         order = chooser(clues).argsort(descending=True, stable=True).tolist()
         text = np.concatenate([sentences[i] for i in order])
         lengths = [len(sentences[i]) for i in order]
-        by_sentence = np.repeat(clues[order, closest.CLUES.index("photo")].numpy(), lengths)
+        by_sentence = np.repeat(clues[order, Clues._fields.index("photo")].numpy(), lengths)
         words = torch.from_numpy(self.corpus.vectors[text["word"]])
-        by_word = F.normalize(words) @ seen
+        by_word = F.normalize(words - chooser.match.centre) @ seen
         return text, np.stack([by_sentence, by_word.numpy()], 1)
 
     def _article(self, index: int) -> tuple[Text, np.ndarray]:
@@ -204,7 +207,7 @@ class Collate(visualnews.Collate):
             return text, np.zeros((len(text), 0))
         if index in self._chosen:
             return self._chosen[index]
-        chosen = self._choose(self._candidates, index)
+        chosen = self._choose(index)
         if len(self._chosen) < 10_000:
             self._chosen[index] = chosen
         return chosen

@@ -1,17 +1,19 @@
 """Make closest.pt, the weights that `closest` uses when there is no run.
 
-The match and the photo's weight come from the training split of a corpus with photos. The weights
+The match and the photo's weights come from the training split of a corpus with photos. The weights
 that concern text alone, and the caption's length, come from the validation split of one of news.
 
     python -m experiments.ship PHOTOS NEWS experiments/closest.pt
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from experiments import closest
+from experiments.candidates import Clues
 from support import options
 from support.app.preparing import prepare
 from support.console import run_command
@@ -31,13 +33,15 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     length = float(np.median(news.lengths("caption")[news.split("val")]))
     model = closest.Closest(on_photos.config, on_photos.fitted._replace(length=length))
-    closest.learn(model, news, news.split("val"))
-    photo = closest.CLUES.index("photo")
-    model.weights.data[photo] = on_photos.weights[photo]  # both are log-odds, so they add up
+    samples = np.tile(news.samples[news.split("val")], 2)
+    samples["headline"][len(samples) // 2 :] = 0  # each again, as many users give no headline
+    closest.learn(model, replace(news, samples=samples, features=None), np.arange(len(samples)))
+    photo = [i for i, clue in enumerate(Clues._fields) if clue.startswith("photo")]
+    model.weights.data[photo] = on_photos.weights.data[photo]  # both are log-odds, so they add up
     about = {"model": "closest", "parts": photos.parts, "data": "", "optimizer": {}, "progress": {}}
     checkpoints.save(args.out, closest.as_checkpoint(model) | about)
-    for clue, weight in zip(closest.CLUES, model.weights.tolist(), strict=True):
-        print(f"{clue:<10}{weight:6.2f}")
+    for clue, weight in zip(Clues._fields, model.weights.tolist(), strict=True):
+        print(f"{clue:<15}{weight:6.2f}")
 
 
 if __name__ == "__main__":

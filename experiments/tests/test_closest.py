@@ -10,6 +10,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 from experiments import baselines, closest, matching, ship
+from experiments.candidates import Clues
 from support.app.preparing import prepare
 from support.tests.helpers import (
     demo_corpus,
@@ -50,10 +51,18 @@ def test_a_held_out_photo_is_seen_by_a_match_that_never_met_it():
 def test_a_long_sentence_is_cut_at_the_clause_nearest_a_captions_length():
     corpus = text_corpus((STORY, "a b c d e f g h i j k l m n", "train"))
     model = closest.build(closest.Config(), corpus)
-    model.weights.data[closest.CLUES.index("first")] = 1
+    model.weights.data[Clues._fields.index("first")] = 1
     [result] = closest.predict(model, corpus, np.arange(1))
     assert result.caption == STORY.split(",")[0]
     assert [entity["text"] for entity in result.entities][:3] == ["Ana Ruiz", "Oslo", "Monday"]
+
+
+def test_a_sentence_that_repeats_itself_is_passed_over():
+    corpus = text_corpus(("The red boat hit the red boat. It sank.", "a b c d e f g h", "train"))
+    model = closest.build(closest.Config(), corpus)
+    model.weights.data[Clues._fields.index("first")] = 1
+    chosen = [closest.predict(model, corpus, [0], closest.Decoding(n))[0].caption for n in (0, 3)]
+    assert chosen == ["The red boat hit the red boat.", "It sank."]
 
 
 @pytest.mark.slow
@@ -89,7 +98,7 @@ def test_shipping_takes_the_photos_weight_from_one_corpus_and_the_rest_from_the_
         for caption in ("Ann sailed home.", "Bo flew south.", "Cy walked far.")
     ]
     run(ship, demo_corpus().folder, write_rows("news.jsonl", rows), "mine.pt")
-    weights = dict(zip(closest.CLUES, closest.load("mine.pt").weights, strict=True))
+    weights = dict(zip(Clues._fields, closest.load("mine.pt").weights, strict=True))
     on_photos = closest.build(closest.Config(), demo_corpus())
     closest.learn(on_photos, demo_corpus(), demo_corpus().split("train"))
     assert weights["photo"] == on_photos.weights[0] != 0 and weights["first"] < 0

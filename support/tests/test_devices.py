@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import visualnews
 from support.app.batches import load_batches
 from support.console import UserError
 from support.tests.helpers import (
@@ -112,7 +113,7 @@ def torchrun(paper, arguments):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs extra setting up on Windows")
 @pytest.mark.slow
-@both_models
+@pytest.mark.parametrize("paper", [visualnews])  # the run, not the model, shares out the work
 def test_two_processes_give_one_processs_gradient_write_one_checkpoint_and_resume(paper):
     """Adam's first moment is a running mean of gradients. Batches of 47 and 1 split unevenly."""
     for epochs in (1, 2):

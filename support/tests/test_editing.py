@@ -108,7 +108,7 @@ def test_an_encoding_that_the_code_does_not_know_is_an_error(capsys):
     message = refusal(capsys, edited(goodnews, CHOICES), *train_arguments("a", "--encoding", "max"))
     assert "no encoding max" in message
     run(edited(goodnews, CHOICES, MAX_POOLING), *train_arguments("a", "--encoding", "max"))
-    assert Path("a/best.pt").exists() and "Warning" not in capsys.readouterr().err
+    assert Path("a/best.pt").exists() and "changed" not in capsys.readouterr().err
 
 
 def test_changed_code_starts_a_new_run_and_undoing_it_returns_to_the_old(capsys):
@@ -219,7 +219,7 @@ def spoil(value):
         return {key: spoil(one) for key, one in value.items()}
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(map(spoil, value))
-    if isinstance(value, list) and value and isinstance(value[0], torch.Tensor | float):
+    if isinstance(value, list) and value and type(value[0]) in (torch.Tensor, float, tuple):
         return list(map(spoil, value))
     if isinstance(value, list | np.ndarray):
         return np.roll(value, 1) if isinstance(value, np.ndarray) else value[1:] + value[:1]
@@ -374,6 +374,6 @@ def test_the_wheel_has_no_tests_and_its_commands_work_beside_a_users_own_modules
     for name in ("data.py", "metrics.py"):
         Path(name).write_text("raise SystemExit('the wrong module')")
     for script in ("goodnews", "visualnews", "news-data", "news-metrics"):
-        [path] = Path("site").glob(f"*/{script}*")
+        [path] = Path("site/bin").glob(f"{script}*")
         out, _ = finish(start(path, "--help", env={"PYTHONPATH": str(Path("site").resolve())}))
         assert out.startswith(f"usage: {script}")

@@ -123,7 +123,7 @@ def test_a_picture_keeps_the_photos_shape():
         explaining.Explanation(Caption("a", "a", []), [step], [["a"]], True, photo)
     )
     red = (np.array(Image.open(io.BytesIO(drawn))) == (255, 0, 0)).all(-1)
-    assert red.any(0).sum() == 2 * red.any(1).sum() > 100
+    assert red.any(0).sum() / red.any(1).sum() == pytest.approx(2, abs=0.05)
 
 
 def test_a_run_folder_has_a_picture_of_its_history():

@@ -99,7 +99,7 @@ MARKUP = '</script><img src=x onerror="alert(1)"> & more'
 
 def write_gallery():
     captions = [
-        Caption("A dog in Berlin.", "", [], "A cat sleeps."),
+        Caption("A dog in Berlin.", "", [], "Cats sleep."),
         Caption("Albert Einstein in Berlin.", "", [], "Albert Einstein in Paris."),
         Caption(MARKUP, "", [], "Some more snow."),
     ]

@@ -1,0 +1,84 @@
+"""What `closest` chooses from: a sample's headline and sentences, each cut and with its clues."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import data
+from experiments import matching
+from experiments.passages import Breaks
+from support.corpus.english import FUNCTION_WORDS
+from support.corpus.prepared import Corpus, Text
+
+
+class Clues(NamedTuple):
+    """The first three are cosines with what the match sees in the photo."""
+
+    photo: float  # the whole candidate's
+    photo_word: float  # its closest word's
+    photo_nearby: float  # the candidates' before and after it
+    headline: bool
+    first: bool
+    place: float  # in the article, from 0 to under 1, on a log scale
+    place_squared: float
+    length: float  # how far it is from a caption's, on a log scale
+    capitals: float  # the share of its words after the first that have one
+    person: bool
+    repeated: float  # the mean log count in the article of its content words, less if common
+    in_headline: float  # the share of its content words that the headline has
+
+
+class Candidates:
+    def __init__(self, match: matching.Match, length: float, corpus: Corpus) -> None:
+        self.match = match
+        self.length = length  # a caption's, in tokens
+        self.corpus = corpus
+        self._breaks = Breaks(corpus.lexicon)
+        self._capital = np.array([word[0].isupper() for word in corpus.lexicon])
+        self._content = np.array(
+            [w.isalnum() and w.lower() not in FUNCTION_WORDS for w in corpus.lexicon]
+        )
+        self._rarity = np.array([1e-3 / (1e-3 + match.tf.get(word, 0)) for word in corpus.lexicon])
+
+    def _cut(self, sentence: Text) -> Text:
+        """At the clause that leaves it nearest a caption's length."""
+        ends = np.flatnonzero(self._breaks(sentence))[1:]
+        end = ends[np.abs(ends - self.length).argmin()]
+        return sentence if end >= len(sentence) - 1 else sentence[:end]
+
+    def __call__(self, index: int, seen: Tensor) -> tuple[list[Text], Tensor]:
+        """The texts, headline first, and their clues (texts, Clues), given the photo's `seen`."""
+        title = self.corpus.text(index, "headline")
+        article = self.corpus.text(index, "article")
+        sentences = [self._cut(sentence) for sentence in data.sentences(article)]
+        texts = [title, *sentences] if len(title) else sentences
+        photo = (matching.meanings(self.match, texts, self.corpus) @ seen).numpy()
+        around = np.pad(photo, 1, "edge")
+        words, counts = np.unique(article["word"], return_counts=True)
+        log_count = dict(zip(words.tolist(), np.log(counts), strict=True))
+        rows = []
+        for i, text in enumerate(texts):
+            number = i - (len(texts) - len(sentences))  # -1 for the headline
+            place = math.log1p(max(0, number)) / math.log1p(len(sentences))
+            content = text["word"][self._content[text["word"]]].tolist() or text["word"].tolist()
+            vectors = torch.from_numpy(self.corpus.vectors[content]) - self.match.centre
+            clues = Clues(
+                photo=photo[i],
+                photo_word=float((F.normalize(vectors) @ seen).max()),
+                photo_nearby=(around[i] + around[i + 2]) / 2,
+                headline=number < 0,
+                first=number == 0,
+                place=place,
+                place_squared=place**2,
+                length=abs(math.log(len(text) / self.length)),
+                capitals=self._capital[text["word"][1:]].sum() / len(text),
+                person=data.TAGS.index("PERSON") + 1 in text["tag"],
+                repeated=sum(log_count.get(w, 0) * self._rarity[w] for w in content) / len(content),
+                in_headline=len(set(content) & set(title["word"])) / len(content) * (number >= 0),
+            )
+            rows.append(clues)
+        return texts, torch.from_numpy(np.array(rows, np.float32))
