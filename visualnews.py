@@ -186,7 +186,9 @@ class Collate:
         return self.vocabulary.decode(ids)
 
     def __call__(self, indices: np.ndarray) -> Batch:
-        articles, entities, captions = [], [], []
+        articles = []
+        entities = []
+        captions = []
         for index in indices:
             text = self.corpus.text(index, "article")
             ids = self.ids(text)

@@ -1,5 +1,5 @@
-"""What programs written against earlier releases still import and call. Nothing here runs in a
-command of today's, so a reader of the code can pass it by.
+"""What programs written against earlier releases still import and call. Nothing here changes
+what today's code computes, so a reader can pass it by.
 
 Old import paths are served by `_Finder`. A module that has lost names calls `keep` as it ends.
 No method of today's models is wrapped: those whose arguments changed have new names, and the old

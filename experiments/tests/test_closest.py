@@ -11,12 +11,13 @@ from torch.testing import assert_close
 
 from experiments import baselines, closest, matching, ship
 from experiments.candidates import Clues
+from support.app import preparing
 from support.app.preparing import prepare
 from support.tests.helpers import (
     demo_corpus,
+    demo_source,
     in_scratch_folder,  # noqa: F401
     real_data,
-    refusal,
     run,
     run_json,
     text_corpus,
@@ -73,7 +74,7 @@ def test_it_learns_to_choose_the_pictured_event(capsys):
     assert trained["ne_recall"] > shuffled["ne_recall"] + 25
 
 
-def test_the_shipped_weights_caption_with_or_without_a_photo_and_explain(capsys):
+def test_the_shipped_weights_caption_with_or_without_a_photo_and_explain(capsys, monkeypatch):
     assert closest.CAPTIONER.shipped.stat().st_size < 2e6
     Path("story.txt").write_text(STORY)
     shutil.copy(demo_corpus().record(0)["image"], "photo.jpg")
@@ -89,7 +90,8 @@ def test_the_shipped_weights_caption_with_or_without_a_photo_and_explain(capsys)
     assert (
         run_json(capsys, baselines, *how, "--data", write_rows("a.jsonl", rows))["rouge_l"] == 100
     )
-    assert "Give --data" in refusal(capsys, baselines, *how)
+    monkeypatch.setattr(preparing, "demo_source", demo_source)
+    assert run_json(capsys, baselines, *how)["n"] == 6
 
 
 def test_shipping_takes_the_photos_weight_from_one_corpus_and_the_rest_from_the_other():

@@ -180,11 +180,9 @@ def corpus_for(
     model: Model, data: Path | None, given: dict[str, Any], parts: Parts, captioned: bool = True
 ) -> Corpus:
     """The corpus to evaluate on. A raw source is prepared with the model's own pretrained parts."""
-    if not data and not model.data:
-        raise UserError("These weights come with no corpus. Give --data.")
-    if not data and not is_prepared(model.data):
+    if not data and model.data and not is_prepared(model.data):
         raise UserError(f"{model.data}, which this run was trained on, is gone. Give --data.")
-    data = data or model.data
+    data = data or model.data or preparing.demo_source()  # shipped weights have no corpus
     if is_prepared(data):
         given = {name: value for name, value in given.items() if name != "spacy"}
     else:
