@@ -431,11 +431,6 @@ def switch(logits: Tensor, filled: Tensor) -> Tensor:
     return F.pad(logits, (1, 0)).log_softmax(-1)  # the vocabulary's 0 goes in front
 
 
-def _log(x: Tensor) -> Tensor:
-    """log, whose gradient at 0 is 0 and not NaN."""
-    return torch.where(x > 0, x.clamp_min(1e-30).log(), -torch.inf)
-
-
 def mixture(log_p: Tensor, switches: Tensor, a: Sequence[Tensor], ids: Sequence[Tensor]) -> Tensor:
     """Eq. 18: log P* (..., W), where P* = p a^A + q a^E + (1 - p - q) P.
 
@@ -443,11 +438,13 @@ def mixture(log_p: Tensor, switches: Tensor, a: Sequence[Tensor], ids: Sequence[
     and a word gets the weight of every place that it stands at.
     """
     generated = switches[..., :1] + log_p  # log (1 - p - q) P
-    copied = torch.zeros_like(log_p)
+    total = generated.exp()
     for i, (weights, words) in enumerate(zip(a, ids, strict=True), 1):
         share = switches[..., i, None].exp()  # p, then q
-        copied = copied.scatter_add(-1, words.expand_as(weights), share * weights)
-    return torch.logaddexp(generated, _log(copied))
+        total = total.scatter_add(-1, words.expand_as(weights), share * weights)
+    log_total = (total + 1e-37).log()  # log 0 would make the gradient NaN
+    # A word too unlikely for a float to hold was not copied, and we still have its log.
+    return torch.where(total > 1e-30, log_total, generated)
 
 
 # ---- The model ------------------------------------------------------------------------------

@@ -124,7 +124,7 @@ WRONG = {  # plausible answers, as changes to ours
     ],
     "pointer": [
         ("scatter_add", "scatter"),
-        ("_log(copied)", "copied.log()"),
+        ("(total + 1e-37).log()", "total.log()"),
         (".expand_as(weights)", ""),
         ("(1, 0)", "(0, 1)"),
     ],
