@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 import data
-import goodnews
 from experiments import matching
 from experiments.passages import Breaks
-from support.corpus.english import FUNCTION_WORDS
+from experiments.salience import Salience
 from support.corpus.prepared import Corpus, Text
 
 
@@ -30,23 +29,20 @@ class Clues(NamedTuple):
     length: float  # how far it is from a caption's, on a log scale
     capitals: float  # the share of its words after the first that have one
     person: bool
-    repeated: float  # the mean log count in the article of its content words, less if common
+    overlap: float  # that it can expect with the caption (salience.py), on a log scale
     in_headline: float  # the share of its content words that the headline has
 
 
 class Candidates:
-    def __init__(self, match: matching.Match, length: float, corpus: Corpus) -> None:
+    def __init__(
+        self, match: matching.Match, word_weights: Tensor, length: float, corpus: Corpus
+    ) -> None:
         self.match = match
+        self.word_weights = word_weights
         self.length = length  # a caption's, in tokens
         self.corpus = corpus
-        self.directions = matching.directions(match, torch.from_numpy(corpus.vectors))
+        self.salience = Salience(match, corpus)
         self._breaks = Breaks(corpus.lexicon)
-        self._capital = np.array([word[0].isupper() for word in corpus.lexicon])
-        self._content = np.array(
-            [w.isalnum() and w.lower() not in FUNCTION_WORDS for w in corpus.lexicon]
-        )
-        tf = torch.tensor([match.tf.get(word, 0.0) for word in corpus.lexicon])
-        self._rarity = goodnews.sif_weight(tf).numpy()
 
     def _cut(self, sentence: Text) -> Text:
         """At the clause that leaves it nearest a caption's length."""
@@ -62,17 +58,17 @@ class Candidates:
         texts = [title, *sentences] if len(title) else sentences
         photo = (matching.meanings(self.match, texts, self.corpus) @ seen.meaning).numpy()
         around = np.pad(photo, 1, "edge")
-        words, counts = np.unique(article["word"], return_counts=True)
-        log_count = dict(zip(words.tolist(), np.log(counts), strict=True))
+        salience = self.salience
+        overlaps = salience.overlaps(salience.words(index, seen), texts, self.word_weights)
         rows = []
         for i, text in enumerate(texts):
             number = i - (len(texts) - len(sentences))  # -1 for the headline
             place = math.log1p(max(0, number)) / math.log1p(len(sentences))
-            content = text["word"][self._content[text["word"]]].tolist() or text["word"].tolist()
+            content = text["word"][salience.content[text["word"]]].tolist() or text["word"].tolist()
             longer = math.log(len(text) / self.length)
             clues = Clues(
                 photo=photo[i],
-                photo_word=float((self.directions[content] @ seen.meaning).max()),
+                photo_word=float((salience.directions[content] @ seen.meaning).max()),
                 photo_nearby=(around[i] + around[i + 2]) / 2,
                 photo_person=matching.names_person(text) * seen.person,
                 photo_length=longer * seen.length,
@@ -81,9 +77,9 @@ class Candidates:
                 place=place,
                 place_squared=place**2,
                 length=abs(longer),
-                capitals=self._capital[text["word"][1:]].sum() / len(text),
+                capitals=salience.capital[text["word"][1:]].sum() / len(text),
                 person=matching.names_person(text),
-                repeated=sum(log_count.get(w, 0) * self._rarity[w] for w in content) / len(content),
+                overlap=math.log(overlaps[i] + 0.02),
                 in_headline=len(set(content) & set(title["word"])) / len(content) * (number >= 0),
             )
             rows.append(clues)

@@ -8,12 +8,14 @@ the photo. The weights make softmax(score) proportional to the CIDEr that a cand
     python -m experiments.baselines train --model closest --data news.jsonl
 """
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -22,6 +24,7 @@ import metrics
 from data import Caption
 from experiments import matching
 from experiments.candidates import Candidates, Clues
+from experiments.salience import Salience, WordClues
 from support import options
 from support.app import commands
 from support.app.explaining import Explanation, Step
@@ -67,10 +70,12 @@ class Closest(nn.Module):
         self.fitted = fitted
         self.match = matching.Match(**fitted.match)
         self.weights = nn.Parameter(torch.zeros(len(Clues._fields)))
+        self.word_weights = nn.Parameter(torch.zeros(len(WordClues._fields)))
         self.held_out: dict[int, matching.Seen] = {}  # see matching.fit
 
     def candidates(self, corpus: Corpus) -> Candidates:
-        return Candidates(self.match, self.fitted.length, corpus)
+        word_weights = self.word_weights.detach().cpu()
+        return Candidates(self.match, word_weights, self.fitted.length, corpus)
 
     def forward(self, clues: Tensor) -> Tensor:
         return clues @ self.weights.cpu()
@@ -90,34 +95,60 @@ def build(config: Config, corpus: Corpus) -> Closest:
     return model
 
 
+def _minimise(loss: Callable[[Tensor], Tensor], weights: Tensor, samples: int) -> Tensor:
+    """Set the weights to where their loss, with a slight penalty, is least. Returns its mean."""
+    optimizer = torch.optim.LBFGS([weights], max_iter=200, line_search_fn="strong_wolfe")
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        mean = (loss(weights.cpu()) + 0.01 * weights.cpu().square().sum()) / samples
+        mean.backward()
+        return mean.detach()
+
+    optimizer.step(step)
+    return step()
+
+
+def _learn_words(model: Closest, corpus: Corpus, photos: dict[int, matching.Seen]) -> None:
+    """By the cross-entropy of whether the caption has each word. Rare words count for most."""
+    salience = Salience(model.match, corpus)
+    samples = {index: salience.words(index, seen) for index, seen in photos.items()}
+    counts = [salience.counts(words, corpus.text(i, "caption")) for i, words in samples.items()]
+    used = (torch.cat(counts) > 0).float()  # (all samples' words,)
+    clues = torch.cat([words.clues for words in samples.values()])
+    worth = torch.cat([words.rarity for words in samples.values()]) ** 2
+
+    def loss(weights: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(clues @ weights, used, worth, reduction="sum")
+
+    _minimise(loss, model.word_weights, len(samples))
+
+
 def learn(model: Closest, corpus: Corpus, indices: np.ndarray) -> Tensor:
-    """Minimise -Σ_j CIDEr_j log softmax(score)_j over these samples. Returns its mean."""
+    """Fit the words' weights, then minimise -Σ_j CIDEr_j log softmax(score)_j over these samples.
+    Returns its mean."""
     indices = indices[:10_000]  # plenty for so few weights
+    seen = matching.see(model.match, corpus, indices)
+    photos = {index: model.held_out.get(index, seen[i]) for i, index in enumerate(indices)}
+    _learn_words(model, corpus, photos)
     candidates = model.candidates(corpus)
     references = [[metrics.sentence(text)] for text in corpus.captions(indices)]
     rarity = metrics.inverse_document_frequency(references)
-    seen = matching.see(model.match, corpus, indices)
     rows, gains = [], []
     for i, index in enumerate(progress(indices, "Scoring sentences")):
-        texts, clues = candidates(index, model.held_out.get(index, seen[i]))
+        texts, clues = candidates(index, photos[index])
         written = [metrics.sentence(data.spell(text, corpus.lexicon)) for text in texts[:100]]
         pairs = [(one, references[i]) for one in written]
         rows.append(clues[:100])
         gains.append(torch.tensor(metrics.cider_each(pairs, rarity=rarity)))
     clues = pad_sequence(rows, batch_first=True)  # (samples, texts, Clues)
     cider = pad_sequence(gains, batch_first=True, padding_value=-1)  # (samples, texts)
-    optimizer = torch.optim.LBFGS([model.weights], max_iter=200, line_search_fn="strong_wolfe")
 
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        log_p = model(clues).masked_fill(cider < 0, -1e4).log_softmax(1)
-        total = -(cider.clamp(min=0) * log_p).sum() + 0.01 * model.weights.cpu().square().sum()
-        mean = total / len(indices)
-        mean.backward()
-        return mean.detach()
+    def loss(weights: Tensor) -> Tensor:
+        log_p = (clues @ weights).masked_fill(cider < 0, -1e4).log_softmax(1)
+        return -(cider.clamp(min=0) * log_p).sum()
 
-    optimizer.step(loss)
-    return loss()
+    return _minimise(loss, model.weights, len(indices))
 
 
 def _repeats(text: str, n: int) -> bool:
@@ -232,7 +263,7 @@ CAPTIONER = commands.Captioner(
     caption=caption,
     also_uses=tuple(
         str(Path(__file__).with_name(f"{name}.py"))
-        for name in ("candidates", "matching", "passages")
+        for name in ("candidates", "matching", "passages", "salience")
     ),
     shipped=Path(__file__).with_name("closest.pt"),
 )

@@ -33,6 +33,11 @@ class Breaks:
         return np.append(np.where(text["sentence"], 2, cut), 2)
 
 
+def first_two_sentences(breaks: Tensor) -> Tensor:
+    """The breaks of those alone. As a rule they are the headline and the best sentence."""
+    return breaks * ((breaks == 2).cumsum(1) <= 2)
+
+
 def block_repeats(log_p: Tensor, words: Tensor, may_repeat: Tensor) -> Tensor:
     """Forbid each content word among `words` (R, t), and whatever followed the last one before."""
     blocked = ~may_repeat[words.clamp(max=len(may_repeat) - 1)] | (words >= len(may_repeat))

@@ -26,7 +26,7 @@ import visualnews
 from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Caption, Vocabulary
 from experiments import closest, matching
 from experiments.candidates import Clues
-from experiments.passages import Breaks, block_repeats, follow_passage, splices
+from experiments.passages import Breaks, block_repeats, first_two_sentences, follow_passage, splices
 from support import released
 from support.app import cli, commands
 from support.console import UserError, run_command
@@ -55,7 +55,7 @@ class Config(visualnews.Config):
     drawn_cost: float = option(0.16, "share of the splice cost that they pay", low=0)
     _: KW_ONLY
     photo_match: bool = option(
-        False, "read first the sentences that `closest` chooses by the photo"
+        False, "read first, and start with, the sentence that `closest` chooses by the photo"
     )
 
     def __post_init__(self) -> None:
@@ -196,7 +196,7 @@ class Collate(visualnews.Collate):
         text = np.concatenate([sentences[i] for i in order])
         lengths = [len(sentences[i]) for i in order]
         by_sentence = np.repeat(clues[order, Clues._fields.index("photo")].numpy(), lengths)
-        by_word = self._candidates.directions[text["word"].tolist()] @ seen.meaning
+        by_word = self._candidates.salience.directions[text["word"].tolist()] @ seen.meaning
         return text, np.stack([by_sentence, by_word.numpy()], 1)
 
     def _article(self, index: int) -> tuple[Text, np.ndarray]:
@@ -417,6 +417,8 @@ class Plus(visualnews.VisualNews):
         ) -> tuple[Tensor, _State]:
             words, cache, free = state
             memory, breaks = given
+            if t == 0 and self.fitted.chooser:  # it chooses a start better than the likelihood does
+                breaks = first_two_sentences(breaks)
             words = torch.cat([words, word[:, None]], 1)
             log_p, cache = self._advance(words, memory, shared, cache)
             log_p = log_p[:, 0]

@@ -1,5 +1,7 @@
 """The photo chooses a sentence."""
 
+import itertools
+import math
 import shutil
 from pathlib import Path
 
@@ -9,8 +11,10 @@ import torch
 from PIL import Image
 from torch.testing import assert_close
 
+import data
 from experiments import baselines, closest, matching, ship
 from experiments.candidates import Clues
+from experiments.salience import Salience, WordClues
 from support.app import preparing
 from support.app.preparing import prepare
 from support.tests.helpers import (
@@ -56,6 +60,32 @@ def test_a_photo_tells_its_captions_length():
     seen = matching.see(matching.fit(corpus, penalty=1e-2)[0], corpus, indices)
     lengths = np.log(corpus.lengths("caption")[indices])
     assert np.corrcoef([one.length for one in seen], lengths)[0, 1] > 0.99
+
+
+def test_expected_overlap_matches_a_worked_example():
+    corpus = text_corpus(("Piers and piers sank. The boat.", "a b c", "train"))
+    match = matching.fit(corpus, penalty=1)[0]._replace(tf={})  # so all content words are as rare
+    salience = Salience(match, corpus)
+    words = salience.words(0, matching.see(match, corpus, [0])[0])
+    weights = torch.zeros(len(WordClues._fields))
+    weights[WordClues._fields.index("mentions")] = 1  # p = 2/3 for "piers", 1/2 for the others
+    overlaps = salience.overlaps(words, data.sentences(corpus.text(0, "article")), weights)
+    expected = torch.tensor([(2 / 3 + 1 / 2) / math.hypot(2, 1), 1 / 2])
+    assert_close(overlaps, math.log(1001) * expected)
+
+
+def test_it_learns_which_words_captions_use():
+    rows = [
+        (f"Storms hit {a}. Locals call {b} home. Visitors love {b}.", f"A view of {b}.", "train")
+        for a, b in itertools.permutations(("Oslo", "Lima", "Perth"), 2)
+    ]
+    corpus = text_corpus(*rows)
+    model = closest.build(closest.Config(), corpus)
+    closest.learn(model, corpus, corpus.split("train"))
+    salience = Salience(model.match, corpus)
+    words = salience.words(0, matching.see(model.match, corpus, [0])[0])
+    likely = words.ids[(words.clues @ model.word_weights > 0) & (words.rarity > 0)]
+    assert [corpus.lexicon[i] for i in likely] == ["Lima"]
 
 
 def test_a_long_sentence_is_cut_at_the_clause_nearest_a_captions_length():

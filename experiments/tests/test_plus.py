@@ -244,3 +244,19 @@ def test_with_the_photo_match_the_pictured_event_is_read_first():
     assert hits(corpus) > 0.7 and hits(shuffled) < 0.5
     own, other = (one_batch(model, c, corpus.split("test")[:1]) for c in (corpus, shuffled))
     assert own.facts.shape[2] == 8 and not torch.equal(own.facts[..., 6:], other.facts[..., 6:])
+
+
+def test_with_the_photo_match_a_caption_starts_at_the_headline_or_the_best_sentence():
+    model, batch = build(indices=range(24), photo_match=True, splice_cost=25.0, max_length=30)
+
+    def starts():
+        """For each caption, the first sentence read that opens with its first four words."""
+        for ids, text, breaks in zip(
+            model.generate(batch), batch.article, batch.breaks, strict=True
+        ):
+            places = (breaks == 2).nonzero()[:, 0]
+            yield [text[i : i + 4].tolist() for i in places].index(ids[:4])
+
+    assert set(starts()) == {0, 1}
+    model.fitted = model.fitted._replace(chooser=None)
+    assert max(starts()) > 1
