@@ -100,7 +100,7 @@ PRESETS = {
 class Decoding(options.Checked):
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     # Differs from the paper, unless 0: trained on little data, the model writes in loops.
-    no_repeat_ngram: int = option(3, "write no N byte pairs in a row twice", low=0)
+    no_repeat_ngram: int = option(2, "write no N byte pairs in a row twice", low=0)
 
 
 # ---- Batches --------------------------------------------------------------------------------
