@@ -95,13 +95,13 @@ def build(config: Config, corpus: Corpus) -> Closest:
     return model
 
 
-def _minimise(loss: Callable[[Tensor], Tensor], weights: Tensor, samples: int) -> Tensor:
+def _minimise(loss: Callable[[], Tensor], weights: Tensor, samples: int) -> Tensor:
     """Set the weights to where their loss, with a slight penalty, is least. Returns its mean."""
     optimizer = torch.optim.LBFGS([weights], max_iter=200, line_search_fn="strong_wolfe")
 
     def step() -> Tensor:
         optimizer.zero_grad()
-        mean = (loss(weights.cpu()) + 0.01 * weights.cpu().square().sum()) / samples
+        mean = (loss() + 0.01 * weights.cpu().square().sum()) / samples
         mean.backward()
         return mean.detach()
 
@@ -118,8 +118,9 @@ def _learn_words(model: Closest, corpus: Corpus, photos: dict[int, matching.Seen
     clues = torch.cat([words.clues for words in samples.values()])
     worth = torch.cat([words.rarity for words in samples.values()]) ** 2
 
-    def loss(weights: Tensor) -> Tensor:
-        return F.binary_cross_entropy_with_logits(clues @ weights, used, worth, reduction="sum")
+    def loss() -> Tensor:
+        logits = clues @ model.word_weights.cpu()
+        return F.binary_cross_entropy_with_logits(logits, used, worth, reduction="sum")
 
     _minimise(loss, model.word_weights, len(samples))
 
@@ -144,8 +145,8 @@ def learn(model: Closest, corpus: Corpus, indices: np.ndarray) -> Tensor:
     clues = pad_sequence(rows, batch_first=True)  # (samples, texts, Clues)
     cider = pad_sequence(gains, batch_first=True, padding_value=-1)  # (samples, texts)
 
-    def loss(weights: Tensor) -> Tensor:
-        log_p = (clues @ weights).masked_fill(cider < 0, -1e4).log_softmax(1)
+    def loss() -> Tensor:
+        log_p = model(clues).masked_fill(cider < 0, -1e4).log_softmax(1)
         return -(cider.clamp(min=0) * log_p).sum()
 
     return _minimise(loss, model.weights, len(indices))

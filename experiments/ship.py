@@ -41,8 +41,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     shared = "photo", "photo_word", "photo_nearby", "photo_person"
     photo = [Clues._fields.index(clue) for clue in shared]
     model.weights.data[photo] = on_photos.weights.data[photo]  # both are log-odds, so they add up
-    photo = [WordClues._fields.index(clue) for clue in ("photo", "photo_person")]
-    model.word_weights.data[photo] = on_photos.word_weights.data[photo]
+    by_word = [WordClues._fields.index(clue) for clue in ("photo", "photo_person")]
+    model.word_weights.data[by_word] = on_photos.word_weights.data[by_word]
     about = {"model": "closest", "parts": photos.parts, "data": "", "optimizer": {}, "progress": {}}
     checkpoints.save(args.out, closest.as_checkpoint(model) | about)
     for clue, weight in zip(Clues._fields, model.weights.tolist(), strict=True):
