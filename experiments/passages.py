@@ -1,12 +1,14 @@
 """The rules by which plus.py keeps what it copies in whole clauses. Shapes are that file's."""
 
+from collections.abc import Container
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from data import BOS, EOS
-from support.corpus.english import CLAUSE_OPENERS, FUNCTION_WORDS
+from support.corpus.english import AFTER_COMMA, CLAUSE_OPENERS, FUNCTION_WORDS, UNFINISHED
 from support.corpus.prepared import Text
 
 
@@ -14,21 +16,28 @@ class Breaks:
     """For each place of a text and its end: 2 between sentences, 1 where one could be cut."""
 
     def __init__(self, lexicon: list[str]) -> None:
-        kinds = CLAUSE_OPENERS, FUNCTION_WORDS | set(".?!,;:-–—|"), set("'\"‘’“”()")
-        self._opener, self._loose, self._quote = (
-            np.array([word in kind for word in lexicon]) for kind in kinds
-        )
+        def among(words: Container[str]) -> np.ndarray:
+            return np.array([word in words for word in lexicon])
+
+        participle = np.array([word.islower() and word.endswith("ing") for word in lexicon])
+        self._opener = among(CLAUSE_OPENERS)
+        self._comma = among({","})
+        self._after_comma = among(CLAUSE_OPENERS | AFTER_COMMA) | participle
+        self._loose = among(FUNCTION_WORDS | CLAUSE_OPENERS | UNFINISHED)
+        self._quote = among(set("'\"‘’“”()"))
 
     def __call__(self, text: Text) -> np.ndarray:
-        """A cut comes before a clause, after four tokens that end in a content word, and neither
-        inside a name nor inside a quotation that this sentence opened."""
+        """A cut comes before a clause, after four tokens with no comma that end in a content word,
+        and neither inside a name nor inside a quotation that this sentence opened."""
         word = text["word"]
         places = np.arange(len(text))
         start = np.maximum.accumulate(places * text["sentence"])  # of each token's sentence
         last_mark = np.maximum(start, np.maximum.accumulate(places * self._quote[word]))
         opens = self._quote[word] & ~text["space"] & np.roll(text["space"], 1)
         unfinished = np.roll(self._loose[word] | opens[last_mark], 1)
-        cut = self._opener[word] & ~unfinished & (places >= start + 4)
+        phrase = np.maximum(start, np.maximum.accumulate(places * np.roll(self._comma[word], 1)))
+        clause = self._opener[word] | (self._comma[word] & np.roll(self._after_comma[word], -1))
+        cut = clause & ~unfinished & (places >= phrase + 4)
         cut &= text["entity"] | (text["tag"] == 0)
         return np.append(np.where(text["sentence"], 2, cut), 2)
 

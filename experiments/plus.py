@@ -10,7 +10,7 @@ places to copy from and R captions being written.
     python -m experiments.plus caption --article story.txt --headline "Pier opens at last"
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ import data
 import metrics
 import visualnews
 from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Caption, Vocabulary
-from experiments import closest, matching
+from experiments import closest, matching, reranking
 from experiments.candidates import Clues
 from experiments.passages import Breaks, block_repeats, first_two_sentences, follow_passage, splices
 from support import released
@@ -99,6 +99,7 @@ class Decoding(visualnews.Decoding):
     length_penalty: float = option(1.0, "a beam ranks by log P / length to this power", low=0)
     _: KW_ONLY
     no_repeat_ngram: int = option(3, "write no N words in a row twice, even in a passage", low=0)
+    rerank: float = option(20.0, "with a photo match, weight of a caption's expected CIDEr", low=0)
 
 
 class Fitted(NamedTuple):
@@ -106,6 +107,7 @@ class Fitted(NamedTuple):
     image_dim: int
     word_vectors: Tensor  # (W, D)
     chooser: Checkpoint | None = None  # of a `closest` model, with photos and `photo_match`
+    lengths: list[float] | None = None  # of captions, for reranking with that model
 
 
 def fit(config: Config, corpus: Corpus) -> Fitted:
@@ -117,12 +119,13 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
     if "." not in words:
         words.append(".")  # to end a passage with
     image_dim = corpus.parts["image_dim"] if config.image else 0
-    chooser = None
-    if config.photo_match and image_dim:
-        model = closest.build(closest.Config(), corpus)
-        closest.learn(model, corpus, corpus.split("train"))
-        chooser = closest.as_checkpoint(model)
-    return Fitted(words, image_dim, data.word_vectors(words, corpus), chooser)
+    fitted = Fitted(words, image_dim, data.word_vectors(words, corpus))
+    if not config.photo_match or not image_dim:
+        return fitted
+    chooser = closest.build(closest.Config(), corpus)
+    closest.learn(chooser, corpus, corpus.split("train"))
+    lengths = reranking.caption_lengths(corpus)
+    return fitted._replace(chooser=closest.as_checkpoint(chooser), lengths=lengths)
 
 
 class Batch(NamedTuple):
@@ -135,6 +138,7 @@ class Batch(NamedTuple):
     breaks: Tensor  # (B, L + 1): 2 before a sentence or at the end, 1 where one could be cut
     spellings: list[list[str]]  # each sample's unknown words
     references: list[str]
+    expected: Sequence[reranking.Expected] = ()  # for each sample, if captions are reranked
 
 
 _FACTS = np.cumsum([0, 2 * (len(data.TAGS) + 1), 6, 2, 8, 2, 2])  # where each kind's rows start
@@ -163,9 +167,11 @@ class Collate(visualnews.Collate):
         vocabulary: Vocabulary,
         corpus: Corpus,
         chooser: closest.Closest | None = None,
+        caption_lengths: list[float] | None = None,
     ) -> None:
         super().__init__(config, vocabulary, corpus)
         self._chooser = chooser
+        self._caption_lengths = caption_lengths
         self._candidates = chooser.candidates(corpus) if chooser else None
         self._chosen: dict[int, tuple[Text, np.ndarray]] = {}
         self.capital = np.array([word[0].isupper() for word in corpus.lexicon])
@@ -181,18 +187,29 @@ class Collate(visualnews.Collate):
             return np.concatenate([title, self._stop])
         return title
 
+    def _seen(self, index: int) -> matching.Seen:
+        assert self._chooser
+        if index in self._chooser.held_out:
+            return self._chooser.held_out[index]
+        return matching.see(self._chooser.match, self.corpus, np.array([index]))[0]
+
+    def _expected(self, indices: np.ndarray) -> list[reranking.Expected]:
+        if not self._candidates or not self._caption_lengths:
+            return []
+        return [
+            reranking.expect(self._candidates, index, self._seen(index), self._caption_lengths)
+            for index in indices
+        ]
+
     @torch.no_grad()
     def _choose(self, index: int) -> tuple[Text, np.ndarray]:
         """The article with its best sentences first, and for each token two cosines with the photo:
         its sentence's and its own."""
         assert self._chooser and self._candidates
-        chooser = self._chooser
-        seen = chooser.held_out.get(index)
-        if seen is None:
-            [seen] = matching.see(chooser.match, self.corpus, np.array([index]))
+        seen = self._seen(index)
         sentences = data.sentences(self.corpus.text(index, "article"))
         clues = self._candidates(index, seen)[1][-len(sentences) :]  # without the headline's
-        order = chooser(clues).argsort(descending=True, stable=True).tolist()
+        order = self._chooser(clues).argsort(descending=True, stable=True).tolist()
         text = np.concatenate([sentences[i] for i in order])
         lengths = [len(sentences[i]) for i in order]
         by_sentence = np.repeat(clues[order, Clues._fields.index("photo")].numpy(), lengths)
@@ -266,11 +283,17 @@ class Collate(visualnews.Collate):
     def __call__(self, indices: np.ndarray) -> Batch:  # type: ignore[override]
         samples, spellings = zip(*map(self._read, indices), strict=True)
         article, entities, caption, breaks, *about = map(data.pad, zip(*samples, strict=True))
-        facts = torch.cat(about[:2], 1)
-        vectors = torch.cat(about[2:], 1)
-        references = self.corpus.captions(indices)
         return Batch(
-            None, article, entities, caption, facts, vectors, breaks, list(spellings), references
+            image=None,
+            article=article,
+            entities=entities,
+            caption=caption,
+            facts=torch.cat(about[:2], 1),
+            vectors=torch.cat(about[2:], 1),
+            breaks=breaks,
+            spellings=list(spellings),
+            references=self.corpus.captions(indices),
+            expected=self._expected(indices),
         )
 
 
@@ -330,7 +353,8 @@ class Plus(visualnews.VisualNews):
         chooser = closest.restore(self.fitted.chooser) if self.fitted.chooser else None
         if chooser and self.training:
             chooser.held_out = self.held_out
-        return Collate(self.config, self.vocabulary, corpus, chooser)
+        lengths = None if self.training else self.fitted.lengths  # training reranks nothing
+        return Collate(self.config, self.vocabulary, corpus, chooser, lengths)
 
     def _known(self, ids: Tensor) -> Tensor:
         return ids.masked_fill(ids >= len(self.vocabulary), UNK)
@@ -405,11 +429,15 @@ class Plus(visualnews.VisualNews):
         beam: int,
         temperature: float = 0,
         no_repeat_ngram: int = 0,
+        rerank: Callable[[int, list[int]], float] | None = None,
     ) -> list[list[int]]:
         config = self.config
         how = self.decoding
         shared = self._shared(config.max_length)
         cost = config.splice_cost * (config.drawn_cost if temperature else how.splice_share)
+        if rerank:
+            beam *= 3  # to have captions to choose from
+            cost *= 1 + how.rerank  # or the CIDEr to be gained would pay for splices
         stop = int(self.vocabulary.encode(["."])[0])
 
         def step(
@@ -455,6 +483,7 @@ class Plus(visualnews.VisualNews):
             beam=beam,
             length_penalty=how.length_penalty,
             no_repeat_ngram=no_repeat_ngram,
+            rerank=rerank,
         )
 
     def generate(
@@ -463,7 +492,12 @@ class Plus(visualnews.VisualNews):
         beam: int = 1,
         no_repeat_ngram: int = 0,
     ) -> list[list[int]]:
-        return self._search(self._encode(batch), batch.breaks, beam, 0, no_repeat_ngram)
+        def expected_cider(sample: int, ids: list[int]) -> float:
+            words = _spell(ids, self.vocabulary, batch.spellings[sample])
+            return self.decoding.rerank * batch.expected[sample].log_cider(words)
+
+        rerank = expected_cider if batch.expected and self.decoding.rerank else None
+        return self._search(self._encode(batch), batch.breaks, beam, 0, no_repeat_ngram, rerank)
 
     def rewards(self, batch: Batch, drawn: list[list[int]]) -> Tensor:
         """(B, samples): CIDEr with the training split's idf, or 0 for a caption that ran out."""
@@ -564,7 +598,12 @@ CAPTIONER = commands.Captioner(
     predict=predict,
     caption=caption,
     explains=False,
-    also_uses=(visualnews.__file__, closest.__file__, *closest.CAPTIONER.also_uses),
+    also_uses=(
+        visualnews.__file__,
+        closest.__file__,
+        reranking.__file__,
+        *closest.CAPTIONER.also_uses,
+    ),
 )
 
 

@@ -66,6 +66,7 @@ _PLUS = {
     "glove": False,
     "photo_match": False,
     "self_critical": 0.0,
+    "rerank": 0.0,
     "splice_share": 0.0,
     "block_repeats": False,
     "beam": 1,
@@ -272,7 +273,7 @@ def plus_ideas(how: Study) -> Table:
     rows = {"the paper's model": how.trained(visualnews.CAPTIONER, {}), "plus": whole}
     has_match = how.corpus.parts["resnet"] and plus.PRESETS[how.preset].photo_match
     for name, value in _PLUS.items():
-        if name == "photo_match" and not has_match:
+        if name in ("photo_match", "rerank") and not has_match:
             continue
         if hasattr(plus.Config, name):
             row = how.trained(plus.CAPTIONER, {name: value})

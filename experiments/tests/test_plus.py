@@ -1,5 +1,6 @@
 """The ideas beyond the papers."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from torch.testing import assert_close
 import data
 import metrics
 from data import BOS, EOS, UNK
-from experiments import plus
+from experiments import plus, reranking
+from experiments.passages import Breaks
 from support.app.batches import one_batch
 from support.tests.helpers import (
     demo_corpus,
@@ -125,7 +127,7 @@ def test_a_drawn_caption_that_runs_out_of_room_earns_nothing(monkeypatch):
     assert ended > forced == 0
 
 
-STORY = "we saw red boats, then we left after dark. They said “go, now” as it rained."
+STORY = "we saw red boats, then we all left after dark. They said “go, row home now” as it rained."
 
 
 def story(**changes):
@@ -139,18 +141,36 @@ def test_a_sentence_may_be_cut_before_a_clause_but_not_inside_a_quotation():
     marked = [
         f"{'|' * kind}{word}" for word, kind in zip([*words, ""], batch.breaks[0], strict=True)
     ]
-    assert " ".join(marked[:11]) == "||we saw red boats |, then we left |after dark |."
-    assert " ".join(marked[11:]) == "||They said “ go , now ” |as it rained |. ||"
+    assert " ".join(marked[:12]) == "||we saw red boats |, then we all left |after dark |."
+    assert " ".join(marked[12:]) == "||They said “ go , row home now ” |as it rained |. ||"
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "When the old pier sank, the town wept",
+        "The town sold its boats, nets, and old rope",
+        "The old pier was known as Long Tom",
+        "The old town pier (1901) sank",
+        "The old pier sank |, which upset the town |, leaving it very poor |because nobody came",
+        "The pier has been shut |since before the war",
+    ],
+)
+def test_no_cut_leaves_an_opening_phrase_half_a_list_or_a_dangling_word(sentence):
+    corpus = text_corpus((sentence.replace(" |,", ",").replace("|", ""), "a", "train"))
+    text = corpus.text(0, "article")
+    cuts = np.flatnonzero(Breaks(corpus.lexicon)(text) == 1)
+    assert [corpus.lexicon[word] for word in text["word"][cuts]] == re.findall(r"\|(\S+)", sentence)
 
 
 @pytest.mark.parametrize(
     "caption, expected",
     [
-        ("we saw red boats , then we left after dark .", 0),
-        ("we saw red boats . They said “ go , now ” .", 0),
+        ("we saw red boats , then we all left after dark .", 0),
+        ("we saw red boats . They said “ go , row home now ” .", 0),
         ("we saw red boats . ” .", 1),
-        ("They said “ go , now ” as it rained .", 0),
-        ("we left .", 1),  # the second "we" is not the one that was being copied
+        ("They said “ go , row home now ” as it rained .", 0),
+        ("we all left .", 1),  # the second "we" is not the one that was being copied
         ("red boats .", 1),
         ("we saw red .", 2.5),
         ("we saw red boats", 2.5),
@@ -177,14 +197,30 @@ def test_the_splice_cost_makes_even_an_untrained_model_write_whole_clauses():
 
     clauses = {
         "we saw red boats",
-        "we saw red boats, then we left",
+        "we saw red boats, then we all left",
         STORY.split(".")[0],
-        "They said “go, now”",
-        "They said “go, now” as it rained",
+        "They said “go, row home now”",
+        "They said “go, row home now” as it rained",
     }
     *whole, rest = sentences(1)
     assert whole and not rest and {text.strip() for text in whole} <= clauses
     assert sentences(0)[0] not in clauses
+
+
+def test_reranking_chooses_the_expected_words_and_length_but_never_a_splice():
+    model, batch, _, words = story(splice_cost=25, max_length=30)
+    spelt = dict(zip(batch.article[0].tolist(), words, strict=True))
+
+    def written(wanted, length):
+        chance = {word.lower(): 0.9 if word in wanted else 0.001 for word in words}
+        rarity = {word: float(word.isalpha()) for word in chance}
+        expected = reranking.Expected(chance, rarity, np.array([length]))
+        [ids] = model.generate(batch._replace(expected=[expected]), beam=3)
+        return data.detokenize([spelt[i] for i in ids])
+
+    assert written({"boats"}, 4) == "we saw red boats."
+    assert written({"rained"}, 9) == "They said “go, row home now” as it rained."
+    assert written({"left"}, 3) == "we saw red boats, then we all left."  # and not "we all left."
 
 
 @pytest.mark.parametrize("article", ["boats hit boats.", "boats sank at night", "Who sank?"])
@@ -257,6 +293,6 @@ def test_with_the_photo_match_a_caption_starts_at_the_headline_or_the_best_sente
             places = (breaks == 2).nonzero()[:, 0]
             yield [text[i : i + 4].tolist() for i in places].index(ids[:4])
 
-    assert set(starts()) == {0, 1}
+    assert set(starts()) == {0, 1} and len(batch.expected) == 24
     model.fitted = model.fitted._replace(chooser=None)
     assert max(starts()) > 1

@@ -14,9 +14,13 @@ FUNCTION_WORDS = frozenset(
 )
 # A sentence that is cut before one of these is usually still a sentence.
 CLAUSE_OPENERS = frozenset(
-    """. , ; : – — | ( after although amid as because before but despite during following if since
+    """. ; : – — | after although amid as because before but despite during following if since
     unless until when while""".split()
 )
+# And so is one that is cut at a comma, if one of those follows it, or one of these.
+AFTER_COMMA = frozenset("and so then where which who with".split())
+# Unless its last word is a function word, one of those, or one of these.
+UNFINISHED = frozenset(", - ! ? described even just known only seen used versus well".split())
 
 
 def _pairs(text: str) -> dict[str, str]:

@@ -61,6 +61,16 @@ def test_blocking_finds_the_best_caption_that_repeats_no_ngram(n):
     assert not any(map(repeats, search(beam=1, no_repeat_ngram=n)))
 
 
+def test_reranking_finds_the_best_sum_of_both_scores():
+    def rerank(sample, words):
+        return -abs(sum(words) - sample % 7)
+
+    expected = [
+        max(EVERY, key=lambda words: score(s, words, 1) + rerank(s, words)) for s in range(SAMPLES)
+    ]
+    assert search(beam=30, rerank=rerank) == expected != search(beam=30)
+
+
 def test_finished_samples_leave_the_batch():
     seen = []
     captions = search(seen)

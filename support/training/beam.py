@@ -29,6 +29,11 @@ def _block_repeats(log_probs: Tensor, tokens: Tensor, n: int) -> Tensor:
     return log_probs.scatter_add(1, grams[..., -1], penalty)
 
 
+def _before(end: int, tokens: Tensor) -> list[int]:
+    row = tokens.tolist()
+    return row[: row.index(end)] if end in row else row
+
+
 def beam_search(
     step: Step,
     start: Tensor,
@@ -40,13 +45,15 @@ def beam_search(
     beam: int = 1,
     length_penalty: float = 1.0,
     no_repeat_ngram: int = 0,
+    rerank: Callable[[int, list[int]], float] | None = None,
 ) -> list[list[int]]:
     """For each of B samples, the best caption found: its tokens, without `start` (B,) and `end`.
 
     `state` belongs to a hypothesis and changes at each step; `memory` belongs to a sample and is
     only read. A caption scores its log-probability / length^length_penalty: without the penalty a
     beam favours the shortest. One that reaches `max_length` tokens ends there. Unless
-    `no_repeat_ngram` is 0, no run of that many tokens is written twice.
+    `no_repeat_ngram` is 0, no run of that many tokens is written twice. A finished caption also
+    scores rerank(its sample, its tokens), which must not be above 0.
     """
     device = start.device
     count = len(start)
@@ -69,7 +76,11 @@ def beam_search(
         tokens = torch.cat([tokens[parents.flatten()], (choice % words).view(-1, 1)], 1)
 
         ended = (choice % words == end) | (t == max_length - 1)  # (alive, beam)
-        top, which = (scores / (t + 1) ** length_penalty).masked_fill(~ended, -torch.inf).max(1)
+        finished = (scores / (t + 1) ** length_penalty).masked_fill(~ended, -torch.inf)
+        if rerank:
+            for i, k in finished.isfinite().nonzero().tolist():
+                finished[i, k] += rerank(int(alive[i]), _before(end, tokens[i * beam + k, 1:]))
+        top, which = finished.max(1)
         better = top > best_scores[alive]
         best_scores[alive[better]] = top[better]
         best[alive[better], : t + 1] = tokens.view(len(alive), beam, -1)[better, which[better], 1:]
@@ -85,4 +96,4 @@ def beam_search(
         if remaining < len(alive):  # finished samples leave the batch
             alive, scores = select((alive, scores), going)
             tokens, memory = select((tokens, memory), going.repeat_interleave(beam))
-    return [row[: row.index(end)] if end in row else row for row in best.tolist()]
+    return [_before(end, row) for row in best.cpu()]
