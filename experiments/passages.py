@@ -35,9 +35,10 @@ class Breaks:
         last_mark = np.maximum(start, np.maximum.accumulate(places * self._quote[word]))
         opens = self._quote[word] & ~text["space"] & np.roll(text["space"], 1)
         unfinished = np.roll(self._loose[word] | opens[last_mark], 1)
-        phrase = np.maximum(start, np.maximum.accumulate(places * np.roll(self._comma[word], 1)))
+        follows_comma = np.roll(self._comma[word], 1)
+        phrase_start = np.maximum(start, np.maximum.accumulate(places * follows_comma))
         clause = self._opener[word] | (self._comma[word] & np.roll(self._after_comma[word], -1))
-        cut = clause & ~unfinished & (places >= phrase + 4)
+        cut = clause & ~unfinished & (places >= phrase_start + 4)
         cut &= text["entity"] | (text["tag"] == 0)
         return np.append(np.where(text["sentence"], 2, cut), 2)
 

@@ -11,6 +11,7 @@ over the lengths of training captions, stretched to the length that the photo ca
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -28,13 +29,15 @@ class Expected(NamedTuple):
     rarity: dict[str, float]  # r
     lengths: np.ndarray  # that it may have, all as likely
 
+    def _norm(self, counts: Mapping[str, float]) -> float:
+        """|g r|, for the counts g."""
+        return metrics.norm({word: g * self.rarity[word] for word, g in counts.items()})
+
     def cosine(self, words: list[str]) -> float:
         """Σ p r² / (|g r| |p r|) over the words, whose counts are g. It is at most 1."""
         counts = Counter(word.lower() for word in words if word.lower() in self.rarity)
         shared = sum(self.chance[word] * self.rarity[word] ** 2 for word in counts)
-        caption = math.hypot(*(count * self.rarity[word] for word, count in counts.items()))
-        reference = math.hypot(*(p * self.rarity[word] for word, p in self.chance.items()))
-        return shared / (caption * reference) if shared else 0.0
+        return shared / (self._norm(counts) * self._norm(self.chance)) if shared else 0.0
 
     def log_cider(self, words: list[str]) -> float:
         length = sum(word[0].isalnum() for word in words)

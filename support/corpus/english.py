@@ -17,9 +17,9 @@ CLAUSE_OPENERS = frozenset(
     """. ; : – — | after although amid as because before but despite during following if since
     unless until when while""".split()
 )
-# And so is one that is cut at a comma, if one of those follows it, or one of these.
+# So is one that is cut at a comma, if a clause opener or one of these follows the comma.
 AFTER_COMMA = frozenset("and so then where which who with".split())
-# Unless its last word is a function word, one of those, or one of these.
+# A cut may not follow one of these, a clause opener or a function word.
 UNFINISHED = frozenset(", - ! ? described even just known only seen used versus well".split())
 
 
