@@ -29,6 +29,7 @@ from support import options
 from support.app import commands
 from support.app.explaining import Explanation, Step
 from support.console import progress, say
+from support.corpus import english
 from support.corpus.english import FUNCTION_WORDS
 from support.corpus.images import Photo
 from support.corpus.prepared import Corpus
@@ -252,6 +253,10 @@ def caption(
     return result
 
 
+_PARTS = [
+    str(Path(__file__).with_name(f"{name}.py"))
+    for name in ("candidates", "matching", "passages", "salience")
+]
 CAPTIONER = commands.Captioner(
     name="closest",
     description=__doc__,
@@ -262,9 +267,6 @@ CAPTIONER = commands.Captioner(
     restore=restore,
     predict=predict,
     caption=caption,
-    also_uses=tuple(
-        str(Path(__file__).with_name(f"{name}.py"))
-        for name in ("candidates", "matching", "passages", "salience")
-    ),
+    also_uses=(*_PARTS, english.__file__),  # whose word lists say where to cut
     shipped=Path(__file__).with_name("closest.pt"),
 )

@@ -15,7 +15,7 @@ import data
 from experiments import baselines, closest, matching, ship
 from experiments.candidates import Clues
 from experiments.salience import Salience, WordClues
-from support.app import preparing
+from support.app import commands, preparing
 from support.app.preparing import prepare
 from support.tests.helpers import (
     demo_corpus,
@@ -103,6 +103,18 @@ def test_a_sentence_that_repeats_itself_is_passed_over():
     model.weights.data[Clues._fields.index("first")] = 1
     chosen = [closest.predict(model, corpus, [0], closest.Decoding(n))[0].caption for n in (0, 3)]
     assert chosen == ["The red boat hit the red boat.", "It sank."]
+
+
+def test_an_edit_to_the_words_that_allow_a_cut_starts_a_new_run(capsys, monkeypatch):
+    how = "train", "--model", "closest", "--data", demo_corpus().folder
+    run(baselines, *how)
+    digest = commands.code_digest
+    monkeypatch.setattr(
+        commands, "code_digest", lambda file: "new" if file.endswith("english.py") else digest(file)
+    )
+    run(baselines, *how)
+    assert "english.py changed since" in capsys.readouterr().err
+    assert len(list(Path("runs").glob("closest-*"))) == 2
 
 
 @pytest.mark.slow
