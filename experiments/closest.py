@@ -253,7 +253,7 @@ def caption(
     return result
 
 
-_PARTS = [
+_HELPER_FILES = [
     str(Path(__file__).with_name(f"{name}.py"))
     for name in ("candidates", "matching", "passages", "salience")
 ]
@@ -267,6 +267,6 @@ CAPTIONER = commands.Captioner(
     restore=restore,
     predict=predict,
     caption=caption,
-    also_uses=(*_PARTS, english.__file__),  # whose word lists say where to cut
+    also_uses=(*_HELPER_FILES, english.__file__),  # its word lists say where to cut
     shipped=Path(__file__).with_name("closest.pt"),
 )
