@@ -77,6 +77,8 @@ class Config(options.Checked):
     epochs: int = option(150, "passes over the training split, at most")
     patience: int = option(0, "stop after this many epochs with no gain; 0 never does", low=0)
     seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
+    _: KW_ONLY
+    train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
 
 
 PRESETS = {  # `train` starts from demo, or with --data from paper. A flag overrides its field.

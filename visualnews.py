@@ -86,6 +86,7 @@ class Config:
     seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
     _: KW_ONLY
     clip: float = option(0.0, "largest norm of a step's gradient; 0 is no limit", low=0)
+    train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
 
     def __post_init__(self) -> None:
         options.check(self)

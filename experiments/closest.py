@@ -9,7 +9,7 @@ the photo. The weights make softmax(score) proportional to the CIDEr that a cand
 """
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +46,8 @@ class Config(options.Checked):
     epochs: int = option(1, "one fits it wholly")
     patience: int = option(0, "makes no difference here", low=0)
     seed: int = option(0, "makes no difference here", low=0)
+    _: KW_ONLY
+    train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ the caption, H hidden units, K places in a kernel, V byte pairs in all.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -72,6 +72,8 @@ class Config:
     epochs: int = option(16, "passes over the training split; the rate falls to 0 over them")
     patience: int = option(0, "stop after this many epochs with no gain; 0 never does", low=0)
     seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
+    _: KW_ONLY
+    train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
 
     def __post_init__(self) -> None:
         options.check(self)

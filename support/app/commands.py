@@ -136,6 +136,7 @@ def train(
     """Train in `folder` from wherever it had got to. A finished run is left as it is.
     `remember` makes it the latest run, which `eval` and `caption` default to."""
     device = devices.choose_device(execution.device)
+    corpus = corpus.with_train_size(config.train_size)
     samples = len(corpus.split("train"))
     if not samples:
         raise UserError(

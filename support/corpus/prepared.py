@@ -178,6 +178,20 @@ class Corpus:
         corpus.image_of[order] = np.roll(order, 1)
         return corpus
 
+    def with_train_size(self, size: int) -> "Corpus":
+        """A view whose training split is the first `size` samples of this one's, or all for 0."""
+        train = self.split("train")
+        if size > len(train):
+            raise UserError(
+                f"--train-size is {size:,}, but {self.title} has {len(train):,} training samples. "
+                "Lower it."
+            )
+        corpus = copy.copy(self)
+        if size:
+            corpus.samples = self.samples.copy()
+            corpus.samples["split"][train[size:]] = len(SPLITS)  # in no split
+        return corpus
+
     def use_vectors(self, path: Path) -> None:
         """Take word vectors from a GloVe text file in place of the prepared ones."""
         self.vectors, self.parts["vectors_id"] = pretrained.file_vectors(path, self.lexicon)
