@@ -18,11 +18,14 @@ import data
 import goodnews
 import metrics
 import visualnews
-from experiments import baselines, plus
+from experiments import baselines, closest, plus
 from support.tests.helpers import ROOT, finish, in_scratch_folder, run, start  # noqa: F401
 
 FIXTURES = ROOT / "support" / "tests" / "fixtures"
-RELEASED = json.loads((FIXTURES / "released.json").read_text())
+SECOND = FIXTURES / "v1-eeb0ae2"
+RELEASES = [json.loads((folder / "released.json").read_text()) for folder in (FIXTURES, SECOND)]
+MODULES = [item for release in RELEASES for item in release["names"].items()]
+SECOND_RUNS = json.loads((SECOND / "expected.json").read_text())
 CPU = torch.device("cpu")
 
 
@@ -57,9 +60,9 @@ def assert_takes(function, parameters):
     assert all(name == value for name, value in bound.arguments.items())
 
 
-@pytest.mark.parametrize("module", RELEASED["names"])
-def test_every_released_name_imports_and_takes_its_old_calls(module):
-    for name, parameters in RELEASED["names"][module].items():
+@pytest.mark.parametrize("module, names", MODULES, ids=[module for module, _ in MODULES])
+def test_every_released_name_imports_and_takes_its_old_calls(module, names):
+    for name, parameters in names.items():
         found = reduce(getattr, name.split("."), importlib.import_module(module))
         if parameters is not None:
             try:
@@ -84,7 +87,7 @@ def test_every_released_flag_and_choice_parses(monkeypatch):
         raise Parsed(parse(parser, arguments))
 
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
-    for module, *arguments in map(str.split, RELEASED["commands"]):
+    for module, *arguments in (line.split() for one in RELEASES for line in one["commands"]):
         with pytest.raises(Parsed):
             importlib.import_module(module).main(arguments)
 
@@ -205,3 +208,42 @@ def test_a_format_1_run_stopped_in_mid_epoch_resumes_in_its_folder(corpus):
     [folder] = Path("runs").glob("goodnews-*")
     history = json.loads((folder / "history.json").read_text())
     assert [epoch["loss"] for epoch in history] == pytest.approx(expected["losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", SECOND_RUNS)
+def test_a_run_of_eeb0ae2_writes_what_it_wrote(corpus, name):
+    expected = SECOND_RUNS[name]
+    module = dict(goodnews=goodnews, visualnews=visualnews, plus=plus, closest=closest)
+    module = module[expected["model"]]
+    results = module.predict(module.load(SECOND / "runs" / name, "cpu"), corpus, np.arange(13))
+    assert [result.template for result in results] == expected["templates"]
+    assert [result.caption for result in results] == expected["captions"]
+
+
+@pytest.mark.parametrize("name", SECOND_RUNS)
+def test_a_command_of_eeb0ae2_trains_in_the_same_folder_to_the_same_losses(corpus, name):
+    expected = SECOND_RUNS[name]
+    module = dict(goodnews=goodnews, visualnews=visualnews, plus=plus, closest=baselines)
+    run(module[expected["model"]], *expected["arguments"].split())
+    then, now = (
+        json.loads(Path(root, "runs", name, "history.json").read_text()) for root in (SECOND, ".")
+    )
+    for old, new in zip(then, now, strict=True):
+        for key in {"loss", "val_loss"} & set(old):
+            assert new[key] == pytest.approx(old[key], rel=1e-4)
+
+
+def test_a_finished_run_of_eeb0ae2_goes_on(corpus):
+    name, expected = next(iter(SECOND_RUNS.items()))
+    shutil.copytree(SECOND / "runs" / name, "run")
+    run(goodnews, *expected["arguments"].split(), "--out", "run", "--epochs", 3)
+    assert len(json.loads(Path("run/history.json").read_text())) == 3
+
+
+def test_the_cache_of_eeb0ae2_is_still_used(capsys, monkeypatch):
+    """If this fails after an edit that changes no result, update `released.SAME_CODE`."""
+    shutil.copytree(SECOND / "cache", "cache")
+    monkeypatch.setenv("NEWS_CAPTIONING_DATA", "cache")
+    [folder] = Path("cache").resolve().iterdir()
+    assert data.prepare(SECOND / "news.jsonl").folder == folder
+    assert "Prepar" not in capsys.readouterr().err
