@@ -25,7 +25,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import support  # noqa: F401 (before torch, to set how its threads wait)
+import data  # first, as it sets how PyTorch's threads wait
 
 # isort: split
 import numpy as np
@@ -34,25 +34,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-import data
 import metrics
-from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Caption, Entity, Tag, Vocabulary
-from support import options, released
-from support.app import batches, calls, cli, commands, explaining
-from support.console import UserError, run_command
-from support.corpus.images import Photo
-from support.corpus.prepared import Corpus, Text
-from support.options import option
-from support.training import devices
-from support.training.beam import beam_search
-from support.training.checkpoints import Checkpoint
-from support.training.runs import Run
+from data import (
+    BOS,
+    EOS,
+    FIRST_TAG,
+    FIRST_WORD,
+    PAD,
+    UNK,
+    Caption,
+    Corpus,
+    Entity,
+    Tag,
+    Text,
+    Vocabulary,
+    option,
+)
+from metrics import UserError, from_support
 
 # ---- Configuration (§4.4) -------------------------------------------------------------------
 
 
 @dataclass(frozen=True)
-class Config(options.Checked):
+class Config(data.Checked):
     """Each field is a flag of `train`: option(default, help, and the values allowed).
     The defaults, but for `rescale`, are the paper's or else its released code's."""
 
@@ -89,8 +93,8 @@ PRESETS = {  # `train` starts from demo, or with --data from paper. A flag overr
 
 
 @dataclass(frozen=True)
-class Decoding(options.Checked):
-    """Each field is a flag of `eval` and `caption`."""
+class Decoding(data.Checked):
+    """Each field is a flag of `eval` and `caption`, and of `train` for validation."""
 
     insertion: str = option(
         "auto",
@@ -225,7 +229,7 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
 
 
 class Batch(NamedTuple):
-    image: Tensor | None  # I_f: (B, K, C). The loader adds `data.image_features`, as float32.
+    image: Tensor | None  # I_f: (B, K, C). `data.read_batch` adds it.
     sentences: Tensor | None  # A_f: (B, M, D)
     mask: Tensor | None  # (B, M): true for an article's own sentences, false for padding
     caption: Tensor  # (B, T + 1): BOS, the template, EOS, then PAD
@@ -235,7 +239,7 @@ def _caption_ids(templates: Sequence[list[str]], vocabulary: Vocabulary) -> Tens
     return data.pad([np.hstack([BOS, vocabulary.encode(words), EOS]) for words in templates])
 
 
-class Collate:
+class Collate(data.OldMethods):
     """Turns samples of any corpus into a Batch, with the model's own vocabulary and statistics."""
 
     def __init__(self, config: Config, fitted: Fitted, corpus: Corpus) -> None:
@@ -246,7 +250,7 @@ class Collate:
         self.component = fitted.component
         self.scale = fitted.scale
         self._kept: dict[int, Tensor] = {}
-        # The loader puts samples of similar length in a batch, so that little of it is padding.
+        # `data.similar_batches` sorts by these, so that little of it is padding.
         self.lengths = corpus.lengths("caption").clip(max=config.max_length)
 
     def target(self, index: int) -> list[str]:
@@ -330,7 +334,7 @@ Memory = tuple[Source | None, Source | None]  # the image and the article
 Attention = tuple[Tensor | None, Tensor | None]  # α over the image's regions, β over sentences
 
 
-class GoodNews(nn.Module):
+class GoodNews(nn.Module, data.OldMethods):
     needs_vectors = True  # so a corpus with other word vectors than its own is refused
 
     def __init__(self, config: Config, fitted: Fitted) -> None:
@@ -413,28 +417,20 @@ class GoodNews(nn.Module):
         return log_probs, state
 
     def generate(self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0) -> list[list[int]]:
-        """Each sample's template as ids, without BOS and EOS. With a beam of 1, the search is
-
-            for t in range(max_length):  # or until the word is EOS
-                log_probs, state = next_word(t, word, state, memory)
-                word = log_probs.argmax(-1)
-
-        A wider beam keeps that many templates, and returns the likeliest per word. A word that
-        would repeat `no_repeat_ngram` words in a row is passed over.
-        """
+        """Each sample's template as ids, without BOS and EOS. The paper decodes greedily (§4.4)."""
         state, memory = self.start(batch)
-        bos = batch.caption[:, 0]
         length = self.config.max_length
-        return beam_search(
-            self.next_word,
-            bos,
-            state,
-            memory,
-            end=EOS,
-            max_length=length,
-            beam=beam,
-            no_repeat_ngram=no_repeat_ngram,
-        )
+        written = batch.caption[:, :1]  # BOS: (B, 1)
+        if beam > 1:
+            search = from_support("training.beam", "--beam").search_captions
+            return search(self.next_word, written, state, memory, length, beam, no_repeat_ngram)
+        for t in range(length):
+            log_probs, state = self.next_word(t, written[:, -1], state, memory)
+            log_probs = data.block_repeats(log_probs, written[:, 1:], no_repeat_ngram)
+            written = torch.cat([written, log_probs.argmax(-1, keepdim=True)], 1)  # (B, t + 2)
+            if (written == EOS).any(1).all():
+                break
+        return data.before_end(written[:, 1:])
 
     def attention(self, batch: Batch, templates: Sequence[list[str]]) -> list[Tensor | None]:
         """α (B, T, K) and β (B, T, M) at the step that wrote each word of these templates.
@@ -555,8 +551,8 @@ def predict(
     model.eval()
     collate = model.collate(corpus)
     results = []
-    for samples, batch in batches.in_order(model, corpus, indices, collate, how.beam):
-        with devices.autocast(devices.device_of(model)):
+    for samples, batch in data.eval_batches(model, corpus, indices, collate, how.beam):
+        with data.autocast(data.device_of(model)):
             if how.gold_templates:
                 templates = [collate.target(index) for index in samples]
             else:
@@ -576,7 +572,7 @@ def predict(
 
 def build(config: Config, corpus: Corpus) -> GoodNews:
     """A new model. The `train` command seeds PyTorch, calls this, and then calls `train`."""
-    return GoodNews(config, fit(config, corpus))
+    return data.made_from(GoodNews(config, fit(config, corpus)), corpus)
 
 
 def learning_rate(config: Config, epoch: int) -> float:
@@ -585,33 +581,30 @@ def learning_rate(config: Config, epoch: int) -> float:
     return config.learning_rate * config.decay**decays
 
 
-def train(model: GoodNews, corpus: Corpus, run: Run) -> None:
-    """The `run` saves checkpoints, and knows where a stopped run had got to. The loader shuffles
-    the train split, calls `model.collate(corpus)` on each batch's indices, and adds the images."""
+def train(model: GoodNews, corpus: Corpus, run: data.TrainingRun) -> None:
+    """The `run` shuffles the training split into batches, logs the losses and saves checkpoints."""
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    network = run.resume(model, optimizer)  # the same model, wrapped if there are several GPUs
-    references = corpus.captions(corpus.split("val"))
+    network = run.resume(model, optimizer)  # the model, wrapped if there are several GPUs
     for epoch in run.epochs():  # counted from 0, up to config.epochs
         model.train()
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(model.config, epoch)
-        for batch in batches.training_batches(model, corpus, run, epoch):
-            with devices.autocast(devices.device_of(model)):  # bfloat16, on a GPU that has it
-                loss = network(batch) * run.weight  # 1 / B, for the mean over captions
+        for batch in run.epoch_batches(model, corpus, epoch):
+            with data.autocast(data.device_of(model)):  # bfloat16, on a GPU that has it
+                loss = run.take_loss(network(batch)) / len(batch.caption)  # the mean over captions
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             run.record(loss)
-        results = predict(model, corpus, run.validation)  # the val split, or this GPU's share
-        captions = devices.joined([result.caption for result in results])  # from every GPU
-        cider = metrics.cider(metrics.pair_up(references, captions))
-        run.finish_epoch(cider, batches.mean_loss(model, corpus, run.validation))  # keeps the best
+        captions = predict(model, corpus, run.validation, Decoding(**run.decoding))
+        cider, val_loss = run.validate(captions)
+        run.finish_epoch(cider, val_loss)  # which keeps the weights if this CIDEr is the best yet
 
 
 # ---- From Python, and from the command line -------------------------------------------------
 
 
-def restore(checkpoint: Checkpoint) -> GoodNews:
+def restore(checkpoint: data.Checkpoint) -> GoodNews:
     model = GoodNews(Config(**checkpoint["config"]), Fitted(**checkpoint["fitted"]))
     model.load_state_dict(checkpoint["weights"])
     return model
@@ -620,7 +613,7 @@ def restore(checkpoint: Checkpoint) -> GoodNews:
 def learn(source: str | Path | None = None, **settings: Any) -> GoodNews:
     """The `train` command, on a corpus or else the demo, with its flags as keywords:
     learn(encoding="avg", epochs=3). Returns the best epoch's model."""
-    return calls.learn(CAPTIONER, source, settings)
+    return from_support("app.python_api", "learn").learn(CAPTIONER, source, settings)
 
 
 def evaluate(
@@ -628,18 +621,19 @@ def evaluate(
 ) -> dict[str, Any]:
     """The scores of the `eval` command, on a corpus or else the model's own, with its flags as
     keywords: evaluate(model, insertion="ctx", shuffle_images=True)."""
-    return calls.evaluate(CAPTIONER, model, source, split, settings)
+    api = from_support("app.python_api", "evaluate")
+    return api.evaluate(CAPTIONER, model, source, split, settings)
 
 
 def load(run: str | Path | None = None, device: str = "auto") -> GoodNews:
     """`restore` the best epoch of a run folder, by default of the latest run, ready to caption."""
-    return commands.load(CAPTIONER, run, device)
+    return data.load_model(CAPTIONER, run, device)
 
 
 def caption(
     model: GoodNews,
     article: str | Path,
-    image: Photo | None = None,
+    image: data.Photo | None = None,
     *,
     headline: str = "",
     explain: str | Path | None = None,
@@ -655,15 +649,17 @@ def caption(
     """
     if decoding.get("gold_templates"):
         raise UserError("A new article has no reference. Drop gold_templates.")
-    # `data.prepare_one`, with checks: a corpus of one sample, whose own caption is empty.
-    corpus = commands.one_sample(model, article, image, headline, moved, image_features)
-    [result] = predict(model, corpus, np.array([0]), Decoding(**decoding))
+    corpus = data.new_sample(
+        model, article, image, headline, moved=moved, image_features=image_features
+    )
+    [result] = predict(model, corpus, np.array([0]), data.decoding_for(model, Decoding(), decoding))
     if explain:
-        commands.write_explanation(explain, explaining.by_sentence(model, corpus, result), image)
+        explanation = from_support("app.explaining", "--explain").by_sentence(model, corpus, result)
+        from_support("app.pipeline").write_explanation(explain, explanation, image)
     return result
 
 
-CAPTIONER = commands.Captioner(  # what the commands train, eval and caption call
+CAPTIONER = data.Captioner(  # what the commands train, eval and caption call
     name="goodnews",
     description=__doc__,
     presets=PRESETS,
@@ -677,14 +673,14 @@ CAPTIONER = commands.Captioner(  # what the commands train, eval and caption cal
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
-    cli.main(CAPTIONER, argv, prog)
+    data.model_main(CAPTIONER, argv, prog)
 
 
 def _command() -> None:
-    run_command(main)
+    metrics.run_command(main)
 
 
 if __name__ == "__main__":
     _command()
 else:
-    released.keep(__name__)  # the names that earlier releases had here
+    metrics.keep_old_names(__name__)

@@ -4,27 +4,34 @@ Each compares generated captions with one or more references, over a whole corpu
 words from `normalise`, BLEU, ROUGE-L and CIDEr equal pycocoevalcap 1.2. They and METEOR run from 0
 to 1, CIDEr to 10. `score` gives all × 100, as the papers print them. SPICE is in experiments/.
 
+This file needs no other, so it ends with the few helpers that all four files share.
+
     python metrics.py predictions.jsonl     # rows of {"caption": reference, "generation": ...}
 """
 
+import argparse
+import importlib.util
+import io
 import json
 import math
+import os
 import re
+import sys
+import unicodedata
 from bisect import bisect
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
+from tqdm import tqdm
 
-from support import options
-from support.console import progress, run_command, say
-from support.corpus import pretrained
-from support.corpus.english import FUNCTION_WORDS, stem
-from support.corpus.predictions import check_lists, read_predictions, warn_of_form
-from support.corpus.treebank import treebank_words
+if TYPE_CHECKING:
+    from spacy.language import Language
 
+SPACY = "en_core_web_lg"  # the pipeline that finds entities, here and in data.py
 ORDERS = 4  # BLEU and CIDEr count n-grams of up to four words
 # "coco" splits words as COCO's scorer does; "tell" counts entities as Transform and Tell does.
 PROTOCOLS = ("ours", "coco", "tell")
@@ -132,10 +139,21 @@ def bleu(pairs: Sequence[Pair]) -> list[float]:
 
 # ---- METEOR (Denkowski and Lavie 2014) ------------------------------------------------------
 
+# Articles, pronouns, prepositions, conjunctions and auxiliaries.
+FUNCTION_WORDS = frozenset(
+    """a about after against all also an and any are as at be because been before being between
+    both but by can could did do does during each for from had has have he her hers him his how i
+    if in into is it its me more most my no nor not of off on onto or other our out over s she
+    should so some such than that the their them then there these they this those through to under
+    up upon us was we were what when where which while who whom whose why will with would you
+    your""".split()
+)
+
 
 def align(generation: Sequence[str], reference: Sequence[str]) -> list[tuple[int, int]]:
     """Pair words with the same stem, each at most once: exact matches first, and among those the
-    longest runs first, then the nearest, so that the pairs fall into few chunks."""
+    longest runs first, then the nearest, so that the pairs fall into few chunks. `stem`
+    is near the end of this file."""
     places: dict[str, list[int]] = {}
     for j, word in enumerate(reference):
         places.setdefault(stem(word), []).append(j)
@@ -317,9 +335,9 @@ def cider(pairs: Sequence[Pair]) -> float:
 Mention = tuple[str, str]  # an entity's text and its tag
 
 
-def find_entities(captions: Sequence[str], spacy: str = pretrained.SPACY) -> list[list[Mention]]:
+def find_entities(captions: Sequence[str], spacy: str = SPACY) -> list[list[Mention]]:
     """The entities of each caption as printed: case and punctuation are the recogniser's clues."""
-    docs = pretrained.load_spacy(spacy).pipe(captions, batch_size=128)
+    docs = load_spacy(spacy).pipe(captions, batch_size=128)
     docs = iter(progress(docs, "Finding entities", total=len(captions)))
     return [[(entity.text, entity.label_) for entity in doc.ents] for doc in docs]
 
@@ -420,11 +438,25 @@ def _entity_scores_of_tell(
 # ---- All together ---------------------------------------------------------------------------
 
 
+def check_lists(references: Any, generations: Any) -> None:
+    """Python would go through a dict's keys or a text's letters as if they were captions."""
+    wrong = any(isinstance(x, str | bytes | Mapping | Set) for x in (references, generations))
+    if wrong or any(isinstance(reference, Mapping) for reference in references):
+        raise TypeError(
+            "Give a list of references and a list of generations, in one order. "
+            "For COCO's dicts: [refs[i] for i in refs], [gens[i][0] for i in refs]."
+        )
+    for number, reference in enumerate(references):
+        texts = [reference] if isinstance(reference, str) else reference
+        if not len(texts) or not all(text.strip() for text in texts):
+            raise ValueError(f"Reference {number} is blank. Fill it in, or remove that pair.")
+
+
 def score(
     references: Sequence[str | Sequence[str]],
     generations: Sequence[str],
     cased: bool = False,
-    spacy: str | None = pretrained.SPACY,
+    spacy: str | None = SPACY,
     protocol: str = "ours",
 ) -> dict[str, Any]:
     """Every score × 100. Entity scores are left out if `spacy` is None or cannot be had."""
@@ -443,7 +475,7 @@ def score(
         return scores
     try:
         found = iter(find_entities([text for ref in references for text in _several(ref)], spacy))
-    except pretrained.NoSpacy as error:
+    except NoSpacy as error:
         say(f"Entity scores are left out: {error}")
         return scores
     wanted = []
@@ -479,17 +511,303 @@ def format_scores(scores: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+# ---- METEOR's stemmer: Snowball English (Porter 2001) ----------------------------------------
+
+
+def _pairs(text: str) -> dict[str, str]:
+    return {old: new for old, _, new in (item.partition(">") for item in text.split())}
+
+
+_IRREGULAR = _pairs(
+    "skis>ski skies>sky dying>die lying>lie tying>tie idly>idl gently>gentl ugly>ugli early>earli "
+    "only>onli singly>singl sky>sky news>news howe>howe atlas>atlas cosmos>cosmos bias>bias "
+    "andes>andes"
+)
+_WHOLE = "inning outing canning herring earring proceed exceed succeed".split()
+_STEP_2 = _pairs(
+    "tional>tion enci>ence anci>ance abli>able entli>ent izer>ize ization>ize ational>ate "
+    "ation>ate ator>ate alism>al aliti>al alli>al fulness>ful ousli>ous ousness>ous iveness>ive "
+    "iviti>ive biliti>ble bli>ble ogi>og fulli>ful lessli>less li"
+)
+_STEP_3 = _pairs("tional>tion ational>ate alize>al icate>ic iciti>ic ical>ic ful ness ative")
+_STEP_4 = _pairs("al ance ence er ic able ible ant ement ment ent ism ate iti ous ive ize ion")
+_MUST_FOLLOW = {"ogi": "l", "li": "cdeghkmnrt", "ion": "st"}
+_VOWEL = re.compile("[aeiouy]")
+_SYLLABLE = re.compile("[aeiouy][^aeiouy]")
+_SHORT_ENDING = re.compile("([^aeiouy][aeiouy][^aeiouywxY]|^[aeiouy][^aeiouy])$")
+
+
+def _region(word: str, start: int) -> int:
+    match = _SYLLABLE.search(word, start)
+    return match.end() if match else len(word)
+
+
+def _strip_inflection(word: str, r1: int) -> str:
+    if match := re.search("eed(ly)?$", word):
+        return word[: match.start()] + "ee" if match.start() >= r1 else word
+    match = re.search("(ed|ing)(ly)?$", word)
+    if not match or not _VOWEL.search(word, 0, match.start()):
+        return word
+    word = word[: match.start()]
+    if re.search(r"([bdfgmnprt])\1$", word):
+        return word[:-1]
+    short = len(word) <= r1 and _SHORT_ENDING.search(word)
+    return word + "e" if short or word.endswith(("at", "bl", "iz")) else word
+
+
+@lru_cache(maxsize=200_000)
+def stem(word: str) -> str:
+    """Martin Porter's second algorithm, for a word without apostrophes.
+
+    >>> stem("running"), stem("generously"), stem("ponies")
+    ('run', 'generous', 'poni')
+    """
+    if len(word) <= 2 or word in _IRREGULAR:
+        return _IRREGULAR.get(word, word)
+    word = re.sub("(^|[aeiouy])y", r"\1Y", word)  # Y is y as a consonant
+    prefix = re.match("gener|commun|arsen", word)
+    r1 = prefix.end() if prefix else _region(word, 0)  # suffixes go only if they lie past r1 or r2
+    r2 = _region(word, r1)
+    if word.endswith("sses"):
+        word = word[:-2]
+    elif word.endswith(("ied", "ies")):
+        word = word[:-2] if len(word) > 4 else word[:-1]
+    elif re.search("[aeiouy].*[^us]s$", word):
+        word = word[:-1]
+    if word in _WHOLE:
+        return word
+    word = re.sub("(?<=.[^aeiouy])[yY]$", "i", _strip_inflection(word, r1))
+    for rules, region in ((_STEP_2, r1), (_STEP_3, r1), (_STEP_4, r2)):
+        if suffix := max(filter(word.endswith, rules), key=len, default=""):
+            rest = word[: -len(suffix)]
+            far_enough = len(rest) >= (r2 if suffix == "ative" else region)
+            if far_enough and rest[-1] in _MUST_FOLLOW.get(suffix, rest[-1]):
+                word = rest + rules[suffix]
+    rest = word[:-1]
+    silent_e = len(rest) >= r2 or (len(rest) >= r1 and not _SHORT_ENDING.search(rest))
+    if (word.endswith("e") and silent_e) or (word.endswith("ll") and len(rest) >= r2):
+        word = rest
+    return word.replace("Y", "y")
+
+
+# ---- `--protocol coco`: words as COCO's scorer splits them -----------------------------------
+# It runs Stanford's Java PTBTokenizer. docs/metrics.md says how closely this follows it.
+
+_SPELLINGS = str.maketrans(
+    {"’": "'", "‘": " ", "“": " ", "”": " ", "…": " ", "–": " ", "—": " ", "£": " # ", "€": " $ "}
+)
+_BRACKETS = dict(zip("()[]{}", "-lrb- -rrb- -lsb- -rsb- -lcb- -rcb-".split(), strict=True))
+_ABBREVIATIONS = (
+    "mr mrs ms dr prof st mt ft jr sr inc ltd co corp bros vs etc gen gov sen rep rev lt col sgt "
+    "capt jan feb aug sept oct nov dec ph.d al hon mo reps"
+)
+_CLITIC = r"(?:n't|'(?:s|re|ve|ll|d|m))\b"
+_WORD = r"(?:[dlo]'(?=\w\w))?(?:(?!n't\b)\w)+"
+_TOKEN = re.compile(
+    rf"""
+      {_CLITIC} | 'n' | '\d0s | '\d\d(?=\s) | '(?:em|cause)\b
+    | can(?=not\b) | (?:gon|wan)(?=na\b) | got(?=ta\b)
+    | (?:{"|".join(map(re.escape, _ABBREVIATIONS.split()))})\. | (?:no|ca|fig)\.(?=\ ?\d)
+    | (?:[a-z]\.)+(?!\w)(?:-\w+)*                # u.s.
+    | [a-z]{{0,3}}\$ | [\#@][a-z]\w*
+    | \d+(?:[.,:]\d+)+(?:[a-z]*(?:-\w+)+)?       # 3.5, 1,000-year-old
+    | (?-i:[A-Z]+(?:[&+][A-Z]+)+)                # R&B
+    | [a-z]\w*(?:[.!?][a-z]\w*)+                 # example.com
+    | (?-i:[A-HJ-XZ])'[a-z]{{3,}} | [a-z]+[aeiouy]'[aeiou][a-z]*  # N'Golo, Shi'ite
+    | {_WORD}(?:[-/]{_WORD})*
+    | [?!]+ | \*+ | \S
+    """,
+    re.I | re.X,
+)
+
+
+def treebank_words(caption: str, cased: bool = False) -> list[str]:
+    """Clitics come off, hyphens stay, and most punctuation is dropped.
+
+    >>> treebank_words("José’s well-earned win (U.S. Open).")
+    ['josé', "'s", 'well-earned', 'win', '-lrb-', 'u.s.', 'open', '-rrb-']
+    """
+    tokens = _TOKEN.findall(unicodedata.normalize("NFC", caption).translate(_SPELLINGS))
+    kept = [_BRACKETS.get(token, token) for token in tokens if token not in set("\"'`.?!,:;-")]
+    return kept if cased else [token.lower() for token in kept]
+
+
+# ---- What the four files share: messages, the way to support/, and spaCy ---------------------
+
+
+class UserError(Exception):
+    """A problem the user can mend. The message gives the file, the cause and the cure."""
+
+
+def _is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def printable(text: object) -> str:
+    """Users' text on one line, with nothing in it that a terminal would obey."""
+    return re.sub("[\0-\x1f\x7f-\x9f\u2028\u2029]", lambda mark: ascii(mark[0])[1:-1], str(text))
+
+
+def say(message: str) -> None:
+    """Print a line of progress, once however many processes torchrun started."""
+    if _is_first_process():
+        tqdm.write("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+say_once = cache(say)
+
+
+def progress(items: Iterable[Any] | None, label: str, **options: Any) -> "tqdm[Any]":
+    """A bar with the time left. Short work shows none, and a log file gets few updates."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    quiet = not _is_first_process()
+    return tqdm(items, label, leave=False, delay=1, mininterval=interval, disable=quiet, **options)
+
+
+def run_command(command: Callable[[], None]) -> None:
+    """Run a command, turning what is no fault of the program into a line and an exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a Windows pipe cannot encode every name
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        command()
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has all it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError) as error:
+        print("error:", printable(" ".join(str(error).splitlines())), file=sys.stderr)
+        raise SystemExit(2) from None
+    except KeyboardInterrupt:
+        print("\nStopped. Run the same command to go on.", file=sys.stderr)
+        raise SystemExit(130) from None
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **settings)
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="print one JSON object")
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def json_lines(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    """Each object of a JSON Lines file, after its place in the file, such as 'line 3'."""
+    rows = []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            if line.strip():
+                rows.append((f"line {number}", {**json.loads(line)}))
+        except (ValueError, TypeError):
+            raise UserError(
+                f"{path}, line {number} is no JSON object in UTF-8. Other formats need support/."
+            ) from None
+    if not rows:
+        raise UserError(f"{path} has no rows. Give one for each caption.")
+    return rows
+
+
+def from_support(module: str, needed_for: str = "") -> Any:
+    """A module of the optional support/ folder. This is the four files' only way to it.
+    Without that folder the result is None, or an error if it is `needed_for` something."""
+    if Path(__file__).with_name("support").joinpath("released.py").exists():
+        return importlib.import_module(f"support.{module}")
+    if needed_for:
+        raise UserError(f"{needed_for} needs support/. Copy that folder here from the project.")
+    return None
+
+
+def keep_old_names(module: str) -> None:
+    """Let programs that were written for earlier releases go on using this module."""
+    if released := from_support("released"):
+        released.keep(module)
+
+
+def cache_folder(kind: str) -> Path:
+    """Where `models` or `data` are kept, unless NEWS_CAPTIONING_MODELS or _DATA names a place."""
+    default = Path.home() / ".cache" / "news-captioning" / kind
+    return Path(os.environ.get(f"NEWS_CAPTIONING_{kind.upper()}") or default).resolve()
+
+
+class NoSpacy(UserError):
+    """spaCy or its pipeline cannot be had here. Work from a prepared folder goes on without."""
+
+
+def find_spacy(name: str) -> str | Path:
+    """What spacy.load needs for this package name or folder."""
+    if importlib.util.find_spec("spacy") is None:
+        raise NoSpacy("spaCy is not installed. Run `pip install spacy`.")
+    if (Path(name) / "config.cfg").is_file():
+        return Path(name)
+    if not name.isidentifier():
+        raise NoSpacy(f"{name} is no spaCy pipeline. Give --spacy a package name or its folder.")
+    if importlib.util.find_spec(name):
+        return name
+    if downloads := from_support("corpus.pretrained"):
+        downloads.fetch_spacy(name)  # into the cache, unless it is there
+    for config in (cache_folder("models") / name).rglob("config.cfg"):
+        return config.parent
+    raise NoSpacy(
+        f"spaCy's {name} is not installed. Run `python -m spacy download {name}` or "
+        f"`conda install -c conda-forge spacy-model-{name}`, or give --spacy a folder."
+    )
+
+
+def load_spacy_without(name: str, pipes: list[str]) -> "Language":
+    place = find_spacy(name)
+    import spacy
+
+    try:
+        return spacy.load(place, exclude=pipes)
+    except (OSError, ValueError, EOFError) as error:
+        raise NoSpacy(f"Cannot load {place} ({error}). Delete it and fetch it again.") from None
+
+
+@cache
+def load_spacy(name: str = SPACY) -> "Language":
+    """Only the entity recogniser and a sentence splitter: twice as fast as the whole pipeline."""
+    nlp = load_spacy_without(name, ["tok2vec", "tagger", "parser", "attribute_ruler", "lemmatizer"])
+    if "senter" in nlp.disabled:
+        nlp.enable_pipe("senter")
+    elif not {"senter", "sentencizer"} & set(nlp.pipe_names):
+        nlp.add_pipe("sentencizer", first=True)
+    return nlp
+
+
+# ---- The command line ------------------------------------------------------------------------
+
+
+def _read_pairs(path: Path) -> tuple[list[str], list[str]]:
+    """The references and the generations of a JSON Lines file."""
+    rows = json_lines(path)
+    for where, row in rows:
+        reference = row.get("caption")
+        has_reference = isinstance(reference, str) and reference.strip()
+        if not has_reference or not isinstance(row.get("generation"), str):
+            raise UserError(f"{path}, {where}: give 'caption' and 'generation', each as one text.")
+    ids = [str(row.get("id", where)) for where, row in rows]
+    if len(set(ids)) < len(ids):
+        raise UserError(f"{path} repeats an id. Several references for one sample need support/.")
+    return [row["caption"] for _, row in rows], [row["generation"] for _, row in rows]
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = options.Parser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("file", type=Path, help="a table of 'caption' and 'generation'")
     parser.add_argument("--references", type=Path, metavar="FILE", help="apart, as COCO has them")
     parser.add_argument("--protocol", choices=PROTOCOLS, default="ours", help="see docs/metrics.md")
     parser.add_argument("--cased", action="store_true", help="keep the case, as GoodNews does")
-    parser.add_argument("--spacy", default=pretrained.SPACY, help="(default: %(default)s)")
+    parser.add_argument("--spacy", default=SPACY, help="(default: %(default)s)")
     parser.add_json()
     args = parser.parse_args(argv)
-    references, generations = read_predictions(args.file, args.references)
-    warn_of_form(references, generations)
+    if reader := from_support("corpus.predictions", "--references" if args.references else ""):
+        references, generations = reader.read_predictions(args.file, args.references)
+        reader.warn_of_form(references, generations)
+    else:
+        references, generations = _read_pairs(args.file)
     scores = score(references, generations, args.cased, args.spacy, args.protocol)
     print(json.dumps(scores) if args.json else format_scores(scores))
 
@@ -499,4 +817,7 @@ def _command() -> None:
 
 
 if __name__ == "__main__":
+    sys.modules["metrics"] = sys.modules[__name__]  # so that support/ raises this file's UserError
     _command()
+else:
+    keep_old_names(__name__)

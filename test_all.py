@@ -1,16 +1,20 @@
 """The papers as tests, in the papers' order: data, GoodNews, Visual News, metrics.
 
-python test_all.py              # every test in the repository, except the slow ones
+python test_all.py              # these and any of support/ and experiments/, but no slow ones
 python test_all.py --slow       # those too
 python test_all.py -k pointer   # any other option goes to pytest
 """
 
 import doctest
 import itertools
+import json
 import math
 import random
 import sys
+import tempfile
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,20 +29,79 @@ import data
 import goodnews
 import metrics
 import visualnews
-from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag
-from experiments import generated
-from support.app.batches import load_batches, one_batch
-from support.corpus import cleaning, english
-from support.tests.helpers import (
-    ROOT,
-    both_models,
-    demo_corpus,
-    in_scratch_folder,  # noqa: F401
-    text_corpus,
-)
-from support.training.loading import similar_batches
+from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag, one_batch
 
 CPU = torch.device("cpu")
+SCRATCH = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+BEAMS = [1, 3] if metrics.from_support("training.beam") else [1]  # a wider one needs support/
+both_models = pytest.mark.parametrize("paper", [goodnews, visualnews], ids=lambda m: m.__name__)
+
+
+def write_news(rows):
+    path = Path(tempfile.mkdtemp(dir=SCRATCH.name), "news.jsonl")
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def text_corpus(*rows):
+    """A corpus without images, of (article, caption, split) rows."""
+    names = "article", "caption", "split"
+    return data.read_corpus(write_news(dict(zip(names, row, strict=True)) for row in rows))
+
+
+def invented_news(size=40):
+    """Rows of short stories, each with a picture of noise. The last eight are val and test."""
+    rng = random.Random(0)
+    people = "Ann Smith, John Miller, Maria Garcia, David Chen, Sarah Jones".split(", ")
+    deeds = "sailed a boat, planted an old oak tree, sang, ran a long race for charity".split(", ")
+    for n in range(size):
+        who = rng.choice(people)
+        what = rng.choice(deeds)
+        where = rng.choice(["Paris", "London", "Tokyo", "Chicago", "Berlin"])
+        story = [f"{who} {what} in {where} on Monday.", f"The crowd was {n + 100} strong."]
+        story += rng.sample(
+            ["It rained all the time.", "Nobody was hurt.", "More is planned."], n % 4
+        )
+        image = Path(SCRATCH.name, f"{n}.png")
+        Image.frombytes("RGB", (6, 4), rng.randbytes(72)).resize((120, 80)).save(image)
+        split = "train" if n < size - 8 else ["val", "test"][n % 2]
+        caption = f"{who} {what} in {where}{' on Monday' * (n % 2)}."
+        yield dict(caption=caption, article=" ".join(story), image=str(image), split=split)
+
+
+@cache
+def news_corpus():
+    corpus = data.read_corpus(write_news(invented_news()), resnet="resnet18", image_size=64)
+    corpus.features = data.all_features(corpus, CPU)
+    return corpus
+
+
+def random_corpus():
+    """Random tokens and features, which need no download. Each text starts with a person."""
+    rng = np.random.default_rng(0)
+    lengths = [*rng.integers(4, 12, 12), *rng.integers(30, 90, 12)]  # captions, then articles
+    ends = np.cumsum([0, *lengths])
+    tokens = np.zeros(ends[-1], data.TOKEN)
+    tokens["word"] = rng.integers(60, size=len(tokens))
+    tokens["space"] = True
+    tokens["sentence"] = rng.random(len(tokens)) < 0.1
+    tokens["tag"] = rng.integers(1, 4, len(tokens)) * (rng.random(len(tokens)) < 0.2)
+    tokens["sentence"][ends[:-1]] = tokens["tag"][ends[:-1]] = 1
+    tokens["entity"] = tokens["tag"] > 0
+    record = json.dumps({"id": "", "caption": "w1 w2"}).encode()
+    samples = np.zeros(12, data.SAMPLE)
+    samples["caption"], samples["article"] = np.stack([ends[:-1], ends[1:]], 1).reshape(2, 12, 2)
+    samples["record"] = 0, len(record)
+    return data.Corpus(
+        lexicon=[f"w{n}" for n in range(60)],
+        vectors=rng.standard_normal((60, 20), np.float32),
+        tokens=tokens,
+        samples=samples,
+        records=np.frombuffer(record, np.uint8),
+        parts={"image_dim": 8},
+        info={"name": "random", "synthetic": True},
+        features=rng.random((12, 4, 8)).astype(np.float16),
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +111,7 @@ def seeded():
 
 def build(paper, corpus=None, **changes):
     """A small untrained model, and a batch of six samples for it."""
-    corpus = corpus or demo_corpus()
+    corpus = corpus or news_corpus()
     config = replace(paper.PRESETS["demo"], **{"hidden": 16, "min_count": 2} | changes)
     model = paper.build(config, corpus).eval()
     return model, one_batch(model, corpus, range(min(6, len(corpus.samples))))
@@ -67,7 +130,7 @@ def marked(*tokens):
     return np.array(rows, data.TOKEN), list(lexicon)
 
 
-@pytest.mark.parametrize("module", [data, metrics, english, cleaning])
+@pytest.mark.parametrize("module", [data, metrics])
 def test_examples_in_docstrings_hold(module):
     result = doctest.testmod(module)
     assert result.attempted and not result.failed
@@ -114,30 +177,28 @@ def test_vocabulary_keeps_words_seen_often_enough():
 
 
 def test_word_vectors_are_glove():
-    corpus = demo_corpus()
+    corpus = news_corpus()
     assert corpus.vectors[corpus.lexicon.index("the"), :3] == approx([0.27204, -0.06203, -0.1884])
 
 
 def test_image_features_equal_torchvisions_own_preprocessing_and_resnet():
     from torchvision import transforms
 
-    image = Image.open(demo_corpus().record(0)["image"])
+    image = Image.open(news_corpus().record(0)["image"])
     normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     steps = [transforms.Resize((256, 256)), transforms.CenterCrop(224), transforms.ToTensor()]
-    expected = data.pretrained.load_resnet("resnet18").cpu()(
-        normalise(transforms.Compose(steps)(image))[None]
-    )
+    expected = data.load_resnet("resnet18").cpu()(normalise(transforms.Compose(steps)(image))[None])
     features = data.image_features(data.crop(image)[None], "resnet18")
     assert features.shape == (1, 49, 512)
     assert_close(features[0, 2 * 7 + 3].float(), expected[0, :, 2, 3], atol=0.01, rtol=0.01)
 
 
 def test_live_features_equal_cached_ones_until_the_crop_is_random():
-    cached, indices = demo_corpus(), [np.arange(4)]
+    cached, indices = news_corpus(), [np.arange(4)]
     live = replace(cached, features=None)
 
     def images(corpus, seed=()):
-        return next(load_batches(corpus, indices, None, CPU, crop_seed=seed)).image
+        return next(data.batches_of(corpus, indices, None, CPU, crop_seed=seed)).image
 
     assert_close(images(live), images(cached), atol=0.02, rtol=0.01)
     assert not torch.allclose(images(live, (0, 1)), images(live, (0, 2)), atol=0.1)
@@ -146,9 +207,62 @@ def test_live_features_equal_cached_ones_until_the_crop_is_random():
 
 def test_an_epoch_has_every_sample_once_in_batches_of_similar_length():
     lengths = np.random.default_rng(0).integers(5, 31, 2000)
-    batches = similar_batches(np.arange(2000), lengths, 8, (0, 0))
+    batches = data.similar_batches(np.arange(2000), lengths, 8, (0, 0))
     assert sorted(np.concatenate(batches)) == list(range(2000))
     assert sum(lengths[b].max() * len(b) for b in batches) < 1.03 * lengths.sum()
+
+
+def test_records_that_share_an_article_or_a_photo_share_a_split():
+    keys = [("a", "", "x"), ("b", "", "y"), ("c", "7", "x"), ("d", "7", ""), ("e", "", "")]
+    assert data.article_groups(keys) == ["a", "b", "a", "a", "e"]
+    splits = data.assign_splits(["00", "e8", "e9", "f4", "00", "f4"], [""] * 6)  # of 256 hashes
+    assert splits == ["train", "train", "val", "test", "train", "test"]
+
+
+@pytest.mark.parametrize(
+    "row, words",
+    [
+        ({"caption": "A pier"}, "line 2: give a 'caption' and an 'article'"),
+        ({"caption": ["A", "pier"], "article": "It opened."}, "line 2: give each field as one"),
+        ({"caption": "A pier", "article": "It opened.", "split": "dev"}, "train, val or test"),
+        ({"caption": "A pier", "article": "It opened.", "image": "a.jpg"}, "some lines only"),
+        (["A pier"], "line 2 is no JSON object"),
+    ],
+)
+def test_a_line_that_cannot_be_used_is_refused(row, words):
+    with pytest.raises(data.UserError, match=words):
+        data.read_jsonl(write_news([{"caption": "A boat", "article": "It sailed."}, row]))
+
+
+def test_the_best_epoch_is_kept_and_training_stops_when_patience_runs_out(tmp_path):
+    model, _ = build(goodnews, epochs=9, patience=2)
+    run = data.TrainingRun(tmp_path, "goodnews", model.config, news_corpus())
+    run.resume(model, torch.optim.Adam(model.parameters()))
+    for epoch, cider in zip(run.epochs(), [0.1, 0.3, 0.2, 0.25, 0.9], strict=False):
+        model.output.bias.data.fill_(epoch)
+        run.finish_epoch(cider)
+    assert len(run.history) == 4
+    assert torch.load(tmp_path / "best.pt")["weights"]["output.bias"].unique().tolist() == [1]
+
+
+@both_models
+def test_training_minimises_the_mean_loss_of_a_caption(paper, tmp_path):
+    corpus = news_corpus().with_train_size(5)
+    model, _ = build(paper, corpus, epochs=1, dropout=0.0, max_length=12)
+    expected = model(one_batch(model, corpus, range(5))).item() / 5  # the epoch is one batch
+    run = data.TrainingRun(tmp_path, paper.__name__, model.config, corpus)
+    paper.train(model, corpus, run)
+    assert run.history[0]["loss"] == approx(expected) and run.step == 1
+
+
+@both_models
+def test_a_train_size_hides_the_later_samples_from_the_vocabulary(paper):
+    rows = [("Zebras graze.", "Zebras graze.", "train"), ("It rained.", "It rained.", "train")]
+    corpus = text_corpus(("A test.", "A test.", "test"), *rows).with_train_size(1)
+    words = paper.fit(paper.Config(min_count=1), corpus).words
+    assert "graze" in words and "rained" not in words and len(corpus.split("test")) == 1
+    with pytest.raises(data.UserError, match="has 1 training samples"):
+        corpus.with_train_size(2)
 
 
 @both_models
@@ -206,7 +320,7 @@ def test_lstm_step_equals_pytorchs_cell():
 
 def test_goodnews_loss_and_gradients_equal_the_equations_one_word_at_a_time():
     model, batch = build(goodnews)
-    collate, expected = model.collate(demo_corpus()), 0
+    collate, expected = model.collate(news_corpus()), 0
     for b in range(6):
         I_f, A_f = batch.image[b : b + 1], collate.article(b)[None]
         h, c = model.initial_state(I_f.mean(1)).chunk(2, -1)
@@ -238,7 +352,7 @@ def test_without_templates_names_are_words_and_no_tag_is_written():
     model, _ = build(goodnews, templates=False)
     assert "Monday" in model.fitted.words and "Monday" not in build(goodnews)[0].fitted.words
     model.output.bias.data[FIRST_TAG:FIRST_WORD] = 50
-    assert "_" not in goodnews.predict(model, demo_corpus(), np.arange(1))[0].template
+    assert "_" not in goodnews.predict(model, news_corpus(), np.arange(1))[0].template
 
 
 # ---- GoodNews §4.2: article encoding --------------------------------------------------------
@@ -281,8 +395,8 @@ def test_removing_the_first_component_matches_a_worked_example():
 
 
 def training_sentences(**changes):
-    collate = build(goodnews, **changes)[0].collate(demo_corpus())
-    return torch.cat([collate.article(i) for i in demo_corpus().split("train")])
+    collate = build(goodnews, **changes)[0].collate(news_corpus())
+    return torch.cat([collate.article(i) for i in news_corpus().split("train")])
 
 
 def test_tbb_is_wavg_less_its_rank_one_approximation():
@@ -350,14 +464,14 @@ def test_random_insertion_picks_every_entity_of_the_tag_and_no_other():
 
 def test_gold_templates_and_no_insertion_give_back_the_references_template():
     model, _ = build(goodnews)
-    [result] = goodnews.predict(model, demo_corpus(), np.arange(1), goodnews.Decoding("none", True))
+    [result] = goodnews.predict(model, news_corpus(), np.arange(1), goodnews.Decoding("none", True))
     assert result.caption == result.reference and "PERSON_" in result.caption
 
 
 def test_a_model_without_templates_cannot_be_given_the_reference():
     model, _ = build(goodnews, templates=False)
     with pytest.raises(data.UserError, match="writes no templates"):
-        goodnews.predict(model, demo_corpus(), np.arange(1), goodnews.Decoding(gold_templates=True))
+        goodnews.predict(model, news_corpus(), np.arange(1), goodnews.Decoding(gold_templates=True))
 
 
 def test_learning_rate_falls_by_a_fifth_every_8_epochs_after_the_10th():
@@ -460,7 +574,7 @@ def test_entity_set_has_each_entity_once_in_order_of_first_mention():
 def test_the_article_is_cut_but_its_entity_set_is_not():
     model, whole = build(visualnews)
     model.config = replace(model.config, article_length=2)
-    cut = one_batch(model, demo_corpus(), range(6))
+    cut = one_batch(model, news_corpus(), range(6))
     assert torch.equal(cut.article, whole.article[:, :2])
     assert torch.equal(cut.entities, whole.entities)
 
@@ -656,7 +770,7 @@ def test_without_tag_cleaning_tags_are_dropped():
     model, _ = build(visualnews, max_length=1, pointer=False)
     model.output.bias.data[FIRST_TAG] = 50
     cleaned, dropped = (
-        visualnews.predict(model, demo_corpus(), np.arange(1), visualnews.Decoding(on))[0]
+        visualnews.predict(model, news_corpus(), np.arange(1), visualnews.Decoding(on))[0]
         for on in (True, False)
     )
     assert (cleaned.template, dropped.caption) == ("PERSON_", "")
@@ -674,9 +788,9 @@ def test_learning_rate_warms_up_to_the_papers():
 
 
 @both_models
-@pytest.mark.parametrize("beam", [1, 3])
+@pytest.mark.parametrize("beam", BEAMS)
 def test_a_caption_does_not_depend_on_its_batch_or_padding(paper, beam):
-    (model, batch), corpus = build(paper, max_length=10), demo_corpus()
+    (model, batch), corpus = build(paper, max_length=10), news_corpus()
     alone = [one_batch(model, corpus, [i]) for i in range(6)]
     assert_close(model(batch), sum(map(model, alone)))
     model.output.weight.data *= 10  # an untrained model has near ties, which rounding would decide
@@ -687,14 +801,19 @@ def test_a_caption_does_not_depend_on_its_batch_or_padding(paper, beam):
     assert len({result.caption for result in together}) > 1
 
 
+def test_a_word_is_blocked_only_where_it_would_repeat_an_ngram():
+    blocked = data.block_repeats(torch.zeros(2, 5), tensor([[1, 2, 3, 1], [1, 2, 3, 4]]), 2)
+    assert blocked.isinf().nonzero().tolist() == [[0, 2]]  # 1 was followed by 2 before
+
+
 @both_models
 def test_a_model_that_never_ends_a_caption_still_returns_one(paper):
     model, batch = build(paper, max_length=7)
     model.output.bias.data[[EOS, UNK, PAD, BOS]] = tensor([-1e4, 20, 20, 20])
-    for beam in (1, 2):
+    for beam in BEAMS:
         for ids in model.generate(batch, beam):
             assert len(ids) == 7 and min(ids) >= FIRST_TAG
-    assert not {"<", "_"} & set(paper.predict(model, demo_corpus(), np.arange(1))[0].caption)
+    assert not {"<", "_"} & set(paper.predict(model, news_corpus(), np.arange(1))[0].caption)
 
 
 @both_models
@@ -703,7 +822,7 @@ def test_a_model_that_loops_does_so_only_with_the_papers_decoding(paper):
     model.output.bias.data[[EOS, FIRST_WORD]] = tensor([-1e4, 50])
 
     def different_trigrams(**decoding):
-        [result] = paper.predict(model, demo_corpus(), np.arange(1), paper.Decoding(**decoding))
+        [result] = paper.predict(model, news_corpus(), np.arange(1), paper.Decoding(**decoding))
         return len({tuple(result.words[i : i + 3]) for i in range(10)})
 
     assert different_trigrams(no_repeat_ngram=0) == 1 and different_trigrams() == 10
@@ -720,16 +839,16 @@ def test_no_nan_with_no_entities_or_a_one_word_article(paper, bfloat16):
     for model, batch in (build(paper, corpus, min_count=1), build(paper)):
         with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
             loss = model.train()(batch)
-            captions = model.eval().generate(batch, 2)
+            captions = model.eval().generate(batch, BEAMS[-1])
         loss.backward()
         assert loss.isfinite() and all(p.grad.isfinite().all() for p in model.parameters())
         assert len(captions) in (3, 6) and loss.item() == approx(model(batch).item(), rel=0.2)
 
 
-def works_as_a_whole(paper, folder, **changes):
+def works_as_a_whole(paper, **changes):
     """On random text and features, which need no download: every weight learns, the loss falls,
     and the captions come out with names for their tags."""
-    corpus = generated.write_corpus(folder, samples=12, words=60, image_dim=8, held_out=0)
+    corpus = random_corpus()
     model, batch = build(paper, corpus, min_count=1, **changes)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     first = model(batch).item()
@@ -741,17 +860,17 @@ def works_as_a_whole(paper, folder, **changes):
         optimizer.step()
     assert 0 < model(batch).item() < 0.9 * first
     model.output.bias.data[FIRST_TAG] += 30
-    for beam in (1, 2):
+    for beam in BEAMS:
         results = paper.predict(model, corpus, np.arange(6), paper.Decoding(beam=beam))
         assert any(r.entities for r in results) and not any("_" in r.caption for r in results)
 
 
-def test_goodnews_works_as_a_whole(tmp_path):
-    works_as_a_whole(goodnews, tmp_path, sentences=12)
+def test_goodnews_works_as_a_whole():
+    works_as_a_whole(goodnews, sentences=12)
 
 
-def test_visualnews_works_as_a_whole(tmp_path):
-    works_as_a_whole(visualnews, tmp_path, article_length=40)
+def test_visualnews_works_as_a_whole():
+    works_as_a_whole(visualnews, article_length=40)
 
 
 @both_models
@@ -764,7 +883,7 @@ def test_the_model_can_memorise_a_batch(paper):
         optimizer.step()
     decoding = goodnews.Decoding("none") if paper is goodnews else visualnews.Decoding()
     results = paper.predict(
-        model, demo_corpus(), np.array([0, 3, 4, 5]), decoding
+        model, news_corpus(), np.array([0, 3, 4, 5]), decoding
     )  # the train split's
     assert [result.caption for result in results] == [result.reference for result in results]
 
@@ -862,5 +981,6 @@ def test_partial_matching_does_not_depend_on_order():
 if __name__ == "__main__":
     arguments = [argument for argument in sys.argv[1:] if argument != "--slow"]
     quick = [] if "--slow" in sys.argv else ["-m", "not slow"]
-    places = [str(ROOT / name) for name in ("test_all.py", "support", "experiments")]
+    places = [Path(__file__).with_name(name) for name in ("test_all.py", "support", "experiments")]
+    places = [str(place) for place in places if place.exists()]
     sys.exit(pytest.main([*places, "-q", *quick, *arguments]))

@@ -22,11 +22,11 @@ K = 49, C = 2048, L = 300 and H = 512.
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-import support  # noqa: F401 (before torch, to set how its threads wait)
+import data  # first, as it sets how PyTorch's threads wait
 
 # isort: split
 import numpy as np
@@ -34,19 +34,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import data
 import metrics
-from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Caption, Entity, Tag, Vocabulary
-from support import options, released
-from support.app import batches, calls, cli, commands, explaining
-from support.console import UserError, run_command
-from support.corpus.images import Photo
-from support.corpus.prepared import Corpus, Text
-from support.options import option
-from support.training import devices
-from support.training.beam import beam_search
-from support.training.checkpoints import Checkpoint
-from support.training.runs import Run
+from data import (
+    BOS,
+    EOS,
+    FIRST_TAG,
+    FIRST_WORD,
+    PAD,
+    UNK,
+    Caption,
+    Corpus,
+    Entity,
+    Tag,
+    Text,
+    Vocabulary,
+    option,
+)
+from metrics import UserError, from_support
 
 # ---- Configuration (§5.1) -------------------------------------------------------------------
 
@@ -89,7 +93,7 @@ class Config:
     train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
 
     def __post_init__(self) -> None:
-        options.check(self)
+        data.check(self)
         if self.hidden % self.heads:
             raise UserError(f"--heads {self.heads} must divide --hidden {self.hidden}.")
 
@@ -128,8 +132,8 @@ PRESETS = {  # `train` starts from demo, or with --data from paper. A flag overr
 
 
 @dataclass(frozen=True)
-class Decoding(options.Checked):
-    """Each field is a flag of `eval` and `caption`."""
+class Decoding(data.Checked):
+    """Each field is a flag of `eval` and `caption`, and of `train` for validation."""
 
     tag_cleaning: bool = option(True, "fill written tags; the TC ablation is --no-entity-tags")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
@@ -156,13 +160,13 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
 
 
 class Batch(NamedTuple):
-    image: Tensor | None  # V: (B, K, C). The loader adds `data.image_features`, as float32.
+    image: Tensor | None  # V: (B, K, C). `data.read_batch` adds it.
     article: Tensor  # (B, L)
     entities: Tensor  # (B, M)
     caption: Tensor  # (B, T + 1): BOS, the words, EOS. All three texts are padded with PAD.
 
 
-class Collate:
+class Collate(data.OldMethods):
     """Turns samples of any corpus into a Batch, with the model's own vocabulary."""
 
     def __init__(self, config: Config, vocabulary: Vocabulary, corpus: Corpus) -> None:
@@ -170,7 +174,7 @@ class Collate:
         self.vocabulary = vocabulary
         self.corpus = corpus
         self.table = vocabulary.encode(corpus.lexicon)  # the id of each word of the lexicon
-        # The loader puts samples of similar length in a batch. The caption's length breaks ties.
+        # `data.similar_batches` sorts by these. The caption's length breaks ties.
         articles = corpus.lengths("article").clip(max=config.article_length)
         self.lengths = articles + corpus.lengths("caption") / 10_000
 
@@ -188,9 +192,10 @@ class Collate:
         names = names[ids[names] != PAD]
         return opening, names[: self.config.entity_length]
 
-    def words(self, index: int, ids: Sequence[int]) -> list[str]:
-        """What the written ids stand for. Only experiments/plus.py needs to know the sample."""
-        return self.vocabulary.decode(ids)
+    def read_back(self, index: int, ids: Sequence[int]) -> tuple[list[str], list[Entity]]:
+        """The words that a model wrote, and the article's entities that can fill its tags."""
+        entities = data.entities(self.corpus.text(index, "article"), self.corpus.lexicon)
+        return self.vocabulary.decode(ids), entities
 
     def __call__(self, indices: np.ndarray) -> Batch:
         articles = []
@@ -224,7 +229,7 @@ class Embedding(nn.Module):
     def positions(self, length: int) -> Tensor:
         """The LSTM sees positions and no words, so it runs once for a whole batch."""
         embedded = self.position.weight[:length]  # Eq. 2's p
-        with devices.full_precision(embedded.device):  # in bfloat16, the cell would drift
+        with data.full_precision(embedded.device):  # in bfloat16, the cell would drift
             return self.lstm(embedded)[0] if self.lstm else embedded  # (length, H)
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -444,7 +449,7 @@ def mixture(log_p: Tensor, switches: Tensor, a: Sequence[Tensor], ids: Sequence[
         share = switches[..., i, None].exp()  # p, then q
         total = total.scatter_add(-1, words.expand_as(weights), share * weights)
     log_total = (total + 1e-37).log()  # log 0 would make the gradient NaN
-    # A word too unlikely for a float to hold was not copied, and we still have its log.
+    # Where P* underflows to 0, the word was not copied, so its generated term is all of log P*.
     return torch.where(total > 1e-30, log_total, generated)
 
 
@@ -469,7 +474,7 @@ class Decoded(NamedTuple):
     cache: Cache
 
 
-class VisualNews(nn.Module):
+class VisualNews(nn.Module, data.OldMethods):
     needs_vectors = False  # it reads no GloVe, so a corpus may have any
 
     def __init__(self, config: Config, fitted: Fitted) -> None:
@@ -558,15 +563,7 @@ class VisualNews(nn.Module):
         return F.nll_loss(log_p, targets, ignore_index=PAD, reduction="sum")
 
     def generate(self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0) -> list[list[int]]:
-        """Each sample's caption as ids, without BOS and EOS. With a beam of 1, the search is
-
-            for t in range(max_length):  # or until the word is EOS
-                log_p, cache = next_word(t, word, cache, memory)
-                word = log_p.argmax(-1)
-
-        A wider beam keeps that many captions, and returns the likeliest per word. A word that
-        would repeat `no_repeat_ngram` words in a row is passed over.
-        """
+        """Each sample's caption as ids, without BOS and EOS. A beam of 1 is greedy decoding."""
         length = self.config.max_length
         positions = self.embedding.positions(length)
 
@@ -579,28 +576,29 @@ class VisualNews(nn.Module):
                 log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf
             return log_p, out.cache
 
-        bos = batch.caption[:, 0]
         memory = self.encode(batch)
-        return beam_search(
-            next_word,
-            bos,
-            (),
-            memory,
-            end=EOS,
-            max_length=length,
-            beam=beam,
-            no_repeat_ngram=no_repeat_ngram,
-        )
+        cache: Cache = ()
+        written = batch.caption[:, :1]  # BOS: (B, 1)
+        if beam > 1:
+            search = from_support("training.beam", "--beam").search_captions
+            return search(next_word, written, cache, memory, length, beam, no_repeat_ngram)
+        for t in range(length):
+            log_p, cache = next_word(t, written[:, -1], cache, memory)
+            log_p = data.block_repeats(log_p, written[:, 1:], no_repeat_ngram)
+            written = torch.cat([written, log_p.argmax(-1, keepdim=True)], 1)  # (B, t + 2)
+            if (written == EOS).any(1).all():
+                break
+        return data.before_end(written[:, 1:])
 
 
-# ---- Starting weights -----------------------------------------------------------------------
-# Differs from the paper, which gives none. With PyTorch's, attention starts out flat and its
-# result is small beside the residual, so a token learns of its neighbours only after many
-# thousands of steps. These start it off looking at them. Every weight is then trained as usual.
+# ---- Initialisation --------------------------------------------------------------------------
+# Differs from the paper, which gives no initialisation. With PyTorch's default, attention starts
+# out uniform, and its output is small beside the residual. A token then needs many thousands of
+# steps to learn to read its neighbours. With the weights below it reads them from the start.
 
 
-def _start_embedding(embedding: Embedding) -> None:
-    """Small words, and sinusoids for positions, which the LSTM at first passes through."""
+def _init_embedding(embedding: Embedding) -> None:
+    """Small word embeddings, sinusoidal positions, and an LSTM that passes them through."""
     length, H = embedding.position.weight.shape
     nn.init.normal_(embedding.word.weight, std=0.3)
     unit = torch.arange(H)
@@ -608,22 +606,24 @@ def _start_embedding(embedding: Embedding) -> None:
     waves = torch.sin(angles + unit % 2 * torch.pi / 2)  # sines and cosines in turn
     size = 1.4 if embedding.lstm else 0.75  # the LSTM's two tanh take 1.4 down to about 0.7
     embedding.position.weight.copy_(size * waves)
-    if embedding.lstm:  # its four blocks are: write, keep, candidate, show
+    if embedding.lstm:  # its four blocks are the input, forget, cell and output gates
         lstm = dict(embedding.lstm.named_parameters())
         lstm["weight_ih_l0"].view(4, H, H)[2] = torch.eye(H)  # the candidate is the input
         lstm["bias_ih_l0"].view(4, H).copy_(torch.tensor([[3.0], [-3.0], [0.0], [3.0]]))
 
 
-def _start_audible(aoa: AoA, reads_image: bool = False) -> None:
-    """Layers in a row must not shrink what passes through. ResNet features are large already."""
+def _init_variance_preserving(aoa: AoA, reads_image: bool = False) -> None:
+    """Xavier initialisation, with a gain that keeps the output about as large as the input.
+    ResNet features are large already, so their projection keeps PyTorch's smaller weights."""
     nn.init.xavier_uniform_(aoa.attention.out.weight, gain=1.5)
     nn.init.xavier_uniform_(aoa.information.weight, gain=1.5)
     if not reads_image:
         nn.init.xavier_uniform_(aoa.attention.value.weight, gain=1.5)
 
 
-def _start_local(attention: MultiHead) -> None:
-    """With equal projections, like attends to like, and so a position to those near it."""
+def _init_local_attention(attention: MultiHead) -> None:
+    """If queries and keys have the same projection, a token attends to similar tokens. Nearby
+    positions have similar embeddings, so it attends to its neighbours."""
     d = attention.query.out_features / attention.heads
     nn.init.orthogonal_(attention.query.weight, gain=4 / d**0.25)
     attention.key.weight.copy_(attention.query.weight)
@@ -631,18 +631,18 @@ def _start_local(attention: MultiHead) -> None:
 
 @torch.no_grad()
 def start_weights(model: VisualNews) -> None:
-    _start_embedding(model.encoder.embedding)
-    _start_embedding(model.embedding)
+    _init_embedding(model.encoder.embedding)
+    _init_embedding(model.embedding)
     model.embedding.word.weight.copy_(model.encoder.embedding.word.weight)
     for encoder in model.encoder.layers:
-        _start_audible(encoder.aoa)
-        _start_local(encoder.aoa.attention)
+        _init_variance_preserving(encoder.aoa)
+        _init_local_attention(encoder.aoa.attention)
         if encoder.visual_selective:
-            _start_audible(encoder.visual_selective.aoa, reads_image=True)
-            nn.init.ones_(encoder.visual_selective.gate.bias)  # open
+            _init_variance_preserving(encoder.visual_selective.aoa, reads_image=True)
+            nn.init.ones_(encoder.visual_selective.gate.bias)  # the gate starts open
     for decoder in model.layers:
         for aoa in (decoder.masked, *decoder.multi_modal):
-            _start_audible(aoa)
+            _init_variance_preserving(aoa)
     for weights in model.switches.parameters():
         nn.init.zeros_(weights)  # each source starts with an equal share
 
@@ -670,12 +670,11 @@ def predict(
     model.eval()
     collate = model.collate(corpus)
     results = []
-    for samples, batch in batches.in_order(model, corpus, indices, collate, decoding.beam):
-        with devices.autocast(devices.device_of(model)):
+    for samples, batch in data.eval_batches(model, corpus, indices, collate, decoding.beam):
+        with data.autocast(data.device_of(model)):
             generated = model.generate(batch, decoding.beam, decoding.no_repeat_ngram)
         for index, ids in zip(samples, generated, strict=True):
-            entities = data.entities(corpus.text(index, "article"), corpus.lexicon)
-            words = collate.words(index, ids)
+            words, entities = collate.read_back(index, ids)
             cleaned = clean_tags(words, entities if decoding.tag_cleaning else [])
             if decoding.no_repeat_ngram:
                 cleaned = data.without_repeats(cleaned)
@@ -689,7 +688,7 @@ def predict(
 
 def build(config: Config, corpus: Corpus) -> VisualNews:
     """A new model. The `train` command seeds PyTorch, calls this, and then calls `train`."""
-    return VisualNews(config, fit(config, corpus))
+    return data.made_from(VisualNews(config, fit(config, corpus)), corpus)
 
 
 def learning_rate(config: Config, step: int, epoch: int) -> float:
@@ -699,23 +698,27 @@ def learning_rate(config: Config, step: int, epoch: int) -> float:
     return config.learning_rate * warm * config.decay**decays
 
 
-def train(model: VisualNews, corpus: Corpus, run: Run, decoding: Decoding = Decoding()) -> None:
-    """The `run` saves checkpoints, and knows where a stopped run had got to. The loader shuffles
-    the train split, calls `model.collate(corpus)` on each batch's indices, and adds the images."""
+def train(
+    model: VisualNews, corpus: Corpus, run: data.TrainingRun, decoding: Decoding = Decoding()
+) -> None:
+    """The `run` shuffles the training split into batches, logs the losses and saves checkpoints."""
     config = model.config
+    epochs = min(config.epochs, config.patience or config.epochs)
+    if config.warmup > epochs * len(corpus.split("train")) / config.batch_size:
+        metrics.say("Training may stop before the warm-up ends on so few samples. Lower --warmup.")
     # Differs from the paper, unless 0: weight decay, against memorising a small corpus.
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=config.weight_decay, fused=True)
-    network = run.resume(model, optimizer)  # the same model, wrapped if there are several GPUs
-    references = corpus.captions(corpus.split("val"))
+    network = run.resume(model, optimizer)  # the model, wrapped if there are several GPUs
     for epoch in run.epochs():  # from 0, until validation CIDEr has not risen for `patience` epochs
         model.train()
-        for batch in batches.training_batches(model, corpus, run, epoch):
+        for batch in run.epoch_batches(model, corpus, epoch):
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(config, run.step, epoch)
-            with devices.autocast(devices.device_of(model)):  # bfloat16, on a GPU that has it
-                loss = network(batch) * run.weight  # 1 / B, for the mean over captions
+            with data.autocast(data.device_of(model)):  # bfloat16, on a GPU that has it
+                loss = run.take_loss(network(batch)) / len(batch.caption)  # the mean over captions
             loss.backward()
-            # Differs from the paper, unless 0: a source that is shut early never learns to point.
+            # Differs from the paper, unless 0: if p or q falls to 0 early, that pointer gets no
+            # gradient and never recovers, so both are frozen at first.
             if epoch < config.hold_switches:
                 model.switches.zero_grad()  # so AdamW leaves W_p and W_q as they are
             if config.clip:
@@ -723,16 +726,15 @@ def train(model: VisualNews, corpus: Corpus, run: Run, decoding: Decoding = Deco
             optimizer.step()
             optimizer.zero_grad()
             run.record(loss)
-        results = predict(model, corpus, run.validation, decoding)  # val, or this GPU's share
-        captions = devices.joined([result.caption for result in results])  # from every GPU
-        cider = metrics.cider(metrics.pair_up(references, captions))
-        run.finish_epoch(cider, batches.mean_loss(model, corpus, run.validation))  # keeps the best
+        captions = predict(model, corpus, run.validation, replace(decoding, **run.decoding))
+        cider, val_loss = run.validate(captions)
+        run.finish_epoch(cider, val_loss)  # which keeps the weights if this CIDEr is the best yet
 
 
 # ---- From Python, and from the command line -------------------------------------------------
 
 
-def restore(checkpoint: Checkpoint) -> VisualNews:
+def restore(checkpoint: data.Checkpoint) -> VisualNews:
     model = VisualNews(Config(**checkpoint["config"]), Fitted(**checkpoint["fitted"]))
     model.load_state_dict(checkpoint["weights"])
     return model
@@ -741,7 +743,7 @@ def restore(checkpoint: Checkpoint) -> VisualNews:
 def learn(source: str | Path | None = None, **settings: Any) -> VisualNews:
     """The `train` command, on a corpus or else the demo, with its flags as keywords:
     learn(pointer=False, epochs=3). Returns the best epoch's model."""
-    return calls.learn(CAPTIONER, source, settings)
+    return from_support("app.python_api", "learn").learn(CAPTIONER, source, settings)
 
 
 def evaluate(
@@ -749,18 +751,19 @@ def evaluate(
 ) -> dict[str, Any]:
     """The scores of the `eval` command, on a corpus or else the model's own, with its flags as
     keywords: evaluate(model, beam=3, shuffle_images=True)."""
-    return calls.evaluate(CAPTIONER, model, source, split, settings)
+    api = from_support("app.python_api", "evaluate")
+    return api.evaluate(CAPTIONER, model, source, split, settings)
 
 
 def load(run: str | Path | None = None, device: str = "auto") -> VisualNews:
     """`restore` the best epoch of a run folder, by default of the latest run, ready to caption."""
-    return commands.load(CAPTIONER, run, device)
+    return data.load_model(CAPTIONER, run, device)
 
 
 def caption(
     model: VisualNews,
     article: str | Path,
-    image: Photo | None = None,
+    image: data.Photo | None = None,
     *,
     headline: str = "",
     explain: str | Path | None = None,
@@ -774,15 +777,17 @@ def caption(
     "resnet", "spacy" or "vectors" is now. `image_features` is a .npy file to use for the image.
     Other keywords are fields of Decoding. This model reads no `headline`.
     """
-    # `data.prepare_one`, with checks: a corpus of one sample, whose own caption is empty.
-    corpus = commands.one_sample(model, article, image, headline, moved, image_features)
-    [result] = predict(model, corpus, np.array([0]), Decoding(**decoding))
+    corpus = data.new_sample(
+        model, article, image, headline, moved=moved, image_features=image_features
+    )
+    [result] = predict(model, corpus, np.array([0]), data.decoding_for(model, Decoding(), decoding))
     if explain:
-        commands.write_explanation(explain, explaining.by_token(model, corpus, result), image)
+        explanation = from_support("app.explaining", "--explain").by_token(model, corpus, result)
+        from_support("app.pipeline").write_explanation(explain, explanation, image)
     return result
 
 
-CAPTIONER = commands.Captioner(  # what the commands train, eval and caption call
+CAPTIONER = data.Captioner(  # what the commands train, eval and caption call
     name="visualnews",
     description=__doc__,
     presets=PRESETS,
@@ -796,14 +801,14 @@ CAPTIONER = commands.Captioner(  # what the commands train, eval and caption cal
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
-    cli.main(CAPTIONER, argv, prog)
+    data.model_main(CAPTIONER, argv, prog)
 
 
 def _command() -> None:
-    run_command(main)
+    metrics.run_command(main)
 
 
 if __name__ == "__main__":
     _command()
 else:
-    released.keep(__name__)  # the names that earlier releases had here
+    metrics.keep_old_names(__name__)

@@ -23,16 +23,13 @@ from torch import Tensor, nn
 import data
 import goodnews
 import metrics
-from data import Caption
+from data import Caption, Captioner, Checkpoint, Corpus, option
 from experiments import closest
 from goodnews import AdditiveAttention, Attention, Batch, Fitted, Memory, State, lstm_step
-from support import options, released
-from support.app import cli, commands, doubts, outputs
-from support.console import UserError, run_command, say
-from support.corpus.english import FUNCTION_WORDS, stem
-from support.corpus.prepared import Corpus, Preparation
-from support.options import option
-from support.training.checkpoints import Checkpoint
+from metrics import FUNCTION_WORDS, Parser, UserError, run_command, say, stem
+from support import released
+from support.app import doubts, model_cli, outputs, pipeline
+from support.corpus.prepared import Preparation
 
 Step = tuple[Tensor, State, Attention]
 
@@ -176,9 +173,9 @@ class Adaptive(_Attending):
         return context + h, (h, c), (alpha[:, :-1], None)
 
 
-def _captioner(name: str, kind: type[goodnews.GoodNews]) -> commands.Captioner:
+def _captioner(name: str, kind: type[goodnews.GoodNews]) -> Captioner:
     def build(config: Config, corpus: Corpus) -> goodnews.GoodNews:
-        return kind(config, goodnews.fit(config, corpus))
+        return data.made_from(kind(config, goodnews.fit(config, corpus)), corpus)
 
     def restore(checkpoint: Checkpoint) -> goodnews.GoodNews:
         model = kind(Config(**checkpoint["config"]), Fitted(**checkpoint["fitted"]))
@@ -234,19 +231,17 @@ def extract(name: str, corpus: Corpus, indices: np.ndarray) -> list[Caption]:
 
 
 def _score_extract(name: str, argv: list[str], prog: str) -> None:
-    parser = options.Parser(
-        prog=prog, description="There is nothing to train: both commands score."
-    )
+    parser = Parser(prog=prog, description="There is nothing to train: both commands score.")
     parser.add_argument("command", choices=("train", "eval"))
     parser.add_argument("--data", type=Path, metavar="PATH", help="(default: the demo)")
     outputs.add_scoring_flags(parser)
     parser.add_json()
     parser.add_argument("--preset", choices=list(PRESETS), help="makes no difference here")
-    options.add_flags(parser, {"": Preparation()}, "preparing a raw source")
+    data.add_flags(parser, {"": Preparation()}, "preparing a raw source")
     args = parser.parse_args(argv)
     outputs.check_outputs(args)
-    how = options.given(args, Preparation) | {"features": "live"}
-    corpus = commands.open_corpus(args.data, how)
+    how = data.given(args, Preparation) | {"features": "live"}
+    corpus = pipeline.open_corpus(args.data, how)
     if not len(indices := corpus.split(args.split)):
         raise UserError(f"The {args.split} split of {corpus.title} is empty. Change --split.")
     if args.command == "train":
@@ -256,14 +251,14 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
     scores = metrics.score(corpus.captions(indices), written, args.cased, corpus.parts["spacy"])
     doubts.about_scores(captions)
     outputs.write_outputs(args, corpus, args.split, captions, corpus.parts["spacy"])
-    cli.report(args, corpus, args.split, scores, captions)
+    model_cli.report(args, corpus, args.split, scores, captions)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     prog = "python -m experiments.baselines"
     trained = CAPTIONERS | {"closest": closest.CAPTIONER}
     names = [*trained, *EXTRACTS]
-    parser = options.Parser(prog=prog, description=__doc__, add_help=False)
+    parser = Parser(prog=prog, description=__doc__, add_help=False)
     parser.add_argument("--model", choices=names, help="with --help, lists that model's flags")
     args, rest = parser.parse_known_args(argv)
     if not args.model and {"-h", "--help"} & set(rest):
@@ -273,7 +268,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif args.model in EXTRACTS:
         _score_extract(args.model, rest, f"{prog} --model {args.model}")
     else:
-        cli.main(trained[args.model], rest, f"{prog} --model {args.model}")
+        model_cli.main(trained[args.model], rest, f"{prog} --model {args.model}")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ from typing import IO, Any
 import charset_normalizer
 from filelock import FileLock, Timeout
 
-from support.console import UserError, say, say_once
+from data import digest
+from metrics import UserError, keep_old_names, say, say_once
 
 _ENCODINGS = "utf_8 cp1252 utf_16 utf_16_le utf_16_be utf_32".split()
 _HEAD = 2**22  # bytes from which a file's encoding is told: the rest is only streamed
@@ -39,12 +40,6 @@ def extra(module: str, package: str, purpose: str) -> Any:
             return importlib.import_module(module)
     except ImportError:
         raise MissingExtra(f"{purpose} needs an extra. Run `pip install {package}`.") from None
-
-
-def cache_folder(kind: str) -> Path:
-    """Where `models` or `data` are kept, unless NEWS_CAPTIONING_MODELS or _DATA names a place."""
-    default = Path.home() / ".cache" / "news-captioning" / kind
-    return Path(os.environ.get(f"NEWS_CAPTIONING_{kind.upper()}") or default).resolve()
 
 
 def _encoding(stream: IO[bytes]) -> str:
@@ -175,11 +170,6 @@ def locked_unless_done(target: Path, done: bool) -> AbstractContextManager[None]
     return nullcontext() if done else locked(target)
 
 
-def digest(*values: Any) -> str:
-    """A short name for anything that JSON can write."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
-
-
 def file_digest(path: Path) -> str:
     state = hashlib.sha256()
     with open(path, "rb") as file:
@@ -188,15 +178,36 @@ def file_digest(path: Path) -> str:
     return state.hexdigest()[:16]
 
 
+def _needed_by(names: Collection[str], tree: ast.Module) -> list[ast.stmt]:
+    """The top-level statements that define these names, or any name that those use."""
+    defining: dict[str, list[ast.stmt]] = {}
+    for node in tree.body:
+        targets = getattr(node, "targets", [getattr(node, "target", node)])
+        for target in targets:
+            defining.setdefault(getattr(target, "name", getattr(target, "id", "")), []).append(node)
+    needed: list[ast.stmt] = []
+    waiting = list(names)
+    while waiting:
+        for node in defining.pop(waiting.pop(), []):
+            needed.append(node)
+            waiting += [part.id for part in ast.walk(node) if isinstance(part, ast.Name)]
+    return sorted(needed, key=lambda node: node.lineno)
+
+
 def code_digest(path: str, only: Collection[str] = ()) -> str:
-    """Of a Python file, or `only` of these functions in it. Comments, docstrings and layout make
-    no difference."""
+    """Of a Python file, or `only` of these names in it and all that they use there. Comments,
+    docstrings, help texts and layout make no difference."""
     tree = ast.parse(Path(path).read_bytes())
     if only:
-        tree.body = [node for node in tree.body if getattr(node, "name", "") in only]
+        tree.body = _needed_by(only, tree)
     for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
-            node
-        ):
-            del node.body[0]
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = node.body[bool(ast.get_docstring(node)) :]
+        elif isinstance(node, ast.Call):
+            node.keywords = [keyword for keyword in node.keywords if keyword.arg != "help"]
+            if ast.unparse(node.func) in ("option", "data.option"):
+                del node.args[1:2]
     return digest(re.sub(r", \w+=\[\]|\w+=\[\](, )?", "", ast.dump(tree)))  # Pythons differ in []
+
+
+keep_old_names(__name__)

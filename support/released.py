@@ -1,13 +1,14 @@
 """What programs written against earlier releases still import and call. Nothing here changes
 what today's code computes, so a reader can pass it by.
 
-Old import paths are served by `_Finder`. A module that has lost names calls `keep` as it ends.
-No method of today's models is wrapped: those whose arguments changed have new names, and the old
-names are added beside them. Everything is imported only when it is first asked for.
+Old import paths are served by `_Finder`, and a module that has lost names calls `keep` as it ends.
+No class of the papers' files is changed. Their old methods belong to `data.OldMethods`, the last of
+their base classes. Everything is imported only when it is first asked for.
 """
 
 import copy
 import inspect
+import json
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -27,6 +28,10 @@ FIRST_FIELDS = frozenset(
     self_critical_after sentences sif_a splice_cost temperature templates visual_selective warmup
     weight_decay""".split()
 )
+# The digest that a prepared folder records of the code that made it. Today's code gives the same
+# results as the releases', unless it is edited, so its digest is replaced by theirs.
+FIRST_CODE = "1b21d062033b5349"
+SAME_CODE = {"7f0ffea0a170ee1a": FIRST_CODE}
 
 
 def _now(name: str) -> Any:
@@ -134,17 +139,55 @@ def _load_batches(
     crop_seed: tuple[int, ...] = (),
 ) -> Any:
     collate = collate and partial(_collate_old, collate)
-    load = _now(".app.batches:load_batches")
+    load = _now("data:batches_of")
     return load(corpus, batches, collate, device, with_images, crop_seed)
 
 
 def _training_batches(model: Any, corpus: Any, run: Any, epoch: int) -> Any:
-    return map(_old_batch, _now(".app.batches:training_batches")(model, corpus, run, epoch))
+    return map(_old_batch, run.epoch_batches(model, corpus, epoch))
 
 
 def _in_order(model: Any, corpus: Any, indices: Any, collate: Any, beam: int) -> Any:
-    pairs = _now(".app.batches:in_order")(model, corpus, indices, collate, beam)
+    pairs = _now("data:eval_batches")(model, corpus, indices, collate, beam)
     return ((samples, _old_batch(batch)) for samples, batch in pairs)
+
+
+def _mean_loss(model: Any, corpus: Any, indices: Any) -> float:
+    gather = _now(".training.devices:gather")
+    total = _now("data:summed_losses")(model, corpus, indices)["loss"]
+    return sum(gather(total)) / max(1, sum(gather(len(indices))))
+
+
+def _single_sample(lexicon: Any, vectors: Any, texts: Any, image: Any, parts: Any) -> Any:
+    import numpy as np
+
+    path = str(image) if isinstance(image, str | Path) else ""
+    record = json.dumps({"id": "", "caption": "", "image": path}).encode()
+    spans = (0, 0), *_now("data:_spans")(texts), (0, len(record))
+    samples = np.array([(*spans, 2, 0)], _now("data:SAMPLE"))
+    arrays = vectors, np.concatenate(texts), samples, np.frombuffer(record, np.uint8)
+    corpus = _now(".corpus.prepared:Corpus")
+    return corpus(lexicon, *arrays, parts, {"name": "the article"}, new_photo=path or image)
+
+
+class _TakesPacked:
+    """With this base, GoodNews's Batch also takes and gives packed `captions`."""
+
+    __slots__ = ()
+    _replace = _replace_either
+    captions = property(lambda self: _packed(self.caption))
+
+    def __new__(cls, *fields: Any, **named: Any) -> Any:
+        if "captions" in named:
+            named["caption"] = _padded(named.pop("captions"))
+        return super().__new__(cls, *map(_padded, fields), **named)
+
+    __new__.__signature__ = inspect.signature(PackedBatch.__new__)  # type: ignore[attr-defined]
+
+
+class _ListsReal:
+    __slots__ = ()
+    real = property(_real)
 
 
 # ---- GoodNews: encode, embed, step and follow are now start, advance and unroll --------------
@@ -212,72 +255,11 @@ def _next_word_by_embed(self: Any, _: int, word: Any, state: Any, memory: Any) -
     return _todays(self, "next_word")(view, _, word, state, memory)
 
 
-def _adopt_generate(kind: type) -> None:
-    """A subclass's generate(batch, beam) is not given the argument that came later."""
-    old = vars(kind).get("generate")
-    if old and len(inspect.signature(old).parameters) <= 3:
-
-        def generate(self: Any, batch: Any, beam: int = 1, no_repeat_ngram: int = 0) -> Any:
-            return old(self, batch, beam)
-
-        _add(kind, replacing=True, generate=generate)
-
-
-def _adopt(kind: type) -> None:
-    """Send today's calls through the methods of a subclass that overrides the old ones."""
-    _adopt_generate(kind)
-    own = set(vars(kind))
-    if own & {"encode", "embed", "step", "follow"} and not own & {"start", "advance", "unroll"}:
-        methods = dict(start=_start_by_encode, advance=_advance_by_step, unroll=_unroll_by_follow)
-        _add(kind, replacing=True, **methods)
-        if "embed" in own and "next_word" not in own:
-            _add(kind, replacing=True, next_word=_next_word_by_embed)
-
-
 def _sentence_vectors(text: Any, glove: Any, weights: Any = None) -> Any:
     words = text["word"].tolist()
     vectors = glove[words] if weights is None else weights[words, None] * glove[words]
     sentences = vectors.split(list(map(len, _now("data:sentences")(text))))
     return _now("torch:stack")([sentence.mean(0) for sentence in sentences])
-
-
-def _add(kind: type, replacing: bool = False, **attributes: Any) -> None:
-    for name, value in attributes.items():
-        if replacing or not hasattr(kind, name):
-            setattr(kind, name, value)
-
-
-def _keep_goodnews(names: dict[str, Any]) -> None:
-    if model := names.get("GoodNews"):
-        _add(model, encode=_encode, embed=_embed, step=_step, follow=_follow)
-        if hasattr(model, "advance"):
-            model.__init_subclass__ = classmethod(_adopt)
-    if collate := names.get("Collate"):
-
-        def weights(self: Any) -> Any:
-            return names["sif_weight"](self.tf * (self.config.encoding != "avg"), self.config.sif_a)
-
-        # As __getattr__, since a property would forbid an attribute of that name.
-        _add(collate, __getattr__=_getter(weights=weights))
-    if (batch := names.get("Batch")) and "captions" not in batch._fields:
-        plain = batch.__new__
-
-        def new(kind: type, *fields: Any, **named: Any) -> Any:
-            if "captions" in named:
-                named["caption"] = _padded(named.pop("captions"))
-            return plain(kind, *map(_padded, fields), **named)
-
-        old_form = inspect.signature(PackedBatch.__new__)
-        new.__signature__ = old_form  # type: ignore[attr-defined]
-        _add(batch, captions=property(lambda self: _packed(self.caption)))
-        _add(batch, replacing=True, __new__=new, _replace=_replace_either)
-
-
-def _getter(**derived: Callable[[Any], Any]) -> Callable[[Any, str], Any]:
-    def get(self: Any, name: str) -> Any:
-        return derived[name](self) if name in derived else object.__getattribute__(self, name)
-
-    return get
 
 
 # ---- Visual News: the loss was worked out apart from the distribution ------------------------
@@ -299,22 +281,78 @@ def _mixture_at(target: Any, log_p: Any, switches: Any, a: Any, ids: Any) -> Any
     return _now("visualnews:mixture")(log_p[:, None].expand(-1, 2), switches, a, which)[:, 0]
 
 
-def _keep_visualnews(names: dict[str, Any]) -> None:
-    def adopt(kind: type) -> None:
-        _adopt_generate(kind)
-        if "distribution" in vars(kind) and "log_probabilities" not in vars(kind):
-            _add(kind, replacing=True, log_probabilities=_decode_by_distribution)
-
-    if model := names.get("VisualNews"):
-        _add(model, distribution=_distribution)
-        model.__init_subclass__ = classmethod(adopt)
-    if batch := names.get("Batch"):
-        _add(batch, real=property(_real))
-
-
 def _log_probability(x: Any, weight: Any, bias: Any, target: Any) -> Any:
     F = _now("torch.nn.functional:")
     return -F.cross_entropy(F.linear(x, weight, bias).float(), target, reduction="none")
+
+
+# ---- Old methods, and subclasses that override them ------------------------------------------
+
+
+def _weights(self: Any) -> Any:
+    return _now("goodnews:sif_weight")(self.tf * (self.config.encoding != "avg"), self.config.sif_a)
+
+
+def _words(self: Any, index: int, ids: Any) -> Any:
+    return self.vocabulary.decode(ids)
+
+
+def _read_back_by_words(self: Any, index: int, ids: Any) -> Any:
+    return self.words(index, ids), _todays(self, "read_back")(self, index, [])[1]
+
+
+_METHODS: dict[str, dict[str, Any]] = {
+    "GoodNews": dict(encode=_encode, embed=_embed, step=_step, follow=_follow),
+    "VisualNews": dict(distribution=_distribution),
+    "Collate": dict(weights=property(_weights), words=_words),
+}
+
+
+def _old_methods(kind: type) -> dict[str, Any]:
+    return next((_METHODS[c.__name__] for c in kind.__mro__[::-1] if c.__name__ in _METHODS), {})
+
+
+class _OldMethod(str):
+    """Its name. It gives way to a layer of that name, which PyTorch keeps apart from attributes."""
+
+    def __get__(self, instance: Any, kind: type) -> Any:
+        stores = "_modules", "_parameters", "_buffers"
+        is_layer = any(self in getattr(instance, store, ()) for store in stores)
+        asker = sys._getframe(1).f_code.co_name  # PyTorch asks whether a name is still free
+        is_new_layer = asker in ("add_module", "register_parameter", "register_buffer")
+        if is_layer or is_new_layer or self not in _old_methods(kind):
+            raise AttributeError(f"{kind.__name__!r} object has no attribute {self!r}")
+        return _old_methods(kind)[self].__get__(instance, kind)
+
+
+def _overrides(own: Any, name: str, old: Any) -> bool:
+    """Whether a subclass's method replaces the old one, and does not merely share its name."""
+    if not (inspect.isfunction(own) and inspect.isfunction(old)):
+        return False
+    ours, theirs = (list(inspect.signature(method).parameters) for method in (old, own))
+    uses = set(own.__code__.co_names)
+    if {"super", name} <= uses:
+        return True
+    return ours == theirs and (len(ours) > 2 or bool(uses & {name, "word_gates", "captions"}))
+
+
+def _adopt(kind: type) -> None:
+    """Send today's calls through the methods of a subclass that overrides the old ones."""
+    own = vars(kind)
+    if _now("data:OldMethods") in kind.__bases__:  # a class of the papers' files
+        return
+    old = {name for name, was in _old_methods(kind).items() if _overrides(own.get(name), name, was)}
+    added: dict[str, Any] = {}
+    if old & _METHODS["GoodNews"].keys() and not own.keys() & {"start", "advance", "unroll"}:
+        added |= dict(start=_start_by_encode, advance=_advance_by_step, unroll=_unroll_by_follow)
+        added |= dict(next_word=_next_word_by_embed) if "embed" in old else {}
+    added |= dict(log_probabilities=_decode_by_distribution) if "distribution" in old else {}
+    added |= dict(read_back=_read_back_by_words) if "words" in old else {}
+    for name in added.keys() - own.keys():
+        setattr(kind, name, added[name])
+    if (plain := own.get("generate")) and len(inspect.signature(plain).parameters) <= 3:
+        # Its generate(batch, beam) is not given the argument that came later.
+        kind.generate = lambda self, batch, beam=1, no_repeat_ngram=0: plain(self, batch, beam)  # type: ignore[attr-defined]
 
 
 # ---- The commands: a Method is now a Captioner, which builds and captions for itself ---------
@@ -363,7 +401,7 @@ class Method(NamedTuple):
         return model
 
     def load(self, run: str | Path | None = None, device: str = "auto") -> Any:
-        return _now(".app.commands:load")(self, run, device)
+        return _now(".app.pipeline:load")(self, run, device)
 
     def caption(
         self,
@@ -377,7 +415,7 @@ class Method(NamedTuple):
         image_features: str | Path | None = None,
         **decoding: Any,
     ) -> Any:
-        commands = _now(".app.commands:")
+        commands = _now(".app.pipeline:")
         if explain and not self.explain:
             raise commands.UserError(f"Cannot write {explain}. This model has no such page.")
         corpus = commands.one_sample(model, article, image, headline, moved, image_features)
@@ -451,28 +489,95 @@ def _at(place: str, names: str) -> dict[str, Any]:
     return {name: _Later(_now, f"{place}:{name}") for name in names.split()}
 
 
-_MOVED = {  # each old module of this package, and the one that has its names now
-    **{name: f".app.{name}" for name in "cli commands data_cli explaining figures page".split()},
-    **{name: f".app.{name}" for name in "preparing stats".split()},
-    **{name: f".training.{name}" for name in "beam checkpoints devices runs".split()},
-    **{name: f".corpus.{name}" for name in "demo english images prepared pretrained".split()},
-    **{name: f".corpus.{name}" for name in "readers shards tables".split()},
-    "initial": ".released",
-    "reports": "metrics",
-    "sampling": ".released",
-    "speed": ".released",
-    "testing": ".tests.helpers",
+def _modules(package: str, names: str) -> dict[str, Any]:
+    return {name: _Later(_now, f"{package}.{name}:") for name in names.split()}
+
+
+def _moved(old: str, new: str, names: str) -> dict[str, str]:
+    return {f"{old}.{name}": f"{new}.{name}" for name in names.split()}
+
+
+_MOVED = {  # each old module, and the one that has its names now
+    **_moved("support", ".app", "cli commands data_cli explaining figures page preparing stats"),
+    **_moved("support", ".training", "beam checkpoints devices runs"),
+    **_moved("support", ".corpus", "demo images prepared pretrained readers shards tables"),
+    **_moved("experiments", "experiments.bench", "generated gpu textbook timed_commands"),
+    **_moved("experiments", "experiments.closest", "candidates matching passages salience ship"),
+    **_moved("experiments", "experiments.course", "exercises"),
+    **_moved("experiments", "experiments.plus", "reranking"),
+    **_moved("experiments", "experiments.tables", "consensus published spice study surnames"),
+    **_moved("experiments", "experiments.tell", "roberta"),
+    "support.app.batches": "data",
+    "support.app.calls": ".app.python_api",
+    "support.app.cli": ".app.model_cli",
+    "support.app.commands": ".app.pipeline",
+    "support.app.page": ".app.attention_page",
+    "support.console": "metrics",
+    "support.corpus.captions": ".corpus.scraping",
+    "support.corpus.english": "metrics",
+    "support.corpus.pages": ".corpus.web_pages",
+    "support.corpus.tables": ".corpus.table_files",
+    "support.corpus.treebank": "metrics",
+    "support.english": "metrics",
+    "support.initial": ".released",
+    "support.reports": "metrics",
+    "support.sampling": ".released",
+    "support.speed": ".released",
+    "support.testing": ".tests.helpers",
+}
+_IN_PAPERS = {  # what both papers' files imported
+    **_modules("support", "options speed"),
+    **_modules("support.app", "batches calls cli commands explaining"),
+    **_modules("support.training", "devices"),
+    **_at("data", "Checkpoint Photo Run"),
+    **_at("metrics", "run_command"),
+    **_at(".training.beam", "beam_search select"),
 }
 _GONE: dict[str, dict[str, Any]] = {  # names that a module no longer has, or has in another form
+    "metrics": {
+        **_modules("support", "options"),
+        **_modules("support.corpus", "pretrained"),
+        **_at(".corpus.predictions", "read_predictions warn_of_form"),
+    },
+    "support.app.batches": {
+        **_at(".training.loading", "Batches"),
+        "load_batches": _Later(_now, "data:batches_of"),
+        "in_order": _Later(_now, "data:eval_batches"),
+        "training_batches": lambda model, corpus, run, epoch: run.epoch_batches(
+            model, corpus, epoch
+        ),
+        "mean_loss": _mean_loss,
+    },
+    "support.app.cli": _at("data", "format_examples"),
+    "support.corpus.english": _at(
+        "experiments.closest.passages", "AFTER_COMMA CLAUSE_OPENERS UNFINISHED"
+    ),
+    "support.corpus.images": _at("data", "shorter_side"),
+    "support.corpus.predictions": _at("metrics", "check_lists"),
+    "support.corpus.pretrained": {
+        **_at("data", "RESNETS fingerprint spacy_vectors load_resnet describe_resnet"),
+        **_at("metrics", "find_spacy load_spacy"),
+    },
+    "support.files": _at("metrics", "cache_folder"),
+    "support.options": {**_at("data", "option flag check Checked add_flags given"), "T": Any},
+    "support.training.checkpoints": _at("data", "Model"),
+    "support.training.devices": {
+        **_at("data", "device_of autocast full_precision to_device"),
+        **_at(".training.loading", "load_ahead"),
+    },
+    "support.training.loading": _at("data", "similar_batches"),
+    "support.corpus.prepared": {
+        "single_sample": _single_sample,
+        **_at("data", "Parts Text describe_parts"),
+    },
     "data": {
-        **_at(".app.preparing", "prepare"),
+        **_at(".app.preparing", "prepare prepare_one"),
+        **_at(".corpus.images", "open_image"),
+        **_at(".corpus.articles", "MAX_ARTICLE"),
+        **_modules("support", "data_cli devices prepared preparing pretrained"),
         **_at(".corpus.prepared", "Preparation"),
-        **_at(".corpus.cleaning", "HTML_BLOCK HTML_INLINE"),
-        **_at(".training.loading", "similar_batches"),
+        **_at(".corpus.cleaning", "clean HTML_BLOCK HTML_INLINE"),
         **_at(".training.runs", "Run"),
-        **_at(".console", "progress"),
-        "data_cli": _Later(_now, ".data_cli:"),
-        "preparing": _Later(_now, ".preparing:"),
         "pack": _pack,
         "unpack": _unpack,
         "TextBatch": TextBatch,
@@ -484,47 +589,51 @@ _GONE: dict[str, dict[str, Any]] = {  # names that a module no longer has, or ha
     "goodnews": {
         "METHOD": _Later(_method, "goodnews", "GoodNews", _by_sentence),
         "sentence_vectors": _sentence_vectors,
-        "speed": _Later(_now, ".speed:"),
-        **_at(".training.beam", "select"),
+        **_IN_PAPERS,
     },
     "visualnews": {
         "METHOD": _Later(_method, "visualnews", "VisualNews", _by_token),
         "TextBatch": TextBatch,
         "mixture_at": _mixture_at,
-        "speed": _Later(_now, ".speed:"),
+        **_IN_PAPERS,
         "initial": _Later(_now, ".initial:"),
     },
     "experiments.baselines": {"METHODS": _Later(_baseline_methods), "Gates": Callable},
     "experiments.bench": {
         "time_model": _time_model,
-        **_at("experiments.timed_commands", "time_prepare time_scale"),
+        **_at("experiments.bench.timed_commands", "time_prepare time_scale"),
     },
     "experiments.plus": {"METHOD": _Later(_method, "experiments.plus", "Plus", None)},
     "experiments.textbook": {
         "goodnews_loss": lambda model, batch: model(batch),
         "visualnews_loss": lambda model, batch: model(batch),
+        "goodnews_generate": lambda model, batch: _now(
+            "experiments.bench.textbook:goodnews_generate"
+        )(model, _new_batch(batch)),
     },
-    "support.cli": {"main": _Later(_given_method, ".app.cli:main")},
+    "support.cli": {"main": _Later(_given_method, ".app.model_cli:main")},
     "support.commands": {
         "Method": Method,
-        "open_corpus": _Later(_given_method, ".app.commands:open_corpus", passed=False),
-        "corpus_for": _Later(_given_method, ".app.commands:corpus_for", passed=False),
-        "train": _Later(_given_method, ".app.commands:train"),
-        "evaluate": _Later(_given_method, ".app.commands:evaluate"),
-        "results": _Later(_given_method, ".app.commands:results"),
+        "open_corpus": _Later(_given_method, ".app.pipeline:open_corpus", passed=False),
+        "corpus_for": _Later(_given_method, ".app.pipeline:corpus_for", passed=False),
+        "train": _Later(_given_method, ".app.pipeline:train"),
+        "evaluate": _Later(_given_method, ".app.pipeline:evaluate"),
+        "results": _Later(_given_method, ".app.pipeline:results"),
     },
     "support.data_cli": {"main": _data_main},
-    "support.devices": _at(".training.loading", "load_ahead"),
-    "support.english": _at(".corpus.cleaning", "HTML_BLOCK HTML_INLINE"),
+    "support.english": {
+        **_at(".corpus.cleaning", "HTML_BLOCK HTML_INLINE"),
+        **_at("experiments.closest.passages", "CLAUSE_OPENERS"),
+    },
     "support.preparing": {
         **_at(".corpus.features", "FEATURE_BATCH cache_features"),
-        **_at(".corpus.prepared", "describe_parts"),
+        **_at("data", "describe_parts"),
     },
     "support.readers": {
         **_at(".corpus.articles", "read_article"),
         **_at(".corpus.predictions", "read_predictions"),
     },
-    "support.reports": {**_at(".app.cli", "format_examples"), **_at("data", "Caption")},
+    "support.reports": _at("data", "format_examples Caption"),
     "support.runs": _at(".training.folders", "default_folder"),
     "support.sampling": {
         "LENGTH": "caption outside 5 to 31 words",
@@ -549,11 +658,7 @@ _GONE: dict[str, dict[str, Any]] = {  # names that a module no longer has, or ha
 
 
 def _home(module: str) -> ModuleType:
-    return (
-        _now(f"{_MOVED[module.removeprefix('support.')]}:")
-        if module.startswith("support.")
-        else sys.modules[module]
-    )
+    return _now(f"{_MOVED.get(module, module)}:")
 
 
 def _gone(module: str, name: str) -> Any:
@@ -571,29 +676,41 @@ def keep(module: str) -> None:
         return
     names = vars(sys.modules[module])
     names["__getattr__"] = partial(_gone, module)
-    if module == "goodnews":
-        _keep_goodnews(names)
-    if module == "visualnews":
-        _keep_visualnews(names)
-    if module == "experiments.textbook":
-        generate = names["goodnews_generate"]
-        names["goodnews_generate"] = lambda model, batch: generate(model, _new_batch(batch))
+    if module == "data":
+        names["OldMethods"].__init_subclass__ = classmethod(_adopt)
+        for name in (name for methods in _METHODS.values() for name in methods):
+            setattr(names["OldMethods"], name, _OldMethod(name))
+    # A named tuple can have no base class, so a subclass of Batch takes its name.
+    base = {"goodnews": _TakesPacked, "visualnews": _ListsReal}.get(module)
+    batch = names.get("Batch")
+    if base and hasattr(batch, "_fields") and not {"captions", "real"} & set(dir(batch)):
+        names["Batch"] = type(
+            "Batch", (base, names["Batch"]), dict(__module__=module, __slots__=())
+        )
 
 
 class _Finder:
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        package, _dot, old = name.partition(".")
-        return ModuleSpec(name, self) if package == "support" and old in _MOVED else None  # type: ignore[arg-type]
+        return ModuleSpec(name, self, origin=name) if name in _MOVED else None  # type: ignore[arg-type]
+
+    def get_code(self, name: str) -> Any:
+        """For `python -m` with an old name."""
+        program = f"import runpy; runpy.run_module({_MOVED[name]!r}, run_name=__name__)"
+        return compile(program, name, "exec")
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        """Today's module itself, unless a name has another meaning there."""
+        """Today's module itself, unless it has other old names or a name has another meaning."""
         name = module.__name__
         home = _home(name)
         gone = _GONE.get(name, {})
-        if gone.keys() & vars(home).keys() or home.__name__ in (__name__, "metrics"):
+        if gone and (
+            gone.keys() & vars(home).keys()
+            or "__getattr__" in vars(home)
+            or home.__name__ == __name__
+        ):
             kept = [key for key in vars(home) if key not in gone and not key.startswith("__")]
             vars(module).update({key: getattr(home, key) for key in kept})
         else:

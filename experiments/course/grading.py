@@ -13,7 +13,7 @@ from pathlib import Path
 from experiments.course import check, handouts, tasks
 from experiments.course.check import Marks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
-from support.console import UserError, say
+from metrics import UserError, say
 from support.files import replacing
 from support.training.devices import cores
 

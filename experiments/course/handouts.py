@@ -9,10 +9,10 @@ from pathlib import Path
 
 from experiments.course import check, tasks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
-from support.console import UserError
+from metrics import UserError
 from support.files import write_json
 
-_WITH_ANSWERS = "course", "exercises.py", "teaching.md", "test_*.py", "fixtures", "__pycache__"
+_WITH_ANSWERS = "course", "teaching.md", "test_*.py", "fixtures", "__pycache__"
 _SHEET = """# Exercises
 
 Work in this folder, and change only its four top-level modules. `python check.py` checks every

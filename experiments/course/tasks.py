@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from support.console import UserError
+from metrics import UserError
 
 ROOT = Path(__file__).resolve().parents[2]
 MODULES = "data.py", "goodnews.py", "visualnews.py", "metrics.py"

@@ -9,9 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import goodnews
+from data import one_batch
 from experiments import baselines
-from support.app import commands
-from support.app.batches import one_batch
+from support.app import pipeline
 from support.app.preparing import prepare
 from support.tests.helpers import (
     TINY,
@@ -122,7 +122,7 @@ def test_a_decoder_learns_to_name_the_pictured_activity(name):
     corpus, method = demo_corpus(400), baselines.CAPTIONERS[name]
     more = "--preset", "demo", "--batch-size", 8, "--epochs", 8
     run(baselines, "train", "--model", name, "--data", corpus.folder, *more)
-    captions = method.predict(commands.load(method), corpus, corpus.split("test"), method.decoding)
+    captions = method.predict(pipeline.load(method), corpus, corpus.split("test"), method.decoding)
     assert np.mean([c.caption.split()[0] == c.reference.split()[0] for c in captions]) > 0.6
 
 

@@ -10,8 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import goodnews
 import visualnews
-from experiments import bench, generated, gpu, textbook
-from support.app.batches import load_batches
+from data import batches_of
+from experiments import bench
+from experiments.bench import generated, gpu, textbook
 from support.tests.helpers import both_models, in_scratch_folder, refusal  # noqa: F401
 from support.training.runs import Execution
 
@@ -23,7 +24,7 @@ def build(paper, folder, indices, **changes):
     config = replace(paper.Config(), hidden=32, min_count=1, **changes)
     torch.manual_seed(0)
     model = paper.build(config, corpus).eval()
-    return model, next(load_batches(corpus, [np.array(indices)], model.collate(corpus), CPU))
+    return model, next(batches_of(corpus, [np.array(indices)], model.collate(corpus), CPU))
 
 
 @both_models

@@ -12,10 +12,11 @@ from PIL import Image
 from torch.testing import assert_close
 
 import data
-from experiments import baselines, closest, matching, ship
-from experiments.candidates import Clues
-from experiments.salience import Salience, WordClues
-from support.app import commands, preparing
+from experiments import baselines, closest
+from experiments.closest import matching, ship
+from experiments.closest.candidates import Clues
+from experiments.closest.salience import Salience, WordClues
+from support.app import pipeline, preparing
 from support.app.preparing import prepare
 from support.tests.helpers import (
     demo_corpus,
@@ -108,9 +109,9 @@ def test_a_sentence_that_repeats_itself_is_passed_over():
 def test_an_edit_to_the_words_that_allow_a_cut_starts_a_new_run(capsys, monkeypatch):
     how = "train", "--model", "closest", "--data", demo_corpus().folder
     run(baselines, *how)
-    digest = commands.code_digest
+    digest = pipeline.code_digest
     monkeypatch.setattr(
-        commands, "code_digest", lambda file: "new" if file.endswith("english.py") else digest(file)
+        pipeline, "code_digest", lambda file: "new" if file.endswith("english.py") else digest(file)
     )
     run(baselines, *how)
     assert "english.py changed since" in capsys.readouterr().err

@@ -14,9 +14,8 @@ import pytest
 import torch
 
 import test_all
-from experiments import exercises
-from experiments.course import grading, tasks
-from experiments.exercises import EXERCISES, MODULES
+from experiments.course import exercises, grading, tasks
+from experiments.course.exercises import EXERCISES, MODULES
 from support.tests.helpers import (
     ROOT,
     finish,

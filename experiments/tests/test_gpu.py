@@ -15,12 +15,14 @@ import torch
 import torchvision
 from PIL import Image
 
+import data
 import goodnews
 import visualnews
-from experiments import baselines, bench, generated, plus
-from support.app.batches import load_batches
+from data import batches_of
+from experiments import baselines, bench, plus
+from experiments.bench import generated
 from support.app.preparing import prepare
-from support.corpus import prepared, pretrained
+from support.corpus import prepared
 from support.files import write_json
 from support.tests.helpers import (
     SCRATCH,
@@ -57,7 +59,7 @@ def without_features():
         samples["record"][index] = len(records), len(records := records + line)
     torch.manual_seed(0)
     torch.save(torchvision.models.resnet18().state_dict(), resnet := str(SCRATCH / "resnet.pt"))
-    name, channels = pretrained.describe_resnet(resnet)
+    name, channels = data.describe_resnet(resnet)
     parts = corpus.parts | dict(resnet=resnet, resnet_id=name, image_size=64, image_dim=channels)
     info = corpus.info | {"parts": parts}
     del corpus  # Windows cannot overwrite a mapped file
@@ -76,7 +78,7 @@ def build(captioner, device):
     config = replace(captioner.presets["demo"], hidden=16, dropout=0.0, max_length=12)
     torch.manual_seed(0)
     model = captioner.build(config, corpus).to(device)
-    return model, next(load_batches(corpus, [np.arange(8)], model.collate(corpus), device))
+    return model, next(batches_of(corpus, [np.arange(8)], model.collate(corpus), device))
 
 
 def train(capsys, module, device, epochs, *more):
@@ -93,7 +95,7 @@ def test_a_gpu_gives_the_cpus_loss_and_gradient(name, gpu):
     results = []
     for device in ("cpu", gpu):
         model, batch = build(CAPTIONERS[name], device)
-        with devices.autocast(devices.device_of(model)):
+        with data.autocast(data.device_of(model)):
             loss = model(batch)
         gradients = torch.autograd.grad(loss, list(model.parameters()))
         results.append((loss.item(), torch.cat([g.flatten().cpu() for g in gradients])))
@@ -146,7 +148,7 @@ def test_a_cuda_step_never_waits_for_the_host(paper):
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        with devices.autocast(devices.device_of(model)):
+        with data.autocast(data.device_of(model)):
             loss = model(batch)
         loss.backward()
         optimizer.step()
@@ -159,14 +161,14 @@ def test_a_cuda_step_never_waits_for_the_host(paper):
 @both_models
 def test_graphs_give_the_plain_steps_loss_and_gradient_as_the_weights_change(paper):
     model, _ = build(paper.CAPTIONER, "cuda")
-    corpus, device = prepared.open_prepared(without_features()), devices.device_of(model)
+    corpus, device = prepared.open_prepared(without_features()), data.device_of(model)
     network, optimizer = graphs.Graphed(model), torch.optim.Adam(model.parameters(), 0.01)
     order = list(np.arange(48).reshape(-1, 4)) * 2
-    for batch in load_batches(corpus, order, model.collate(corpus), device):
+    for batch in batches_of(corpus, order, model.collate(corpus), device):
         results = []
         for each in (model, network):
             optimizer.zero_grad()
-            with devices.autocast(device):
+            with data.autocast(device):
                 loss = each(batch) / 4
             loss.backward()
             results.append((loss.item(), torch.cat([p.grad.flatten() for p in model.parameters()])))

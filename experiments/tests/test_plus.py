@@ -12,10 +12,10 @@ from torch.testing import assert_close
 
 import data
 import metrics
-from data import BOS, EOS, UNK
-from experiments import plus, reranking
-from experiments.passages import Breaks
-from support.app.batches import one_batch
+from data import BOS, EOS, UNK, one_batch
+from experiments import plus
+from experiments.closest.passages import Breaks
+from experiments.plus import reranking
 from support.tests.helpers import (
     demo_corpus,
     in_scratch_folder,  # noqa: F401

@@ -5,7 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from experiments import closest, matching, reranking
+from experiments import closest
+from experiments.closest import matching
+from experiments.plus import reranking
 from support.tests.helpers import text_corpus
 
 EXPECTED = reranking.Expected(

@@ -15,7 +15,8 @@ import data
 import goodnews
 import metrics
 import visualnews
-from experiments import baselines, consensus, published, spice, study, tables, tell
+from experiments import baselines, tables, tell
+from experiments.tables import consensus, published, spice, study
 from experiments.tests.test_tell import SMALL, tiny_roberta
 from support.app.preparing import prepare
 from support.corpus import pretrained

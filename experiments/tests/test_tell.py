@@ -11,9 +11,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from experiments import roberta, surnames, tell
-from support.app.batches import one_batch
-from support.files import cache_folder
+from data import one_batch
+from experiments import tell
+from experiments.tables import surnames
+from experiments.tell import roberta
+from metrics import cache_folder
 from support.tests.helpers import (
     SCRATCH,
     demo_corpus,

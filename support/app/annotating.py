@@ -17,12 +17,13 @@ from pathlib import Path
 import numpy as np
 
 import data
-from support.console import UserError, progress, say
-from support.corpus import features, pretrained, shards
-from support.corpus.images import BadImage, open_image
-from support.corpus.prepared import FORMAT, Parts, Text
-from support.corpus.readers import SPLITS, Record
-from support.files import digest, file_digest, rename, write_json, writing
+import metrics
+from data import FORMAT, SPLITS, Parts, Text, digest
+from metrics import UserError, progress, say
+from support.corpus import features, shards
+from support.corpus.images import BadImage, allow_heic, open_image
+from support.corpus.readers import Record
+from support.files import file_digest, rename, write_json, writing
 from support.training.devices import cores
 
 Annotate = Callable[[list[str]], tuple[list[str], list[Text]]]
@@ -95,6 +96,7 @@ def _annotate_shards(
 
 
 def screen_sample(record: Record) -> Record:
+    allow_heic()
     if record.problem or not (problem := data.sampling_problem(record.caption, record.image)):
         return record
     return record._replace(problem=problem, detail=record.image)
@@ -131,7 +133,7 @@ def write_prepared(
     """Build the folder under a temporary name, then rename it. The caller holds its lock.
     `own` has the user's image features, a row for each record."""
     folder = out.with_name(f".{out.name}.partial")
-    nlp = pretrained.load_spacy(parts["spacy"])
+    nlp = metrics.load_spacy(parts["spacy"])
     records = (shards.screen(record, seen.has_images, captioned) for record in records)
     records = map(screen_sample, records) if sample else records
     made_by = parts["spacy"], info.get("code")
@@ -143,7 +145,7 @@ def write_prepared(
     with writing(folder / "vectors.npy") as file:
         shards.write_header(file, np.dtype("<f4"), (len(lexicon), nlp.vocab.vectors_length))
         for first in progress(range(0, len(lexicon), 10_000), "Looking up vectors"):
-            file.write(pretrained.spacy_vectors(nlp, lexicon[first : first + 10_000]).tobytes())
+            file.write(data.spacy_vectors(nlp, lexicon[first : first + 10_000]).tobytes())
     (folder / "features.npy").unlink(missing_ok=True)  # an earlier attempt's
     if own is not None:
         features.write_own(folder, own, kept)

@@ -8,15 +8,15 @@ from functools import partial
 from pathlib import Path
 
 import data
+from metrics import Parser, UserError
 from support import options
 from support.app import preparing, showing, stats
-from support.console import UserError
 from support.corpus import collecting, demo
 from support.corpus.prepared import Preparation
 
 
-def _parser() -> options.Parser:
-    parser = options.Parser(description=data.__doc__)
+def _parser() -> Parser:
+    parser = Parser(description=data.__doc__)
     command = partial(options.add_command, parser.add_subparsers(dest="command", required=True))
     example = "news.jsonl --out prepared --resnet resnet50"
     prepare = command("prepare", "annotate a source and cache its image features", example)
@@ -32,7 +32,7 @@ def _parser() -> options.Parser:
     prepare.add_json()
     table.add_json()
     for sub in (prepare, table, show):
-        options.add_flags(sub, {"": Preparation()}, "preparing a raw source")
+        data.add_flags(sub, {"": Preparation()}, "preparing a raw source")
     write = command("demo", "write the synthetic demo corpus", "my-demo --size 100")
     write.add_argument("out", type=Path, metavar="OUT", help="a new folder")
     write.add_argument("--size", type=int, default=demo.SIZE, help="(default: %(default)s)")
@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"Wrote {args.size:,} synthetic articles to {args.out}")
         return
     how = Preparation() if args.data else preparing.DEMO
-    how = replace(how, **options.given(args, Preparation))
+    how = replace(how, **data.given(args, Preparation))
     if args.command != "prepare":
         source = args.data or preparing.demo_source()
         corpus = preparing.prepare(source, None, replace(how, features="live"))

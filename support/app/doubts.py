@@ -6,12 +6,10 @@ from collections import Counter
 import numpy as np
 
 import data
-from data import Caption
-from support.console import say
+from data import Caption, Model
+from metrics import FUNCTION_WORDS, say
 from support.corpus.demo import SIGN_OFF
-from support.corpus.english import FUNCTION_WORDS
 from support.corpus.prepared import Corpus
-from support.training.checkpoints import Model
 
 
 def _some_articles(corpus: Corpus) -> str:

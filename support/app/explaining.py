@@ -6,11 +6,8 @@ import numpy as np
 import torch
 
 import data
-from data import Caption, Entity
-from support.app.batches import one_batch
-from support.corpus.images import Photo
+from data import Caption, Entity, Model, Photo, one_batch
 from support.corpus.prepared import Corpus
-from support.training.checkpoints import Model
 
 SHARES = ("generated", "copied from the article", "copied from the entities")
 

@@ -8,11 +8,10 @@ import numpy as np
 
 import metrics
 from data import Caption
-from support.app.page import TEMPLATES, jpeg
-from support.console import progress
+from metrics import NoSpacy, progress
+from support.app.attention_page import TEMPLATES, jpeg
 from support.corpus.images import BadImage
 from support.corpus.prepared import Corpus
-from support.corpus.pretrained import NoSpacy
 from support.files import replacing
 
 _MOST = 300  # samples, evenly spaced

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from support.console import UserError
-from support.files import digest, replacing
+from data import digest
+from metrics import UserError
+from support.files import replacing
 from support.training import curves, folders
 from support.training.checkpoints import RUNS
 

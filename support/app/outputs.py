@@ -7,22 +7,21 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from data import Caption
-from support import options
-from support.app import commands, gallery
-from support.console import UserError
-from support.corpus.layouts import SPLITS, find_tables
+from data import SPLITS, Caption
+from metrics import Parser, UserError
+from support.app import gallery, pipeline
+from support.corpus.layouts import find_tables
 from support.corpus.prepared import Corpus, is_prepared
-from support.corpus.tables import read_rows
+from support.corpus.table_files import read_rows
 from support.files import same_file
 
 
-def add_outputs(parser: options.Parser) -> None:
+def add_outputs(parser: Parser) -> None:
     parser.add_argument("--predictions", type=Path, metavar="FILE", help="write the captions here")
     parser.add_argument("--gallery", type=Path, metavar="OUT.html", help="show them on one page")
 
 
-def add_scoring_flags(parser: options.Parser) -> None:
+def add_scoring_flags(parser: Parser) -> None:
     parser.add_argument("--split", choices=[*SPLITS, "all"], default="test", help="(default: test)")
     parser.add_argument("--cased", action="store_true", help="keep the case when scoring")
     add_outputs(parser)
@@ -66,7 +65,7 @@ def write_outputs(
     args: argparse.Namespace, corpus: Corpus, split: str, captions: list[Caption], spacy: str
 ) -> None:
     if args.predictions:
-        commands.write_predictions(args.predictions, corpus, split, captions)
+        pipeline.write_predictions(args.predictions, corpus, split, captions)
     if args.gallery:
         title = f"{getattr(args, 'run', 'Captions')} on {corpus.title}, {split}"
         gallery.write(args.gallery, title, corpus, corpus.split(split), captions, spacy)

@@ -11,37 +11,36 @@ import numpy as np
 from torch import Tensor
 
 import data
+import metrics
+from data import FORMAT, Parts, Photo, Text, describe_parts, digest
+from metrics import UserError, cache_folder, say
+from support import released
 from support.app.annotating import write_prepared
-from support.app.batches import load_batches
-from support.console import UserError, say
 from support.corpus import cleaning, demo, features
+from support.corpus.articles import MAX_ARTICLE
 from support.corpus.columns import Columns
-from support.corpus.prepared import (
-    FORMAT,
-    OWN_FEATURES,
-    Corpus,
-    Preparation,
-    Text,
-    describe_parts,
-    is_prepared,
-    open_prepared,
-)
+from support.corpus.images import open_image
+from support.corpus.prepared import OWN_FEATURES, Corpus, Preparation, is_prepared, open_prepared
 from support.corpus.readers import Record, find_source, read_records
 from support.corpus.shards import survey
-from support.files import cache_folder, code_digest, digest, file_digest, locked_unless_done
+from support.files import code_digest, file_digest, locked_unless_done
 from support.training.devices import choose_device
 
 DEMO = Preparation(resnet="resnet18", image_size=demo.PICTURE)
+_EDITED = "The code that cleans, annotates, splits or samples a corpus, or its images, has changed"
 
 
 def _code() -> str:
-    """Of the functions whose results a prepared folder keeps."""
-    ours = code_digest(data.__file__, ("annotate", "crop", "image_features"))
-    return digest(ours, code_digest(cleaning.__file__))
+    """A digest of the code whose results a prepared folder keeps."""
+    kept = """annotate article_groups assign_splits spacy_vectors upright_rgb crop image_features
+        sampling_problem balance_sources"""
+    ours = code_digest(data.__file__, kept.split()), code_digest(metrics.__file__, ["load_spacy"])
+    code = digest(ours, data.TAGS, code_digest(cleaning.__file__))
+    return released.SAME_CODE.get(code, code)
 
 
 def _is_stale(corpus: Corpus) -> bool:
-    return corpus.info.get("code") not in (None, _code())
+    return corpus.info.get("code", released.FIRST_CODE) != _code()
 
 
 def _absolute(name: str) -> str:
@@ -106,6 +105,8 @@ def prepare_text(
         out = cache_folder("data") / f"prepared-{digest(key, seen.paths)}"
         if is_prepared(out) and _is_stale(open_prepared(out)):
             out = out.with_name(f"{out.name}-{_code()}")
+            if not is_prepared(out):
+                say(f"{_EDITED} since {source} was prepared, so it is prepared again.")
     out = out.resolve()
     with locked_unless_done(out, is_prepared(out)):
         if not is_prepared(out):
@@ -164,18 +165,34 @@ def prepare(
         if how.images:
             corpus.find_images(how.images)
     if _is_stale(corpus):
-        say(
-            "Warning: the cleaning, or annotate, crop or image_features in data.py, has changed "
-            f"since {corpus.folder} was prepared. Prepare it again for that to take effect."
-        )
+        say(f"Warning: {_EDITED} since {corpus.folder} was prepared. Prepare it again.")
     if how.features == "live" and corpus.parts["resnet"] != OWN_FEATURES:
         corpus.features = None
     elif corpus.parts["resnet"] and corpus.features is None:
 
         def compute(batches: list[np.ndarray]) -> Iterator[Tensor]:
-            return (batch.image for batch in load_batches(corpus, batches, None, hardware))
+            return (batch.image for batch in data.batches_of(corpus, batches, None, hardware))
 
         corpus.features = features.cache_features(corpus, compute)
+    return corpus
+
+
+def prepare_one(article: str, image: Photo | None, parts: Parts, headline: str = "") -> Corpus:
+    """A corpus of one new article, through the same steps and pretrained `parts` as in training."""
+    if len(article) > MAX_ARTICLE:
+        raise UserError(f"The article is over {MAX_ARTICLE:,} characters. Shorten it.")
+    if not (article := cleaning.clean(article)):
+        raise UserError("The article is blank. Give one with some text.")
+    if image:
+        open_image(image)  # a bad file is reported before the slow loading below
+    found = describe_parts(parts["spacy"], parts["resnet"] if image else "", parts["image_size"])
+    path = str(image) if isinstance(image, str | Path) else ""
+    record = {"id": "", "caption": "", "image": path, "split": "test"}
+    record |= {"article": article, "headline": cleaning.clean(headline)}
+    corpus = Corpus(**vars(data.make_corpus([record], found, "the article")))
+    corpus.new_photo = path or image or ""
+    if parts["vectors"]:
+        corpus.use_vectors(Path(parts["vectors"]))
     return corpus
 
 

@@ -1,8 +1,9 @@
 """`data.py show`: one sample, from its text to the ids that a model learns."""
 
 import data
-from support.console import UserError, printable
-from support.corpus.prepared import Corpus, Text
+from data import Text
+from metrics import UserError, printable
+from support.corpus.prepared import Corpus
 
 
 def _find(corpus: Corpus, name: str | None) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import data
-from support.console import printable, progress, say
+import metrics
+from metrics import printable, progress, say
 from support.corpus import pretrained
 from support.corpus.prepared import Corpus
 
@@ -25,7 +26,7 @@ def _parts_of_speech(corpus: Corpus, indices: np.ndarray) -> dict[str, float]:
     captions = corpus.captions(indices[:: math.ceil(len(indices) / TAGGED)])
     try:
         docs = pretrained.load_parser(corpus.parts["spacy"]).pipe(captions, disable=["parser"])
-    except pretrained.NoSpacy as error:
+    except metrics.NoSpacy as error:
         say(f"Parts of speech are left out: {error}")
         return {}
     counts = Counter(t.pos_ for doc in docs for t in doc if any(map(str.isalnum, t.text)))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-from support.console import UserError, progress, say
+from metrics import UserError, progress, say
 from support.corpus.visiting import Later, Skip, Visitor
 from support.files import as_text, write_json
 

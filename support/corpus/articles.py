@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import IO
 
-from support.console import UserError
-from support.corpus import pages
+from metrics import UserError
+from support.corpus import web_pages
 from support.files import as_text, open_bytes
 
 MAX_ARTICLE = 500_000  # characters
@@ -29,7 +29,7 @@ def names_a_file(article: str) -> bool:
 
 def story_of(text: str, name: object) -> str:
     """The text itself, unless it is a whole web page."""
-    return pages.read_page(text, name).story if pages.is_page(text) else text
+    return web_pages.read_page(text, name).story if web_pages.is_page(text) else text
 
 
 def _read(raw: IO[bytes], name: Path | str) -> str:
@@ -39,7 +39,7 @@ def _read(raw: IO[bytes], name: Path | str) -> str:
         if re.match(signature, start, re.S):
             raise UserError(f"{name} is {kind}. Save the story as plain text, and give that.")
     with as_text(raw, name) as file:
-        text = file.read(pages.MAX_PAGE)
+        text = file.read(web_pages.MAX_PAGE)
     if len(re.findall("[\0-\x08\x0e-\x19]", text[:2000])) > 2 + len(text[:2000]) / 50:
         raise UserError(f"{name} is not text. Save the story as plain text, and give that.")
     return story_of(text, name)
@@ -48,7 +48,7 @@ def _read(raw: IO[bytes], name: Path | str) -> str:
 def read_story(path: Path) -> str:
     """Of any length. The path - is standard input."""
     if str(path) == "-":
-        return _read(io.BytesIO(sys.stdin.buffer.read(pages.MAX_PAGE)), "Standard input")
+        return _read(io.BytesIO(sys.stdin.buffer.read(web_pages.MAX_PAGE)), "Standard input")
     with open_bytes(path) as raw:
         return _read(raw, path)
 

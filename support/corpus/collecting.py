@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from support.console import UserError, printable, progress, say
-from support.corpus import addresses, pages
-from support.corpus.captions import Figure
+from data import digest
+from metrics import UserError, printable, progress, say
+from support.corpus import addresses, web_pages
 from support.corpus.images import BadImage, decode_image, is_address
+from support.corpus.scraping import Figure
 from support.corpus.visiting import MAX_BYTES, Later, Skip, Visitor, joined
-from support.files import as_text, digest, extra, locked, read_text, replacing, write_json
+from support.files import as_text, extra, locked, read_text, replacing, write_json
 
 SIDE = 256  # pixels, on a picture's short side
 _STATE = ".collected"  # a file for each page that is done
@@ -93,7 +94,7 @@ def _visit(url: str, known: dict[str, str], site: Visitor | Saved, out: Path) ->
     try:
         place, content = site.get(url)
         with as_text(io.BytesIO(content), "A page") as file:
-            page = pages.read_page(file.read(pages.MAX_PAGE), url, isinstance(site, Saved))
+            page = web_pages.read_page(file.read(web_pages.MAX_PAGE), url, isinstance(site, Saved))
         if page.problem or not page.figures:
             raise Skip(page.problem or "no captioned photo")
         base = joined(place, page.base)

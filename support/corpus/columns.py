@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from support.console import UserError
+from metrics import UserError
 from support.corpus.images import is_address
-from support.corpus.tables import column, listed
+from support.corpus.table_files import column, listed
 
 _NAMES = {  # ours, and then the usual others, the likeliest first
     "caption": "caption captions image_caption photo_caption cutline",

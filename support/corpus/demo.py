@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
-from support.console import UserError, progress
+from metrics import UserError, progress
 from support.files import write_json
 
 SIZE = 5000  # articles

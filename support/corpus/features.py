@@ -9,12 +9,11 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from support.console import UserError, progress
-from support.corpus.prepared import OWN_FEATURES, Corpus, Parts, map_file
+from data import FEATURE_BATCH, Parts
+from metrics import UserError, progress
+from support.corpus.prepared import OWN_FEATURES, Corpus, map_file
 from support.corpus.shards import write_header
 from support.files import locked, rename, writing
-
-FEATURE_BATCH = 32
 
 
 def cache_features(

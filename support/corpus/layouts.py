@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from support.console import UserError
-from support.corpus.tables import Row, read_json
+from data import SPLITS
+from metrics import UserError
+from support.corpus.table_files import Row, read_json
 
-SPLITS = ("train", "val", "test")
 _SPLIT_NAMES = dict(
     training="train",
     restval="train",

@@ -2,13 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from support.console import UserError, say
+from metrics import UserError, keep_old_names, say
 from support.corpus.readers import MAX_CAPTION
-from support.corpus.tables import Row, listed, read_rows
+from support.corpus.table_files import Row, listed, read_rows
 
 
 def _texts(path: Path, row: Row, name: str, several: bool) -> list[str]:
@@ -79,20 +79,6 @@ def read_predictions(
     return [wanted for wanted, _ in samples], [written for _, written in samples]
 
 
-def check_lists(references: Any, generations: Any) -> None:
-    """Python would go through a dict's keys or a text's letters as if they were captions."""
-    wrong = any(isinstance(x, str | bytes | Mapping | Set) for x in (references, generations))
-    if wrong or any(isinstance(reference, Mapping) for reference in references):
-        raise TypeError(
-            "Give a list of references and a list of generations, in one order. "
-            "For COCO's dicts: [refs[i] for i in refs], [gens[i][0] for i in refs]."
-        )
-    for number, reference in enumerate(references):
-        texts = [reference] if isinstance(reference, str) else reference
-        if not len(texts) or not all(text.strip() for text in texts):
-            raise ValueError(f"Reference {number} is blank. Fill it in, or remove that pair.")
-
-
 def warn_of_form(references: Sequence[Sequence[str]], generations: Sequence[str]) -> None:
     """Other systems often print tokens, or lower case."""
     sides = {"references": [several[0] for several in references], "generations": generations}
@@ -102,3 +88,6 @@ def warn_of_form(references: Sequence[Sequence[str]], generations: Sequence[str]
             say(f"Warning: the {side} look tokenised, which changes scores. Give them as printed.")
         if sum(text.islower() for text in texts) > len(texts) / 2:
             say(f"Warning: the {side} are in lower case, and entities are found by their capitals.")
+
+
+keep_old_names(__name__)

@@ -4,42 +4,32 @@ import copy
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
+import torch
+from PIL import Image
 
-from support import options
-from support.console import UserError, progress
+import data
+from data import FORMAT, SAMPLE, TOKEN, option
+from metrics import SPACY, UserError, keep_old_names
 from support.corpus import pretrained
-from support.corpus.images import Photo
-from support.corpus.readers import SPLITS
-from support.options import option
+from support.corpus.images import open_image
+from support.training.loading import load_ahead
 
-FORMAT = 1
-# A text is an array of tokens. `word` indexes the corpus's lexicon. `tag` is 0 outside an entity,
-# else 1 + its place in data.TAGS. The flags: begins an entity, begins a sentence, a space follows.
-TOKEN = np.dtype(
-    [("word", "<i4"), ("tag", "u1"), ("entity", "?"), ("sentence", "?"), ("space", "?")]
-)
-# A sample is three (start, end) spans of tokens.npy and one of the bytes of records.jsonl.
-SAMPLE = np.dtype(
-    [(name, "<i8", 2) for name in ("caption", "article", "headline", "record")]
-    + [("split", "u1"), ("source", "<i4")]
-)
-Text = np.ndarray
 OWN_FEATURES = "--image-features"
 
 
 @dataclass(frozen=True)
-class Preparation(options.Checked):
+class Preparation(data.Checked):
     """How a raw source becomes a prepared folder."""
 
     images: str = option("", "the folder of images, if it is not beside the source")
     resnet: str = option("resnet152", "a torchvision ResNet, or a file of its weights")
-    spacy: str = option(pretrained.SPACY, "a spaCy pipeline, or its folder")
+    spacy: str = option(SPACY, "a spaCy pipeline, or its folder")
     limit: int = option(0, "read only the first N records; 0 reads all", low=0)
     sampling: str = option(
         "all",
@@ -61,71 +51,24 @@ class Preparation(options.Checked):
     columns: Sequence[str] = option((), "a table's own names, as in article=body image=photo")
 
 
-class Parts(TypedDict):
-    """The pretrained parts behind a corpus or a model. An id is a fingerprint of the numbers."""
-
-    spacy: str
-    vectors: str  # a GloVe text file; empty for spaCy's own
-    vectors_id: str
-    resnet: str  # empty without images, and the sizes below are then 0; or OWN_FEATURES
-    resnet_id: str  # for OWN_FEATURES, their shape: "K x C"
-    image_size: int
-    image_dim: int
-
-
-def describe_parts(spacy: str, resnet: str, image_size: int) -> Parts:
-    """Load the pretrained parts and fingerprint them. An empty `resnet` means no images."""
-    vectors = pretrained.spacy_vectors(pretrained.load_spacy(spacy), ["the", "news", "Paris"])
-    parts = Parts(
-        spacy=spacy,
-        vectors="",
-        vectors_id=pretrained.fingerprint(vectors),
-        resnet=resnet,
-        resnet_id="",
-        image_size=0,
-        image_dim=0,
-    )
-    if resnet:
-        parts["resnet_id"], parts["image_dim"] = pretrained.describe_resnet(resnet)
-        parts["image_size"] = image_size
-    return parts
-
-
 @dataclass
-class Corpus:
-    """Samples ready for either model. Only the lexicon is in memory."""
+class Corpus(data.Corpus):
+    """A corpus whose arrays are mapped from its folder. Only the lexicon is in memory."""
 
-    lexicon: list[str]  # every distinct word of the corpus
-    vectors: np.ndarray  # (words, D): GloVe, zeros for a word it lacks
-    tokens: Text
-    samples: np.ndarray  # of SAMPLE
-    records: np.ndarray  # the bytes of records.jsonl
-    parts: Parts
-    info: dict[str, Any]  # corpus.json
-    features: np.ndarray | None = None  # (samples, K, C) in float16; None if live or text-only
-    folder: Path | None = None
-    image_of: np.ndarray | None = None  # whose image each sample gets, when they are shuffled
-    new_photo: Photo = ""  # that of a single new sample
     _images_moved: tuple[int, str] | None = None  # each path's folders to drop, and the new one
 
-    @property
-    def title(self) -> str:
-        """The name to print beside a score."""
-        return self.info["name"] + " (synthetic)" * self.info["synthetic"]
-
-    def text(self, index: int, field: str) -> Text:
-        """A sample's caption, article or headline."""
-        start, end = self.samples[field][index]
-        return self.tokens[start:end]
-
     def record(self, index: int) -> dict[str, str]:
-        """A sample's id, caption, image, article_id and source, as strings."""
-        start, end = self.samples["record"][index]
-        record = json.loads(self.records[start:end].tobytes())
+        record = super().record(index)
         if self._images_moved:
             depth, folder = self._images_moved
             record["image"] = os.path.join(folder, *re.split(r"[/\\]", record["image"])[depth:])
         return record
+
+    def image(self, index: int) -> Image.Image:
+        return open_image(self.photo(index))
+
+    def load_each(self, load: Callable[[Any], Any], jobs: list[Any], device: torch.device) -> Any:
+        return load_ahead(load, jobs, device)
 
     def find_images(self, folder: str) -> None:
         """Look for the photos in the folder that they have moved to."""
@@ -138,59 +81,10 @@ class Corpus:
                 return
         raise UserError(f"{folder} lacks images such as {first or 'any'}. Check --images.")
 
-    def photo(self, index: int) -> Photo:
-        """What `open_image` takes, or '' if the sample has none."""
-        return self.new_photo or self.record(index)["image"]
-
-    def captions(self, indices: np.ndarray) -> list[str]:
-        """The references: whole, and never mapped to a vocabulary."""
-        return [self.record(index)["caption"] for index in indices]
-
-    def split(self, name: str) -> np.ndarray:
-        if name == "all":
-            return np.arange(len(self.samples))
-        return np.flatnonzero(self.samples["split"] == SPLITS.index(name))
-
     def sources(self) -> dict[str, np.ndarray]:
         """The samples of each outlet that has any."""
         numbers = self.samples["source"]
         return {self.info["sources"][n]: np.flatnonzero(numbers == n) for n in np.unique(numbers)}
-
-    def lengths(self, field: str) -> np.ndarray:
-        return np.diff(self.samples[field])[:, 0]
-
-    def training_texts(
-        self, field: str, limit: int | None = None, label: str = "Counting words"
-    ) -> Iterator[Text]:
-        """The training split's texts, each cut to `limit` tokens, joined into long arrays.
-        An article comes once, however many images it has."""
-        spans = np.unique(self.samples[field][self.split("train")], axis=0).tolist()
-        packed = self.tokens.view(np.int64)  # plain integers copy several times faster
-        for first in progress(range(0, len(spans), 256), label):
-            texts = [packed[start:end][:limit] for start, end in spans[first : first + 256]]
-            yield np.concatenate(texts).view(TOKEN)
-
-    def with_shuffled_images(self, indices: np.ndarray, seed: int = 0) -> "Corpus":
-        """A view in which each of these samples has the image of another of them."""
-        order = np.random.default_rng(seed).permutation(indices)
-        corpus = copy.copy(self)
-        corpus.image_of = np.arange(len(self.samples))
-        corpus.image_of[order] = np.roll(order, 1)
-        return corpus
-
-    def with_train_size(self, size: int) -> "Corpus":
-        """A view whose training split is the first `size` samples of this one's, or all for 0."""
-        train = self.split("train")
-        if size > len(train):
-            raise UserError(
-                f"--train-size is {size:,}, but {self.title} has {len(train):,} training samples. "
-                "Lower it."
-            )
-        corpus = copy.copy(self)
-        if size:
-            corpus.samples = self.samples.copy()
-            corpus.samples["split"][train[size:]] = len(SPLITS)  # in no split
-        return corpus
 
     def use_vectors(self, path: Path) -> None:
         """Take word vectors from a GloVe text file in place of the prepared ones."""
@@ -270,24 +164,4 @@ def open_prepared(folder: Path) -> Corpus:
     return Corpus(lexicon, vectors, tokens, samples, records, parts, info, features, folder)
 
 
-def single_sample(
-    lexicon: list[str], vectors: np.ndarray, texts: list[Text], image: Photo, parts: Parts
-) -> Corpus:
-    """A corpus in memory of one article and its headline, with no caption."""
-    article, headline = texts
-    path = str(image) if isinstance(image, str | Path) else ""
-    record = json.dumps({"id": "", "caption": "", "image": path}).encode()
-    spans = (0, 0), (0, len(article)), (len(article), len(article) + len(headline))
-    samples = np.array([(*spans, (0, len(record)), SPLITS.index("test"), 0)], SAMPLE)
-    tokens = np.concatenate(texts)
-    records = np.frombuffer(record, np.uint8)
-    return Corpus(
-        lexicon,
-        vectors,
-        tokens,
-        samples,
-        records,
-        parts,
-        {"name": "the article"},
-        new_photo=path or image,
-    )
+keep_old_names(__name__)

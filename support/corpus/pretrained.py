@@ -1,7 +1,6 @@
-"""The pretrained parts: spaCy's pipeline, word vectors and the ResNet. Each fetches itself."""
+"""Downloading spaCy's pipeline and the ResNet, and reading word vectors from a GloVe file."""
 
 import hashlib
-import importlib.util
 import re
 import shutil
 import subprocess
@@ -13,22 +12,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import ArrayLike
+import torch
 
-from support.console import UserError, progress, say
-from support.files import cache_folder, locked, locked_unless_done, open_text, rename
+from data import read_resnet
+from metrics import (
+    SPACY,
+    NoSpacy,
+    UserError,
+    cache_folder,
+    keep_old_names,
+    load_spacy_without,
+    progress,
+    say,
+)
+from support.files import locked, locked_unless_done, open_text, rename
 
 if TYPE_CHECKING:
     from spacy.language import Language
-    from torch import nn
-
-SPACY = "en_core_web_lg"
-RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
-_UNUSED_PIPES = ["tok2vec", "tagger", "parser", "attribute_ruler", "lemmatizer"]
-
-
-class NoSpacy(UserError):
-    """spaCy or its pipeline cannot be had here. Work from a prepared folder goes on without."""
 
 
 def _spacy_commands(name: str, folder: Path) -> list[list[str]]:
@@ -38,7 +38,8 @@ def _spacy_commands(name: str, folder: Path) -> list[list[str]]:
     return [pip, *([tool, *conda, f"spacy-model-{name}"] for tool in tools)]
 
 
-def _fetch_spacy(name: str) -> Path:
+def fetch_spacy(name: str) -> None:
+    """Into the cache, by the first way that works."""
     folder = cache_folder("models") / name
     partial = folder.with_name(f"{name}.partial")
     with locked_unless_done(folder, folder.exists()):
@@ -53,74 +54,19 @@ def _fetch_spacy(name: str) -> Path:
                 else:
                     complaint = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
                     say(f"That failed: {complaint[:500]}")
-    for config in folder.rglob("config.cfg"):
-        return config.parent
-    raise NoSpacy(
-        f"Cannot fetch spaCy's {name}. Run `python -m spacy download {name}` or "
-        f"`conda install -c conda-forge spacy-model-{name}`, or give --spacy a folder."
-    )
-
-
-def find_spacy(name: str) -> str | Path:
-    """What spacy.load needs for this package name or folder, fetching it on first use."""
-    if importlib.util.find_spec("spacy") is None:
-        raise NoSpacy("spaCy is not installed. Run `pip install spacy`.")
-    if (Path(name) / "config.cfg").is_file():
-        return Path(name)
-    if not name.isidentifier():
-        raise NoSpacy(f"{name} is no spaCy pipeline. Give --spacy a package name or its folder.")
-    return name if importlib.util.find_spec(name) else _fetch_spacy(name)
-
-
-def _load_without(name: str, pipes: list[str]) -> "Language":
-    place = find_spacy(name)
-    import spacy
-
-    try:
-        return spacy.load(place, exclude=pipes)
-    except (OSError, ValueError, EOFError) as error:
-        raise NoSpacy(f"Cannot load {place} ({error}). Delete it and fetch it again.") from None
-
-
-@cache
-def load_spacy(name: str = SPACY) -> "Language":
-    """Only the entity recogniser and a sentence splitter: twice as fast as the whole pipeline."""
-    nlp = _load_without(name, _UNUSED_PIPES)
-    if "senter" in nlp.disabled:
-        nlp.enable_pipe("senter")
-    elif not {"senter", "sentencizer"} & set(nlp.pipe_names):
-        nlp.add_pipe("sentencizer", first=True)
-    return nlp
 
 
 @cache
 def load_parser(name: str = SPACY) -> "Language":
     """The rest of the pipeline: parts of speech, lemmas and dependencies."""
-    nlp = _load_without(name, ["ner", "senter"])
+    nlp = load_spacy_without(name, ["ner", "senter"])
     if "parser" not in nlp.pipe_names:
         raise NoSpacy(f"{name} has no parser. Give --spacy a whole pipeline, such as {SPACY}.")
     return nlp
 
 
-def fingerprint(values: ArrayLike) -> str:
-    """Tells one set of pretrained numbers from another, whatever its file is called."""
-    return hashlib.sha256(np.asarray(values, dtype="<f4").tobytes()).hexdigest()[:16]
-
-
-def spacy_vectors(nlp: "Language", words: Sequence[str]) -> np.ndarray:
-    """A row for each word: its vector, else its lower case's, else zeros."""
-    table = np.zeros((len(words), nlp.vocab.vectors_length), np.float32)
-    for row, word in zip(table, words, strict=True):
-        plain = word.replace("’", "'")  # GloVe knows 's and n't with a straight apostrophe
-        for spelling in (plain, plain.lower()):
-            if nlp.vocab.has_vector(spelling):
-                row[:] = nlp.vocab.get_vector(spelling)
-                break
-    return table
-
-
 def file_vectors(path: Path, words: Sequence[str]) -> tuple[np.ndarray, str]:
-    """The same from a GloVe text file, and a fingerprint of the file's text."""
+    """As `data.spacy_vectors`, but from a GloVe text file, and a fingerprint of the file's text."""
     plain = [word.replace("’", "'") for word in words]
     wanted = {*plain, *map(str.lower, plain)}
     found: dict[str, np.ndarray] = {}
@@ -161,9 +107,7 @@ def _resnet_urls(name: str) -> list[str]:
     return [get_model_weights(name)["IMAGENET1K_V1"].url, mirror]
 
 
-def _fetch_resnet(name: str) -> Path:
-    import torch
-
+def fetch_resnet(name: str) -> Path:
     path = cache_folder("models") / f"{name}.pt"
     urls = _resnet_urls(name)
     failures = []
@@ -177,7 +121,7 @@ def _fetch_resnet(name: str) -> Path:
                 say(f"Fetching {url}")
                 try:
                     torch.hub.download_url_to_file(url, str(partial), progress=sys.stderr.isatty())
-                    _read_resnet(partial)  # torch.hub takes half a download for a whole one
+                    read_resnet(partial)  # torch.hub takes half a download for a whole one
                     rename(partial, path)
                 except (OSError, HTTPException, UserError) as error:
                     failures.append(str(error))
@@ -191,35 +135,4 @@ def _fetch_resnet(name: str) -> Path:
     return path
 
 
-def _read_resnet(path: Path) -> "nn.Sequential":
-    import torch
-    import torchvision
-
-    try:
-        weights = torch.load(path, map_location="cpu", weights_only=True)
-        blocks = len({key.split(".")[1] for key in weights if key.startswith("layer3.")})
-        depth = {2: 18, 6: 50 if "layer1.0.conv3.weight" in weights else 34, 23: 101, 36: 152}
-        resnet = torchvision.models.get_model(f"resnet{depth[blocks]}")
-        resnet.fc = torch.nn.Identity()
-        resnet.load_state_dict({k: v for k, v in weights.items() if not k.startswith("fc.")})
-    except Exception:  # a damaged file can fail in any of the ways that unpickling can
-        raise UserError(
-            f"{path} is damaged or holds no torchvision ResNet. Delete it and fetch it again."
-        ) from None
-    return torch.nn.Sequential(*list(resnet.children())[:-2]).eval().requires_grad_(False)
-
-
-@cache
-def load_resnet(name: str) -> "nn.Sequential":
-    """A frozen ImageNet ResNet up to its last convolutional map, by name or from a file."""
-    if name not in RESNETS and not Path(name).is_file():
-        raise UserError(
-            f"{name} is no ResNet. Give --resnet a file or one of {', '.join(RESNETS)}."
-        )
-    return _read_resnet(_fetch_resnet(name) if name in RESNETS else Path(name))
-
-
-def describe_resnet(name: str) -> tuple[str, int]:
-    """A fingerprint of the weights, and the number of channels in the last map."""
-    last = list(load_resnet(name).parameters())[-1]  # the last batch norm's bias
-    return fingerprint(last.cpu()), len(last)
+keep_old_names(__name__)

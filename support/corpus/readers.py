@@ -8,14 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from support.console import UserError
+from data import SPLITS
+from metrics import UserError, cache_folder
 from support.corpus import articles, layouts
 from support.corpus.articles import MAX_ARTICLE as MAX_ARTICLE
 from support.corpus.columns import Columns
 from support.corpus.images import is_address
-from support.corpus.layouts import SPLITS as SPLITS
-from support.corpus.tables import Row, listed, read_rows
-from support.files import MissingExtra, cache_folder, replacing
+from support.corpus.table_files import Row, listed, read_rows
+from support.files import MissingExtra, replacing
 
 MAX_CAPTION = 5_000  # characters
 

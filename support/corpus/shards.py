@@ -11,10 +11,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from support.console import UserError, progress
-from support.corpus.prepared import SAMPLE, TOKEN, Text
-from support.corpus.readers import SPLITS, Record
-from support.files import digest, file_digest, replacing, write_json, writing
+from data import SAMPLE, SPLITS, TOKEN, Text, article_groups, assign_splits, digest
+from metrics import UserError, progress
+from support.corpus.readers import Record
+from support.files import file_digest, replacing, write_json, writing
 
 SHARD = 256  # records
 Rows = list[dict[str, Any]]  # the fields of Records, with numbers in the place of their texts
@@ -101,51 +101,6 @@ def _read_shard(path: Path) -> tuple[dict[str, Any], Text]:
         raise UserError(f"{path} was damaged and is now removed. Run the same command.") from None
 
 
-def assign_splits(groups: list[str], given: list[str]) -> list[str]:
-    """Keep given splits. Split the rest 91/4/5 by their group, a hex hash of the article."""
-    known = {group: split for group, split in zip(groups, given, strict=True) if split}
-    free = sorted(set(groups) - set(known))  # in order of hash: train, then val, then test
-    test = sum(int(group, 16) >= 0.95 * 16 ** len(group) for group in free)
-    val = sum(int(group, 16) >= 0.91 * 16 ** len(group) for group in free) - test
-    if len(free) >= 3:  # neither is left empty, and nor is train
-        test = min(max(test, "test" not in given), len(free) - 2)
-        val = min(max(val, "val" not in given), len(free) - 1 - test)
-    else:
-        test = val = 0
-    names = ["train"] * (len(free) - val - test) + ["val"] * val + ["test"] * test
-    known.update(zip(free, names, strict=True))
-    return [split or known[group] for group, split in zip(groups, given, strict=True)]
-
-
-class _Groups:
-    """Records that share a text, an article_id or a photo, directly or through others."""
-
-    def __init__(self) -> None:
-        self._first_with: dict[tuple[str, str], int] = {}
-        self._earlier: list[int] = []  # for each record, one of its group; the first names itself
-        self._articles: list[str] = []
-
-    def _first(self, record: int) -> int:
-        while (earlier := self._earlier[record]) != record:
-            self._earlier[record] = self._earlier[earlier]
-            record = earlier
-        return record
-
-    def add(self, row: dict[str, Any]) -> None:
-        record = len(self._earlier)
-        self._earlier.append(record)
-        self._articles.append(row["article"])
-        for field in ("article", "article_id", "photo"):
-            if value := row.get(field):
-                other = self._first_with.setdefault((field, value), record)
-                first, second = sorted([self._first(other), self._first(record)])
-                self._earlier[second] = first
-
-    def hashes(self) -> list[str]:
-        """For each record, that of its group's first article."""
-        return [self._articles[self._first(record)] for record in range(len(self._articles))]
-
-
 def write_header(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> None:
     """Begin a .npy file whose rows are then appended, so that they are never all in memory."""
     header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
@@ -173,7 +128,7 @@ def join_records(
     keep, and their splits."""
     ends = [0]
     samples, places, given = [], [], []
-    groups = _Groups()
+    keys = []
     skipped: Counter[str] = Counter()
     example: dict[str, str] = {}
     sources: dict[str, int] = {}
@@ -203,7 +158,7 @@ def join_records(
                 spans = [ends[number : number + 2] for number in row["texts"]]
                 outlet = sources.setdefault(row["source"], len(sources))
                 part.append((*spans, (start, kept.tell()), 0, outlet))
-                groups.add(row)
+                keys.append((row["article"], row["article_id"], row.get("photo", "")))
                 given.append(sys.intern(chosen[row["id"]] if chosen else row["split"]))
             samples.append(np.array(part, SAMPLE))
     if not given:
@@ -213,7 +168,7 @@ def join_records(
             f"{skipped.total()} (first: {example[reason]}). {_CURES.get(reason, 'Mend those.')}"
         )
     table = np.concatenate(samples)
-    splits = assign_splits(groups.hashes(), given)
+    splits = assign_splits(article_groups(keys), given)
     table["split"] = [SPLITS.index(split) for split in splits]
     with writing(folder / "samples.npy") as file:
         np.save(file, table)

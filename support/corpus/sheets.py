@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from support.console import UserError
+from metrics import UserError
 from support.files import extra
 
 

@@ -16,8 +16,8 @@ import torch
 
 import goodnews
 import visualnews
+from metrics import run_command
 from support.app.preparing import prepare
-from support.console import run_command
 from support.corpus import demo
 from support.corpus.prepared import Preparation
 

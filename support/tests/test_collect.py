@@ -14,7 +14,7 @@ from PIL import Image
 
 import data
 import goodnews
-from support.corpus import addresses, collecting, pages, visiting
+from support.corpus import addresses, collecting, visiting, web_pages
 from support.tests.helpers import (
     TINY,
     in_scratch_folder,  # noqa: F401
@@ -125,7 +125,7 @@ def asked(site):
     ],
 )
 def test_the_usual_forms_of_a_caption_and_its_credit(markup):
-    found = pages.read_page(page(markup), "")
+    found = web_pages.read_page(page(markup), "")
     [(caption, credit, places)] = found.figures
     assert (caption, places[0]) == (CAPTION, "a.jpg") and "Bo Lind" in credit
     assert (found.story, found.headline) == (STORY.format(n=0).strip(), "Pier 0 opens")
@@ -141,12 +141,12 @@ def test_the_usual_forms_of_a_caption_and_its_credit(markup):
     ],
 )
 def test_a_paragraph_a_teaser_or_a_bare_credit_is_no_caption(markup):
-    assert pages.read_page(page(markup), "").figures == []
+    assert web_pages.read_page(page(markup), "").figures == []
 
 
 def test_no_caption_remains_in_the_story():
     repeats = f"<p>{CAPTION}</p><p>It was a day of rain for all. We met {CAPTION} Then we left.</p>"
-    story = pages.read_page(page(figure("a.jpg") + repeats), "").story
+    story = web_pages.read_page(page(figure("a.jpg") + repeats), "").story
     assert story.startswith("It was a day of rain for all. Then we left.") and "Ruiz" not in story
 
 

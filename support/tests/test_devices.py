@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 import data
 import visualnews
-from support.app.batches import load_batches
-from support.console import UserError
+from data import batches_of
+from metrics import UserError
 from support.corpus.images import open_image
 from support.tests.helpers import (
     both_models,
@@ -39,7 +39,7 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 
 def first_batch(model, device):
     corpus = demo_corpus()
-    return next(load_batches(corpus, [np.arange(8)], model.collate(corpus), device))
+    return next(batches_of(corpus, [np.arange(8)], model.collate(corpus), device))
 
 
 class OneDevice(TorchDispatchMode):
@@ -77,7 +77,7 @@ def test_decoding_makes_no_tensor_on_the_default_device(paper):
 @both_models
 def test_the_commands_work_under_bfloat16_autocast(capsys, monkeypatch, paper):
     reference = json.loads((trained(paper) / "history.json").read_text())[-1]["loss"]
-    monkeypatch.setattr(devices, "autocast", lambda *_, **__: torch.autocast("cpu", torch.bfloat16))
+    monkeypatch.setattr(data, "autocast", lambda *_, **__: torch.autocast("cpu", torch.bfloat16))
     assert run_json(capsys, paper, *train_arguments("run", "--features", "cached"))["n"] == 6
     loss = json.loads(Path("run/history.json").read_text())[-1]["loss"]
     assert loss != reference and loss == pytest.approx(reference, rel=0.05)
@@ -136,7 +136,7 @@ def test_each_generation_of_gpu_gets_its_precision(monkeypatch, generation, trai
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 5))
     monkeypatch.setattr(torch, "autocast", lambda _, dtype: contextlib.nullcontext(dtype))
     for frozen, expected in ((False, trained_in), (True, frozen_in)):
-        with devices.autocast(torch.device("cuda"), frozen) as dtype:
+        with data.autocast(torch.device("cuda"), frozen) as dtype:
             assert dtype == expected
 
 
@@ -144,7 +144,7 @@ def test_the_resnet_gives_nearly_the_same_features_in_float16(monkeypatch):
     corpus = demo_corpus()
     pixels = data.crop(open_image(corpus.photo(0)), 64)[None]
     half = lambda _, frozen=False: torch.autocast("cpu", torch.float16, enabled=frozen)  # noqa: E731
-    monkeypatch.setattr(devices, "autocast", half)
+    monkeypatch.setattr(data, "autocast", half)
     error = data.image_features(pixels, "resnet18").numpy() - corpus.features[:1]
     assert 0 < np.linalg.norm(error.astype(float)) < 0.01 * np.linalg.norm(corpus.features[0] * 1.0)
 

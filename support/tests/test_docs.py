@@ -12,8 +12,9 @@ import pytest
 import data
 import goodnews
 import visualnews
-from experiments import exercises, plus
-from support.app import cli, data_cli
+from experiments import plus
+from experiments.course import exercises
+from support.app import data_cli, model_cli
 from support.tests.helpers import (
     ROOT,
     TINY,
@@ -90,7 +91,9 @@ def test_commands_have_only_flags_that_exist():
     assert len(commands) > 10
     for name, flags in commands:
         parser = (
-            cli._parser(methods[name].CAPTIONER, None) if name in methods else data_cli._parser()
+            model_cli._parser(methods[name].CAPTIONER, None)
+            if name in methods
+            else data_cli._parser()
         )
         parser.parse_args(shlex.split(flags, comments=True))
 

@@ -1,11 +1,9 @@
 """The code that a student reads is the code that runs, and an edit is never passed over."""
 
-import ast
 import importlib
 import json
 import re
 import shutil
-import zipfile
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
@@ -17,11 +15,10 @@ import torch
 import data
 import goodnews
 import visualnews
-from support.app import commands
-from support.app.batches import one_batch
+from data import one_batch, option
+from support.app import pipeline
 from support.app.preparing import prepare
 from support.files import code_digest
-from support.options import option
 from support.tests.helpers import (
     ROOT,
     SMALL_IMAGES,
@@ -30,12 +27,10 @@ from support.tests.helpers import (
     demo_corpus,
     demo_source,
     edited,
-    finish,
     in_scratch_folder,  # noqa: F401
     refusal,
     run,
     run_json,
-    start,
     train_arguments,
     trained,
     weights,
@@ -114,7 +109,12 @@ def test_an_encoding_that_the_code_does_not_know_is_an_error(capsys):
 def test_changed_code_starts_a_new_run_and_undoing_it_returns_to_the_old(capsys):
     scores, _ = train(capsys, edited(goodnews), "--encoding", "avg")
     [old] = run_folders()
-    commented = edited(goodnews, (AVERAGE, f"# Mine.\n    {AVERAGE}"), ("A_avg =", "A_mine ="))
+    commented = edited(
+        goodnews,
+        (AVERAGE, f"# Mine.\n    {AVERAGE}"),
+        ("A_avg =", "A_mine ="),
+        ("for Adam", "reworded"),
+    )
     assert "has finished" in train(capsys, commented, "--encoding", "avg")[1]
 
     pooling = edited(goodnews, (AVERAGE, "return vectors.amax(0)"))
@@ -169,6 +169,42 @@ def test_an_edit_to_what_prepare_runs_is_not_hidden_by_the_cache(capsys, monkeyp
     assert "Warning" not in capsys.readouterr().err
     prepare(before.folder)
     assert "Prepare it again" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ('"""PERSON NORP', '"""NORP PERSON'),
+        ("batch_size=64", "batch_size=32"),  # in annotate
+        ("<= 31:", "<= 30:"),  # in sampling_problem
+        ("with Image.open(path) as image:", "with Image.open(path, 'r') as image:"),  # its helper
+    ],
+)
+@pytest.mark.parametrize("first_release", [False, True])
+def test_an_edit_to_annotation_prepares_again_and_says_why(
+    capsys, monkeypatch, edit, first_release
+):
+    monkeypatch.setenv("NEWS_CAPTIONING_DATA", "cache")
+    source = write_rows("a.jsonl", [{"caption": "Ann Lee", "article": "Ann Lee left Rome."}])
+    before = prepare(source)
+    if first_release:  # which recorded no digest
+        del before.info["code"]
+        (before.folder / "corpus.json").write_text(json.dumps(before.info))
+    assert prepare(source).folder == before.folder
+    capsys.readouterr()
+    monkeypatch.setattr(data, "__file__", edited(data, edit).__file__)
+    assert prepare(source).folder != before.folder
+    assert capsys.readouterr().err.count("so it is prepared again") == 1
+
+
+@both_models
+def test_a_model_from_build_can_be_evaluated_and_can_caption(paper):
+    corpus = demo_corpus()
+    model = paper.build(replace(paper.PRESETS["demo"], hidden=8, max_length=6), corpus)
+    assert paper.evaluate(model)["n"] == 6
+    [expected] = paper.predict(model, corpus, np.array([2]))
+    article = data.spell(corpus.text(2, "article"), corpus.lexicon)
+    assert paper.caption(model, article, corpus.photo(2)).caption == expected.caption
 
 
 def test_fresh_sets_the_run_aside_and_starts_again(capsys):
@@ -233,22 +269,23 @@ def outcome(paper, name):
     if name == "data.image_features":
         corpus = replace(corpus, features=None)
     config = replace(paper.PRESETS["demo"], hidden=8, min_count=2, max_length=12, epochs=1)
-    commands.train(paper.CAPTIONER, config, corpus, folder, commands.runs.Execution("cpu"))
+    pipeline.train(paper.CAPTIONER, config, corpus, folder, pipeline.runs.Execution("cpu"))
     result = weights(folder)["output.bias"].tolist()
     model = paper.load(folder, "cpu")
     model.output.bias.data[data.FIRST_TAG] += 9  # so that names are put in
     insertion = {"goodnews.random_scores": "rand", "goodnews.context_scores": "ctx"}.get(name)
     decoding = paper.Decoding(insertion) if insertion else paper.Decoding()
-    return result, commands.evaluate(paper.CAPTIONER, model, corpus, "test", decoding)
+    return result, pipeline.evaluate(paper.CAPTIONER, model, corpus, "test", decoding)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("paper, name", equations(goodnews) + equations(visualnews))
 def test_spoiling_a_function_of_the_equation_tables_changes_the_result(monkeypatch, paper, name):
-    if name.endswith(".train"):  # it returns nothing to spoil
-        assert paper.CAPTIONER.train is paper.train
-        return
     before = outcome(paper, name)
+    if name.endswith(".train"):  # it returns nothing to spoil, so its source is edited
+        assert outcome(edited(paper), name) == before
+        assert outcome(edited(paper, ("loss.backward()", "(-loss).backward()")), name) != before
+        return
     module, *path, last = name.split(".")
     owner = reduce(getattr, path, importlib.import_module(module))
     if isinstance(getattr(owner, last), type):
@@ -318,62 +355,3 @@ def test_features_of_a_wrong_shape_or_kind_are_refused_in_one_line(capsys, array
     np.save("all.npy", array)
     how = write_rows("a.jsonl", ROWS), "--image-features", "all.npy", "--out", "out"
     assert words in refusal(capsys, data, "prepare", *how) and not Path("out").exists()
-
-
-# ---- The layout -----------------------------------------------------------------------------
-
-LAYERS = [
-    ["support.console", "support.options", "support.files", "support.released"],
-    ["support.corpus"],
-    ["support.training"],
-    ["data", "metrics"],
-    ["support.app"],
-    ["goodnews", "visualnews"],
-    ["experiments"],
-]
-
-
-def layer(module):
-    levels = enumerate(LAYERS)
-    return next(
-        (n for n, names in levels for name in names if f"{module}.".startswith(f"{name}.")), -1
-    )
-
-
-def test_imports_point_one_way_and_by_todays_paths():
-    paths = [*ROOT.glob("*.py"), *ROOT.glob("support/**/*.py"), *ROOT.glob("experiments/**/*.py")]
-    upwards = []
-    for path in paths:
-        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        if "test" in module or module == "support.__init__":
-            continue
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for name in (prefix + alias.name for alias in node.names):
-                    assert layer(name) >= 0 or not name.startswith("support."), (module, name)
-                    if layer(name) > layer(module) or layer(name) == layer(module) == 5:
-                        upwards.append((module, name))
-    assert upwards == [("data", "support.app.data_cli")]  # inside its main()
-
-
-@pytest.mark.slow
-def test_the_wheel_has_no_tests_and_its_commands_work_beside_a_users_own_modules():
-    sources = [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md"]
-    for name in ("support", "experiments"):
-        shutil.copytree(ROOT / name, Path("source", name))
-    for path in sources:
-        shutil.copy(path, "source")
-    pip = "-m", "pip", "--disable-pip-version-check"
-    finish(start(*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", "./source"))
-    [wheel] = Path().glob("*.whl")
-    names = zipfile.ZipFile(wheel).namelist()
-    assert {"support/app/page.html", "experiments/closest.pt"} < set(names)
-    assert not [name for name in names if "test" in name]
-    finish(start(*pip, "install", "--no-deps", "--no-index", "--target", "site", wheel))
-    for name in ("data.py", "metrics.py"):
-        Path(name).write_text("raise SystemExit('the wrong module')")
-    for script in ("goodnews", "visualnews", "news-data", "news-metrics"):
-        [path] = Path("site/bin").glob(f"{script}*")
-        out, _ = finish(start(path, "--help", env={"PYTHONPATH": str(Path("site").resolve())}))
-        assert out.startswith(f"usage: {script}")

@@ -15,9 +15,8 @@ from PIL import Image
 import data
 import goodnews
 import visualnews
-from data import Caption
-from support.app import explaining, figures, page
-from support.app.batches import one_batch
+from data import Caption, one_batch
+from support.app import attention_page, explaining, figures
 from support.tests.helpers import (
     both_models,
     demo_corpus,
@@ -106,7 +105,7 @@ def test_copied_markup_and_empty_captions_break_neither_drawing():
     step = explaining.Step(word, None, [], [[1.0], []], [0.5, 0.5, 0.0])
     for steps in ([step], []):
         one = explaining.Explanation(Caption(word, word, []), steps, [[word], []], False, "")
-        tags = [tag for tag, _ in Contents(page.render(one).decode()).tags]
+        tags = [tag for tag, _ in Contents(attention_page.render(one).decode()).tags]
         assert "b" not in tags and tags.count("script") == 2 and tags.count("button") == len(steps)
         assert figures.attention(one).startswith(b"\x89PNG")
 
@@ -139,7 +138,7 @@ def test_a_run_folder_has_a_picture_of_its_history():
 def test_in_a_browser_a_word_shows_its_own_attention(tmp_path, act):
     explanation, *_ = explained(goodnews, WORDS)
     script = f"<script>document.querySelectorAll('button')[1].{act}</script>"
-    (tmp_path / "page.html").write_bytes(page.render(explanation) + script.encode())
+    (tmp_path / "page.html").write_bytes(attention_page.render(explanation) + script.encode())
     html = in_chromium(tmp_path / "page.html")
     assert re.findall('aria-pressed="(.*?)"', html) == ["false", "true", "false", "false"]
     shown = [float(weight) for weight in re.findall('data-weight="(.*?)"', html)]

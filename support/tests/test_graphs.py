@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import goodnews
 import visualnews
-from experiments import generated
-from support.app.batches import load_batches
+from data import batches_of
+from experiments.bench import generated
 from support.tests.helpers import (
     both_models,
     edited,
@@ -37,7 +37,7 @@ def build(paper, folder):
         if isinstance(layer, visualnews.FeedForward):
             layer.ffn[1] = torch.nn.GELU()
     order = np.arange(80).reshape(-1, 2)
-    return model, list(load_batches(corpus, order, model.collate(corpus), torch.device("cpu")))
+    return model, list(batches_of(corpus, order, model.collate(corpus), torch.device("cpu")))
 
 
 def step(network, model, batch):

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import doctest
 import gzip
 import io
 import json
@@ -17,10 +18,10 @@ from PIL import Image
 
 import data
 import goodnews
+from metrics import UserError
 from support import files
 from support.app import preparing
-from support.console import UserError
-from support.corpus import pretrained, shards, tables
+from support.corpus import cleaning, pretrained, shards, table_files
 from support.corpus.cleaning import clean
 from support.corpus.images import open_image
 from support.corpus.readers import read_records
@@ -279,18 +280,18 @@ def test_real_excerpts_of_both_releases(capsys):
 
 def test_splits_follow_the_article_and_are_never_empty():
     groups = [shards.digest(n) for n in range(5000)]
-    splits = shards.assign_splits(groups * 2, [""] * 10_000)
+    splits = data.assign_splits(groups * 2, [""] * 10_000)
     assert splits[:5000] == splits[5000:]
     assert [splits.count(name) / 100 for name in ("train", "val", "test")] == pytest.approx(
         [91, 4, 5], abs=1
     )
     for first in range(200):
-        assert set(shards.assign_splits(groups[first : first + 3], [""] * 3)) == {
+        assert set(data.assign_splits(groups[first : first + 3], [""] * 3)) == {
             "train",
             "val",
             "test",
         }
-    assert shards.assign_splits(["0a", "0a"], ["test", ""]) == ["test", "test"]
+    assert data.assign_splits(["0a", "0a"], ["test", ""]) == ["test", "test"]
 
 
 def test_one_article_id_or_one_text_stays_on_one_side():
@@ -525,7 +526,7 @@ def test_a_record_past_the_limit_is_refused_in_little_memory(start):
         list(read_records(Path(name)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 6 * tables.MAX_RECORD
+    assert peak < 6 * table_files.MAX_RECORD
 
 
 @pytest.mark.parametrize("depth", [101, 1_000_000])
@@ -559,3 +560,8 @@ def test_caption_refuses_bad_files_in_one_line(capsys, paper):
             "--image",
             image,
         )
+
+
+def test_the_example_of_cleaning_holds():
+    result = doctest.testmod(cleaning)
+    assert result.attempted and not result.failed

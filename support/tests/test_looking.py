@@ -12,9 +12,8 @@ from PIL import Image
 
 import data
 import goodnews
-from data import Caption
+from data import Caption, one_batch
 from support.app import doubts, gallery
-from support.app.batches import one_batch
 from support.tests.helpers import (
     TINY,
     both_models,

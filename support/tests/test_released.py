@@ -152,6 +152,46 @@ def test_a_model_that_overrides_the_old_methods_trains_through_them(corpus):
     assert model.generate(batch) == plain.generate(batch)
 
 
+def test_a_students_own_names_win_over_the_old_methods(corpus):
+    class Mine(goodnews.GoodNews):
+        def __init__(self, config, fitted):
+            super().__init__(config, fitted)
+            self.embed = torch.nn.Linear(2, 2)
+            self.step = torch.nn.Parameter(torch.ones(1))
+
+        def encode(self, text):
+            return self.vocabulary.encode(text.split())
+
+        def follow(self, batch):
+            raise AssertionError("a helper that nothing calls")
+
+    plain = stored(goodnews.METHOD, "goodnews-tbb")
+    model = Mine(plain.config, plain.fitted).eval()
+    model.load_state_dict(plain.state_dict(), strict=False)
+    assert isinstance(model.embed, torch.nn.Linear) and model.step.item() == 1
+    assert len(model.encode("two words")) == 2
+    assert_close(model(batch_of(model, corpus)), plain(batch_of(plain, corpus)))
+
+
+def test_no_class_of_the_papers_files_has_a_member_from_elsewhere():
+    for paper in (goodnews, visualnews):
+        for kind in vars(paper).values():
+            if isinstance(kind, type) and kind.__module__ == paper.__name__:
+                homes = {getattr(member, "__module__", "") for member in vars(kind).values()}
+                assert "support.released" not in homes, kind
+
+
+def test_a_collate_that_overrides_words_still_spells_the_captions(corpus):
+    class Shouting(visualnews.Collate):
+        def words(self, index, ids):
+            return [f"{index}", *super().words(index, ids)]
+
+    model = stored(visualnews.METHOD)
+    [plain] = visualnews.predict(model, corpus, np.array([3]))
+    model.collate = lambda corpus: Shouting(model.config, model.vocabulary, corpus)
+    assert visualnews.predict(model, corpus, np.array([3]))[0].words == ["3", *plain.words]
+
+
 def test_visual_news_takes_and_gives_its_old_batches(corpus):
     model = stored(visualnews.METHOD)
     batch = batch_of(model, corpus)

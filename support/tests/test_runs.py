@@ -20,11 +20,13 @@ import torch
 
 import data
 import goodnews
+import metrics
 import visualnews
+from metrics import UserError
 from support import files
 from support.app.preparing import prepare
-from support.console import UserError
-from support.corpus import features, pretrained, shards
+from support.app.python_api import suited_preset
+from support.corpus import pretrained, shards
 from support.tests.helpers import (
     ROOT,
     SMALL_IMAGES,
@@ -121,10 +123,11 @@ def test_shuffling_gives_every_sample_another_image_of_its_split():
     assert sorted(image_of) == sorted(test) and (image_of != test).all()
 
 
-def test_the_paper_preset_on_a_cpu_gives_its_time_and_points_to_small(capsys):
+def test_the_paper_preset_on_a_cpu_gives_its_time_and_names_the_preset_that_suits(capsys):
     run(goodnews, "train", "--data", demo_corpus().folder, "--epochs", 1, "--device", "cpu")
     lines = capsys.readouterr().err.splitlines()
-    assert "--preset small" in lines[0] and any("An epoch will take" in line for line in lines[:6])
+    assert "--preset small" in lines[1] and any("An epoch will take" in line for line in lines[:6])
+    assert [suited_preset(n) for n in (10_000, 100_000)] == ["small", "medium"]
 
 
 def test_stats_match_a_worked_example(capsys):
@@ -230,7 +233,6 @@ def test_clip_limits_the_gradient_that_the_optimiser_sees(monkeypatch):
 
 SPAWNING = """
 import multiprocessing, os, sys, time, goodnews
-from support.app import batches
 from support.training import runs
 
 def record(self, loss):
@@ -240,7 +242,7 @@ def record(self, loss):
 
 if __name__ == "__main__":
     multiprocessing.set_start_method("spawn")
-    batches.spare_workers = lambda *_: 1
+    runs.spare_workers = lambda *_: 1
     runs.Run.record = record
     goodnews.run_command(lambda: goodnews.main(sys.argv[2:]))
 """
@@ -319,7 +321,7 @@ def test_image_features_go_on_from_where_they_stopped(monkeypatch):
         data, "image_features", lambda x, name: batches.append(len(x)) or compute(x, name)
     )
     assert np.array_equal(prepare("copy").features, whole.features)
-    assert batches == [60 - features.FEATURE_BATCH]
+    assert batches == [60 - data.FEATURE_BATCH]
 
 
 # ---- Accidents ------------------------------------------------------------------------------
@@ -358,7 +360,7 @@ def test_features_that_would_not_fit_are_refused_first(capsys, monkeypatch):
 
 
 def test_half_a_download_is_never_kept(monkeypatch):
-    whole = pretrained._fetch_resnet("resnet18").read_bytes()
+    whole = pretrained.fetch_resnet("resnet18").read_bytes()
 
     class Server(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -375,10 +377,10 @@ def test_half_a_download_is_never_kept(monkeypatch):
         monkeypatch.setattr(pretrained, "_resnet_urls", lambda _: urls)
         try:
             with pytest.raises(UserError, match="damaged.*curl"):
-                pretrained._fetch_resnet("resnet34")
+                pretrained.fetch_resnet("resnet34")
             assert not list(Path("models").glob("resnet34*"))
             urls.append(urls[0].replace("/half", "/whole"))  # the mirror
-            assert pretrained._fetch_resnet("resnet34").read_bytes() == whole
+            assert pretrained.fetch_resnet("resnet34").read_bytes() == whole
         finally:
             server.shutdown()
 
@@ -390,7 +392,7 @@ def test_a_failed_spacy_download_gives_the_commands_to_run(capfd, monkeypatch):
         pretrained, "_spacy_commands", lambda _, folder: [[sys.executable, "-c", fails, folder]]
     )
     with pytest.raises(UserError, match="python -m spacy download en_absent"):
-        pretrained.load_spacy("en_absent")
+        metrics.load_spacy("en_absent")
     assert not Path("models/en_absent").exists()
     out, err = capfd.readouterr()
     assert not out and "40%" in err and "division by zero" in err and "Traceback" not in err
@@ -505,7 +507,7 @@ def test_a_checkpoint_brings_its_own_vocabulary_to_another_corpus(capsys, paper)
 
 @both_models
 def test_features_from_another_resnet_are_refused_by_name(capsys, paper):
-    state = torch.load(pretrained._fetch_resnet("resnet18"), weights_only=True)
+    state = torch.load(pretrained.fetch_resnet("resnet18"), weights_only=True)
     state["layer4.1.bn2.bias"] += 1
     torch.save(state, "tuned.pt")
     other = prepare(demo_source(), "other", replace(SMALL_IMAGES, resnet="tuned.pt", limit=3))

@@ -12,8 +12,7 @@ import pytest
 from pytest import approx
 
 import metrics
-from support.corpus.english import stem
-from support.corpus.treebank import treebank_words
+from metrics import stem, treebank_words
 from support.tests.helpers import (
     in_scratch_folder,  # noqa: F401
     needs,

@@ -15,10 +15,10 @@ from PIL import Image
 
 import data
 import goodnews
+from metrics import UserError
 from support import files
 from support.app import preparing
-from support.console import UserError
-from support.corpus import tables
+from support.corpus import table_files
 from support.corpus.articles import read_article
 from support.corpus.cleaning import clean
 from support.corpus.columns import Columns
@@ -187,7 +187,7 @@ def test_a_terminal_is_sent_no_codes_from_a_file(capsys):
 
 
 def test_a_json_document_has_a_limit_after_gunzip(monkeypatch):
-    monkeypatch.setattr(tables, "MAX_JSON", 1000)
+    monkeypatch.setattr(table_files, "MAX_JSON", 1000)
     Path("a.json.gz").write_bytes(gzip.compress(json.dumps([ROW] * 100).encode()))
     with pytest.raises(UserError, match="over the limit"):
         read("a.json.gz")

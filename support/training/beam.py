@@ -1,10 +1,12 @@
-"""One beam search for every model. A beam of 1 is greedy decoding."""
+"""One beam search for every model: it keeps several captions at each step, not only the best."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+import data
 
 # step(t, last tokens (R,), state, memory) -> log-probabilities (R, V), the next state
 Step = Callable[[int, Tensor, Any, Any], tuple[Tensor, Any]]
@@ -16,22 +18,6 @@ def select(tree: Any, rows: Tensor | slice) -> Any:
         parts = [select(part, rows) for part in tree]
         return tree._make(parts) if hasattr(tree, "_make") else tuple(parts)
     return None if tree is None else tree[rows]
-
-
-def _block_repeats(log_probs: Tensor, tokens: Tensor, n: int) -> Tensor:
-    """Forbid each word that would end an n-gram which `tokens` (R, t) has already."""
-    if not 0 < n <= tokens.shape[1]:
-        return log_probs
-    grams = tokens.unfold(1, n, 1)  # (R, t - n + 1, n)
-    begun = tokens[:, None, tokens.shape[1] - n + 1 :]  # the last n - 1 words
-    repeats = (grams[..., :-1] == begun).all(-1)
-    penalty = torch.where(repeats, -torch.inf, 0).to(log_probs.dtype)
-    return log_probs.scatter_add(1, grams[..., -1], penalty)
-
-
-def _before(end: int, tokens: Tensor) -> list[int]:
-    row = tokens.tolist()
-    return row[: row.index(end)] if end in row else row
 
 
 def beam_search(
@@ -68,7 +54,7 @@ def beam_search(
     best = torch.full((count, max_length), end, device=device)
     for t in range(max_length):
         log_probs, state = step(t, tokens[:, -1], state, memory)
-        log_probs = _block_repeats(log_probs, tokens[:, 1:], no_repeat_ngram)
+        log_probs = data.block_repeats(log_probs, tokens[:, 1:], no_repeat_ngram)
         words = log_probs.shape[-1]
         extended = scores.view(-1, 1) + log_probs  # (R, V)
         scores, choice = extended.view(len(alive), -1).topk(beam)
@@ -79,7 +65,8 @@ def beam_search(
         finished = (scores / (t + 1) ** length_penalty).masked_fill(~ended, -torch.inf)
         if rerank:
             for i, k in finished.isfinite().nonzero().tolist():
-                finished[i, k] += rerank(int(alive[i]), _before(end, tokens[i * beam + k, 1:]))
+                [caption] = data.before_end(tokens[None, i * beam + k, 1:], end)
+                finished[i, k] += rerank(int(alive[i]), caption)
         top, which = finished.max(1)
         better = top > best_scores[alive]
         best_scores[alive[better]] = top[better]
@@ -96,4 +83,12 @@ def beam_search(
         if remaining < len(alive):  # finished samples leave the batch
             alive, scores = select((alive, scores), going)
             tokens, memory = select((tokens, memory), going.repeat_interleave(beam))
-    return [_before(end, row) for row in best.cpu()]
+    return data.before_end(best, end)
+
+
+def search_captions(
+    step: Step, bos: Tensor, state: Any, memory: Any, length: int, beam: int, no_repeat_ngram: int
+) -> list[list[int]]:
+    """`beam_search` as the papers' models call it, from BOS (B, 1)."""
+    limits: Any = dict(end=data.EOS, max_length=length, no_repeat_ngram=no_repeat_ngram)
+    return beam_search(step, bos[:, 0], state, memory, beam=beam, **limits)

@@ -7,17 +7,14 @@ from typing import Any
 
 import torch
 
-from support.console import UserError
-from support.corpus.prepared import OWN_FEATURES, Parts
+from data import FORMAT, Checkpoint, Parts
+from metrics import UserError, keep_old_names
+from support.corpus.prepared import OWN_FEATURES
 from support.files import replacing
 
-FORMAT = 1
 RUNS = Path("runs")
 _KEYS = {"model", "config", "fitted", "parts", "data", "weights", "optimizer", "progress"}
-Checkpoint = dict[str, Any]  # with those keys
-# These two are any model file's own classes, which this package cannot import.
-Config = Any  # a dataclass with at least image, batch_size, epochs, patience and seed
-Model = Any  # an nn.Module with config, fitted, needs_vectors and collate
+Config = Any  # a model file's own dataclass
 
 
 def save(path: Path, checkpoint: Checkpoint) -> None:
@@ -104,3 +101,6 @@ def check_parts(trained: Parts, found: Parts, data: str, images: bool, vectors: 
             f"The model was trained on the word vectors of {ours}, and {data} has those of "
             f"{theirs}. Use the model's --spacy or --vectors."
         )
+
+
+keep_old_names(__name__)

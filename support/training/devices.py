@@ -5,15 +5,16 @@ import os
 import platform
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from support.console import UserError, say_once
+import data
+from metrics import UserError, keep_old_names, say_once
 
 T = TypeVar("T")
 
@@ -74,41 +75,8 @@ def choose_device(name: str = "auto") -> torch.device:
         say_once(f"Using the CPU, as {problem}")
         return torch.device("cpu")
     torch.cuda.set_device(index)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # for fused attention: it plans anew for each shape
-    torch.set_float32_matmul_precision("high")  # TF32
-    return torch.device(kind, index)
-
-
-def device_of(model: torch.nn.Module) -> torch.device:
-    return next(model.parameters()).device
-
-
-def autocast(device: torch.device, frozen: bool = False) -> AbstractContextManager[object]:
-    """bfloat16 on the GPUs that have it, as it needs no loss scaling. A `frozen` network has no
-    gradients to scale, so it also takes the fast float16 of a T4 or V100."""
-    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    if generation >= 8:
-        return torch.autocast("cuda", torch.bfloat16)
-    if generation == 7 and frozen:
-        return torch.autocast("cuda", torch.float16)
-    return nullcontext()
-
-
-def full_precision(device: torch.device) -> AbstractContextManager[object]:
-    """Switch autocast off for a while."""
-    if device.type in ("cpu", "cuda"):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Move a named tuple's tensors. From pinned memory, CUDA copies while it computes."""
-    moved = {
-        name: value.to(device, non_blocking=device.type == "cuda")
-        for name, value in batch._asdict().items()
-        if hasattr(value, "to")
-    }
-    return batch._replace(**moved)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # RoBERTa's: it would plan anew for each shape
+    return data.pick_device(f"cuda:{index}")
 
 
 def rank() -> int:
@@ -152,3 +120,6 @@ def broadcast(value: T) -> T:
     if world_size() > 1:
         dist.broadcast_object_list(values)
     return values[0]
+
+
+keep_old_names(__name__)

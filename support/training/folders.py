@@ -7,11 +7,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from support import options, released
-from support.console import UserError, say
+import data
+from data import FORMAT, digest
+from metrics import UserError, say
+from support import released
 from support.corpus.prepared import Corpus
-from support.files import digest, rename, write_json
-from support.training.checkpoints import FORMAT, RUNS, Config
+from support.files import rename, write_json
+from support.training.checkpoints import RUNS, Config
 
 _MAY_CHANGE = ("epochs", "patience")  # they say when to stop, not how to train
 Digests = dict[str, str]  # of each file of code, and of features.npy
@@ -29,10 +31,12 @@ def _settings(config: Config, corpus: Corpus) -> dict[str, object]:
     }
 
 
-def default_folder(model: str, config: Config, corpus: Corpus) -> Path:
+def default_folder(
+    model: str, config: Config, corpus: Corpus, decoding: dict[str, Any] | None = None
+) -> Path:
     """The same settings give the same folder, so that the same command goes on."""
     stem = f"{model}-{corpus.info['name']}"
-    settings = _settings(config, corpus)
+    settings = _settings(config, corpus) | (decoding or {})
     every = RUNS / f"{stem}-{digest(settings)[:6]}"
     for spec in fields(config):  # a field added since the first release counts only if it is set
         if spec.name not in released.FIRST_FIELDS and settings[spec.name] == spec.default:
@@ -95,10 +99,12 @@ def set_aside(folder: Path) -> None:
         say(f"The run that was in {folder} is now in {aside}")
 
 
-def claim(folder: Path, model: str, config: Config, corpus: Corpus) -> None:
+def claim(
+    folder: Path, model: str, config: Config, corpus: Corpus, decoding: dict[str, Any] | None = None
+) -> None:
     """Make `folder` this run's, unless it holds anything else."""
     description = folder / "run.json"
-    settings = _settings(config, corpus)
+    settings = _settings(config, corpus) | (decoding or {})
     for leftover in folder.glob(".*.tmp"):  # of a process that was killed while writing
         if description.exists() or leftover.name.startswith(".run.json."):
             leftover.unlink()
@@ -111,9 +117,9 @@ def claim(folder: Path, model: str, config: Config, corpus: Corpus) -> None:
         raise UserError(f"{folder} is a {stored['model']} run, not {model}. Choose another --out.")
     before = _settings(type(config)(), corpus) | stored["settings"]
     changes = [
-        f"{options.flag(name)} was {before[name]}, now {value}"
-        for name, value in settings.items()
-        if before[name] != value
+        f"{data.flag(name)} was {before.get(name, 'unset')}, now {settings.get(name, 'unset')}"
+        for name in before | settings
+        if before.get(name) != settings.get(name)
     ]
     if changes:
         raise UserError(f"{folder} has other settings: {'; '.join(changes)}. Choose another --out.")

@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from support.console import say
-from support.training import devices
+import data
+from metrics import say
 
 _MOST_SHAPES = 200
 _LENGTHS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # and then multiples of 128
@@ -91,11 +91,11 @@ class Graphed:
         self._may_pad: set[str] = set()
         self._steps: dict[tuple[torch.Size, ...], _Step] = {}
         # Every graph leaves its results here.
-        self._loss = torch.zeros((), device=devices.device_of(model))
+        self._loss = torch.zeros((), device=data.device_of(model))
         self._gradients = {p: torch.zeros_like(p) for p in model.parameters() if p.requires_grad}
 
     def _differentiate(self, loss: Tensor) -> tuple[Tensor | None, ...]:
-        with devices.full_precision(loss.device):
+        with data.full_precision(loss.device):
             return torch.autograd.grad(loss, list(self._gradients), allow_unused=True)
 
     def _check_padding(self, batch: Any, padded: dict[str, Tensor]) -> None:
@@ -103,7 +103,7 @@ class Graphed:
         dropouts = [m for m in self._model.modules() if isinstance(m, nn.Dropout) and m.training]
         try:
             nn.ModuleList(dropouts).eval()
-            with devices.full_precision(self._loss.device):
+            with data.full_precision(self._loss.device):
                 before = self._differentiate(self._model(batch))
                 after = self._differentiate(self._model(batch._replace(**padded)))
         finally:

@@ -1,32 +1,19 @@
-"""The order of an epoch's batches, and loading them ahead of a GPU."""
+"""Loading batches in other processes, ahead of a GPU."""
 
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from support.console import UserError
+import data
+from data import Corpus, Load
+from metrics import UserError, keep_old_names
 from support.training.devices import cores
-
-Load = Callable[[np.ndarray], Any]  # from samples' indices to any model's batch
-
-
-def similar_batches(
-    indices: np.ndarray, lengths: np.ndarray, size: int, seed: Sequence[int]
-) -> list[np.ndarray]:
-    """One epoch in random order, in batches of similar length, so that little is padding."""
-    rng = np.random.default_rng(seed)
-    order = rng.permutation(indices)
-    batches = []
-    for first in range(0, len(order), 50 * size):  # sorting only within a pool keeps it random
-        pool = order[first : first + 50 * size]
-        pool = pool[np.argsort(-lengths[pool], kind="stable")]
-        batches += [pool[start : start + size] for start in range(0, len(pool), size)]
-    return [batches[i] for i in rng.permutation(len(batches))]
 
 
 class _Jobs(Dataset[Any]):
@@ -61,6 +48,8 @@ def spare_workers(device: torch.device, batches: int) -> int:
 class Loader:
     """Calls load(job) for each job, in worker processes that last as long as it does."""
 
+    _lasting = True
+
     def __init__(self, load: Callable[[Any], Any], device: torch.device, workers: int) -> None:
         self._jobs: list[Any] = []
         self._loader = DataLoader(
@@ -69,7 +58,7 @@ class Loader:
             batch_size=None,
             collate_fn=_as_it_is,
             num_workers=workers,
-            persistent_workers=workers > 0,
+            persistent_workers=self._lasting and workers > 0,
             worker_init_fn=_leave_signals_to_the_parent,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # else it would draw from the generator that dropout uses
@@ -83,9 +72,36 @@ class Loader:
             yield item
 
 
+class _UsedOnce(Loader):
+    _lasting = False  # torch 2.6 to 2.9 never close the files of lasting workers that pin memory
+
+
 def load_ahead(
-    load: Load, batches: Sequence[np.ndarray], device: torch.device, workers: int | None = None
+    load: Load, batches: Sequence[Any], device: torch.device, workers: int | None = None
 ) -> Iterator[Any]:
-    """load(indices) for each batch, by a Loader that is used once."""
+    """load(indices) for each batch, in workers that end with the last one."""
     workers = spare_workers(device, len(batches)) if workers is None else workers
-    return Loader(load, device, workers)(batches)
+    return _UsedOnce(load, device, workers)(batches)
+
+
+class Batches:
+    """`data.batches_of` for many calls, whose workers start only once."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        collate: Load | None,
+        device: torch.device,
+        with_images: bool,
+        workers: int,
+    ) -> None:
+        self._send = partial(data.send_batch, corpus=corpus, device=device, with_images=with_images)
+        self._read = Loader(partial(data.read_batch, corpus, collate, with_images), device, workers)
+
+    def __call__(
+        self, batches: Sequence[np.ndarray], crop_seed: tuple[int, ...] = ()
+    ) -> Iterator[Any]:
+        return map(self._send, self._read([(indices, crop_seed) for indices in batches]))
+
+
+keep_old_names(__name__)

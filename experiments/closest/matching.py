@@ -1,0 +1,121 @@
+"""What a photo is about, as a vector that can be compared with a sentence's.
+
+A ridge regression maps the pooled image features to the meaning of the photo's caption: its SIF
+vector (GoodNews §4.2), as `directions` moves it. It also predicts whether the caption names a
+person, and its length. That needs only a few thousand photos.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import data
+import goodnews
+from data import Corpus, Text, batches_of
+
+_MOST = 50_000  # training samples that are fitted on
+_FOLDS = 5
+
+
+class Match(NamedTuple):
+    tf: dict[str, float]  # of the commonest words; the SIF weight of any other is nearly 1
+    centre: Tensor  # (D,)
+    whitening: Tensor  # (D, D)
+    weight: Tensor  # (C, D + 2), with C = 0 if there were no photos
+    bias: Tensor  # (D + 2,)
+
+
+class Seen(NamedTuple):
+    """What a photo says of its caption. The last two are in standard deviations from the usual."""
+
+    meaning: Tensor  # (D,)
+    person: float
+    length: float
+
+
+def _sif(text: Text, corpus: Corpus, tf: dict[str, float]) -> Tensor:
+    shares = torch.tensor([tf.get(corpus.lexicon[word], 0.0) for word in text["word"]])
+    return goodnews.weighted_average(torch.from_numpy(corpus.vectors[text["word"]]), shares)
+
+
+def directions(match: Match, vectors: Tensor) -> Tensor:
+    """Less the captions' mean, half whitened so that the topic drowns out less, at length 1."""
+    return F.normalize((vectors - match.centre) @ match.whitening)
+
+
+def meanings(match: Match, texts: Sequence[Text], corpus: Corpus) -> Tensor:
+    """(texts, D)."""
+    return directions(match, torch.stack([_sif(text, corpus, match.tf) for text in texts]))
+
+
+def names_person(text: Text) -> bool:
+    return data.TAGS.index("PERSON") + 1 in text["tag"]
+
+
+def _pooled(corpus: Corpus, indices: np.ndarray) -> Tensor:
+    groups = np.array_split(indices, 1 + len(indices) // 64)
+    batches = batches_of(corpus, groups, None, torch.device("cpu"))
+    return torch.cat([batch.image.mean(1) for batch in batches])  # (samples, C)
+
+
+def _seen(rows: Tensor) -> list[Seen]:
+    return [Seen(F.normalize(row[:-2], dim=0), float(row[-2]), float(row[-1])) for row in rows]
+
+
+def see(match: Match, corpus: Corpus, indices: np.ndarray) -> list[Seen]:
+    """For each sample's photo; all zeros without photos."""
+    if not len(match.weight) or not corpus.parts["resnet"]:
+        return _seen(torch.zeros(len(indices), len(match.bias)))
+    return _seen(_pooled(corpus, indices) @ match.weight + match.bias)
+
+
+def regions(match: Match, corpus: Corpus) -> Tensor:
+    """(K, D): the match is linear, so it can be asked about each region of the first photo."""
+    if not len(match.weight) or not corpus.parts["resnet"]:
+        return torch.zeros(0, len(match.centre))
+    [batch] = batches_of(corpus, [np.array([0])], None, torch.device("cpu"))
+    each = (batch.image[0] @ match.weight + match.bias)[:, :-2]
+    return each / each.mean(0).norm()
+
+
+def _ridge(X: Tensor, Y: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
+    """W = (ZᵀZ + λI)⁻¹ ZᵀY for the standardised Z of X, as a weight and bias for X itself."""
+    mean = X.mean(0)
+    deviation = X.std(0, correction=0).clamp(min=1e-6)
+    Z = (X - mean) / deviation
+    W = torch.linalg.solve(Z.T @ Z + penalty * torch.eye(len(mean)), Z.T @ Y) / deviation[:, None]
+    return W, -mean @ W
+
+
+def fit(corpus: Corpus, penalty: float, images: bool = True) -> tuple[Match, dict[int, Seen]]:
+    """The match, and for each sample that it was fitted on, what a match fitted without that sample
+    sees. It knows those photos too well, so whatever learns to weigh it must learn from these."""
+    counts = data.count_words(corpus, "article")
+    tf = {corpus.lexicon[i]: float(counts[i] / counts.sum()) for i in np.argsort(-counts)[:2000]}
+    indices = corpus.split("train")[:_MOST]
+    captions = [corpus.text(index, "caption") for index in indices]
+    vectors = torch.stack([_sif(caption, corpus, tf) for caption in captions])
+    D = vectors.shape[1]
+    match = Match(tf, vectors.mean(0), torch.eye(D), torch.zeros(0, D + 2), torch.zeros(D + 2))
+    if not images or not corpus.parts["resnet"] or len(indices) < _FOLDS:
+        return match, {}
+    variances, axes = torch.linalg.eigh(vectors.T.cov())
+    floor = 0.1 * variances.mean() + 1e-9  # or noise would be blown up
+    match = match._replace(whitening=axes * (variances + floor) ** -0.25)
+    form = torch.tensor([[names_person(text), math.log(len(text))] for text in captions])
+    form = (form - form.mean(0)) / form.std(0).clamp(min=1e-6)
+    X = _pooled(corpus, indices)
+    Y = torch.cat([directions(match, vectors), form], 1)
+    held_out: dict[int, Seen] = {}
+    fold = torch.arange(len(X)) * _FOLDS // len(X)  # in runs, as neighbours share an article
+    for k in range(_FOLDS):
+        weight, bias = _ridge(X[fold != k], Y[fold != k], penalty)
+        seen = _seen(X[fold == k] @ weight + bias)
+        held_out.update(zip(indices[(fold == k).numpy()].tolist(), seen, strict=True))
+    weight, bias = _ridge(X, Y, penalty)
+    return match._replace(weight=weight, bias=bias), held_out

@@ -1,0 +1,85 @@
+"""The rules by which plus.py keeps what it copies in whole clauses. Shapes are that file's."""
+
+from collections.abc import Container
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data import BOS, EOS, Text
+from metrics import FUNCTION_WORDS
+
+# A sentence that is cut before one of these is usually still a sentence.
+CLAUSE_OPENERS = frozenset(
+    """. ; : – — | after although amid as because before but despite during following if since
+    unless until when while""".split()
+)
+# So is one that is cut at a comma, if a clause opener or one of these follows the comma.
+AFTER_COMMA = frozenset("and so then where which who with".split())
+# A cut may not follow one of these, a clause opener or a function word.
+UNFINISHED = frozenset(", - ! ? described even just known only seen used versus well".split())
+
+
+class Breaks:
+    """For each place of a text and its end: 2 between sentences, 1 where one could be cut."""
+
+    def __init__(self, lexicon: list[str]) -> None:
+        def among(words: Container[str]) -> np.ndarray:
+            return np.array([word in words for word in lexicon])
+
+        participle = np.array([word.islower() and word.endswith("ing") for word in lexicon])
+        self._opener = among(CLAUSE_OPENERS)
+        self._comma = among({","})
+        self._after_comma = among(CLAUSE_OPENERS | AFTER_COMMA) | participle
+        self._loose = among(FUNCTION_WORDS | CLAUSE_OPENERS | UNFINISHED)
+        self._quote = among(set("'\"‘’“”()"))
+
+    def __call__(self, text: Text) -> np.ndarray:
+        """A cut comes before a clause, after four tokens with no comma that end in a content word,
+        and neither inside a name nor inside a quotation that this sentence opened."""
+        word = text["word"]
+        places = np.arange(len(text))
+        start = np.maximum.accumulate(places * text["sentence"])  # of each token's sentence
+        last_mark = np.maximum(start, np.maximum.accumulate(places * self._quote[word]))
+        opens = self._quote[word] & ~text["space"] & np.roll(text["space"], 1)
+        unfinished = np.roll(self._loose[word] | opens[last_mark], 1)
+        follows_comma = np.roll(self._comma[word], 1)
+        phrase_start = np.maximum(start, np.maximum.accumulate(places * follows_comma))
+        clause = self._opener[word] | (self._comma[word] & np.roll(self._after_comma[word], -1))
+        cut = clause & ~unfinished & (places >= phrase_start + 4)
+        cut &= text["entity"] | (text["tag"] == 0)
+        return np.append(np.where(text["sentence"], 2, cut), 2)
+
+
+def first_two_sentences(breaks: Tensor) -> Tensor:
+    """The breaks of those alone. As a rule they are the headline and the best sentence."""
+    return breaks * ((breaks == 2).cumsum(1) <= 2)
+
+
+def block_repeats(log_p: Tensor, words: Tensor, may_repeat: Tensor) -> Tensor:
+    """Forbid each content word among `words` (R, t), and whatever followed the last one before."""
+    blocked = ~may_repeat[words.clamp(max=len(may_repeat) - 1)] | (words >= len(may_repeat))
+    blocked[:, 1:] |= words[:, :-1] == words[:, -1:]
+    return log_p.scatter(1, words * blocked, -torch.inf)  # the others land on PAD, never written
+
+
+def splices(ahead: Tensor, ids: Tensor, breaks: Tensor, stop: int, W: int) -> tuple[Tensor, Tensor]:
+    """How badly each next word (R, W) would break the passage that is being copied, and the places
+    that would not. `ahead` has the places at which it goes on. All are shaped as `breaks` is."""
+    reached = (breaks * ahead).amax(1, keepdim=True)
+    free = ahead | ((reached == 2) & (breaks == 2))  # after one sentence, any other may start
+    count = torch.ones(len(ids), W, device=ids.device)
+    # Ending in mid-clause reads worst: a full stop belongs at a cut, and EOS after a sentence.
+    count[:, stop] = 2.5 * (reached[:, 0] != 1)
+    count[:, EOS] = 2.5 * (reached[:, 0] != 2)
+    return count.scatter(1, ids * free, 0), free
+
+
+def follow_passage(word: Tensor, ids: Tensor, breaks: Tensor, stop: int, free: Tensor) -> Tensor:
+    """The places after `word` (R, 1): in the passage if it kept to it, else wherever it stands.
+    At the start, and after a full stop that cut a passage short, those of every sentence."""
+    same = ids == word
+    left = ~(same & free).any(1, keepdim=True)
+    anew = left & ((word == stop) | (word == BOS))
+    return torch.where(anew, breaks == 2, F.pad(same & (free | left), (1, -1)))

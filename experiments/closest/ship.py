@@ -1,0 +1,52 @@
+"""Make closest.pt, the weights that `closest` uses when there is no run.
+
+The match and the photo's weights come from the training split of a corpus with photos. The weights
+that concern text alone, and the caption's length, come from the validation split of one of news.
+
+    python -m experiments.ship PHOTOS NEWS experiments/closest/closest.pt
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from experiments import closest
+from experiments.closest.candidates import Clues
+from experiments.closest.salience import WordClues
+from metrics import Parser, run_command
+from support.app.preparing import prepare
+from support.corpus.prepared import Preparation
+from support.training import checkpoints
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(prog="python -m experiments.ship", description=__doc__)
+    for name in ("photos", "news", "out"):
+        parser.add_argument(name, type=Path, metavar=name.upper())
+    args = parser.parse_args(argv)
+    photos = prepare(args.photos, how=Preparation(resnet="resnet18", image_size=160))
+    news = prepare(args.news, how=Preparation(resnet="resnet18", image_size=160))
+    on_photos = closest.build(closest.Config(), photos)
+    closest.learn(on_photos, photos, photos.split("train"))
+
+    length = float(np.median(news.lengths("caption")[news.split("val")]))
+    model = closest.Closest(on_photos.config, on_photos.fitted._replace(length=length))
+    samples = np.tile(news.samples[news.split("val")], 2)
+    samples["headline"][len(samples) // 2 :] = 0  # each again, as many users give no headline
+    closest.learn(model, replace(news, samples=samples, features=None), np.arange(len(samples)))
+    # Not photo_length: which photos have long captions is one publisher's habit.
+    shared = "photo", "photo_word", "photo_nearby", "photo_person"
+    photo = [Clues._fields.index(clue) for clue in shared]
+    model.weights.data[photo] = on_photos.weights.data[photo]  # both are log-odds, so they add up
+    by_word = [WordClues._fields.index(clue) for clue in ("photo", "photo_person")]
+    model.word_weights.data[by_word] = on_photos.word_weights.data[by_word]
+    about = {"model": "closest", "parts": photos.parts, "data": "", "optimizer": {}, "progress": {}}
+    checkpoints.save(args.out, closest.as_checkpoint(model) | about)
+    for clue, weight in zip(Clues._fields, model.weights.tolist(), strict=True):
+        print(f"{clue:<15}{weight:6.2f}")
+
+
+if __name__ == "__main__":
+    run_command(main)

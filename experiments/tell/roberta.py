@@ -1,0 +1,103 @@
+"""A frozen RoBERTa and its byte pairs, from the optional `transformers`, and a cache of outputs."""
+
+import shutil
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import data
+from data import digest
+from metrics import UserError, cache_folder, progress, say
+from support.files import extra, replacing
+
+BOS, PAD, EOS, UNK = range(4)  # RoBERTa's own, which are not data.py's
+
+
+def library() -> Any:
+    transformers = extra("transformers", "transformers", "Transform and Tell")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+@cache
+def _load(kind: str, name: str, **options: Any) -> Any:
+    try:
+        return getattr(library(), kind).from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise UserError(f"Cannot load {name} ({cause}). Give --roberta a folder with it.") from None
+
+
+def tokeniser(name: str) -> Any:
+    return _load("AutoTokenizer", name, split_special_tokens=True)  # "</s>" in a text is text
+
+
+def shape(name: str) -> tuple[int, int]:
+    """How many outputs a token has, its embedding among them, and their width."""
+    config = _load("AutoConfig", name)
+    return config.num_hidden_layers + 1, config.hidden_size
+
+
+def encode(name: str, text: str, length: int) -> np.ndarray:
+    """BOS, the text's byte pairs and EOS: `length` ids at most."""
+    ids = tokeniser(name).encode(text[: 50 * length], add_special_tokens=False)
+    return np.array([BOS, *ids[: length - 2], EOS])
+
+
+def decode(name: str, ids: Sequence[int]) -> str:
+    """Bytes that make no whole character are dropped."""
+    text = tokeniser(name).decode(ids, clean_up_tokenization_spaces=False)
+    return " ".join(text.replace("\ufffd", "").split())
+
+
+@torch.no_grad()
+def outputs(name: str, ids: Tensor, real: Tensor) -> Tensor:
+    """Of every layer, for ids (B, S): (B, S, L, D), in float16 as the cached ones are."""
+    network = _load("AutoModel", name, add_pooling_layer=False).to(ids.device)
+    with data.autocast(ids.device, frozen=True):
+        result = network(ids.masked_fill(~real, PAD), real.long(), output_hidden_states=True)
+    return torch.stack(result.hidden_states, 2).half()
+
+
+def mask(texts: Sequence[np.ndarray]) -> Tensor:
+    """True where `data.pad(texts)` has a text's own ids."""
+    return data.pad([np.ones(len(ids)) for ids in texts]) > 0
+
+
+def _place(name: str, ids: np.ndarray) -> Path:
+    key = digest(name, ids.tolist())
+    return cache_folder("data") / "roberta" / key[:2] / f"{key}.npy"
+
+
+def cached(name: str, texts: Sequence[np.ndarray]) -> Tensor | None:
+    """The `outputs` for these texts, if all are on the disk."""
+    try:
+        return data.pad([np.load(_place(name, ids), mmap_mode="r") for ids in texts])
+    except (OSError, ValueError, EOFError):
+        return None
+
+
+def fill_cache(name: str, texts: Iterable[np.ndarray], device: torch.device) -> None:
+    """Unless that would take over half of the free disk."""
+    missing = {path: ids for ids in texts if not (path := _place(name, ids)).exists()}
+    paths = sorted(missing, key=lambda path: len(missing[path]))
+    layers, width = shape(name)
+    size = 2 * layers * width * sum(map(len, missing.values()))
+    folder = cache_folder("data") / "roberta"
+    folder.mkdir(parents=True, exist_ok=True)
+    if size > shutil.disk_usage(folder).free / 2:
+        return say(f"RoBERTa will run at every step, as its outputs need {size / 1e9:,.0f} GB.")
+    if paths:
+        say(f"Keeping {size / 1e9:.1f} GB of RoBERTa's outputs in {folder}")
+    for first in progress(range(0, len(paths), 16), "RoBERTa"):
+        some = [missing[path] for path in paths[first : first + 16]]
+        rows = outputs(name, data.pad(some).to(device), mask(some).to(device)).cpu().numpy()
+        for ids, row in zip(some, rows, strict=True):
+            with replacing(_place(name, ids)) as file:
+                np.save(file, row[: len(ids)])
