@@ -576,9 +576,50 @@ def detokenize(words: Sequence[str]) -> str:
     return text
 
 
+_POSSESSIVE = "’s", "'s"
+_ARTICLES = frozenset("a A an An the The".split())
+_LEADS_TO_A_NAME = _ARTICLES | frozenset(
+    """, : … & $ £ € - about after against aged alongside and as at before between by during
+    for from in into near of on or outside over says since to under until with writes""".split()
+)
+_FOLLOWS_A_PHRASE = metrics.FUNCTION_WORDS | _LEADS_TO_A_NAME | set(".;!?()’”")
+
+
+def with_full_names(mentions: Sequence[Entity]) -> list[Entity]:
+    """Spell each person's mentions the same, so that nobody is named twice in one caption. An
+    article says "Ann Lee" once and then "Lee", and spaCy often counts an ’s as part of a name.
+
+    >>> mentions = [Entity("Ann Lee’s", "PERSON", 0), Entity("Lee", "ORG", 3)]
+    >>> [tuple(entity) for entity in with_full_names(mentions)]
+    [('Ann Lee', 'PERSON', 0), ('Ann Lee', 'PERSON', 3)]
+    """
+    # Differs from the paper, unless --no-repeat-ngram is 0: both put in a mention as it stands.
+    mentions = [e._replace(text=re.sub(r"(?<=\w)['’]s?$", "", e.text)) for e in mentions]
+    full_names: dict[str, str] = {}  # for a first or last name, the first person who has it
+    for entity in mentions:
+        first, *later = entity.text.split(" ")
+        if entity.tag == "PERSON" and later:
+            full_names.setdefault(later[-1], entity.text)
+            full_names.setdefault(first, entity.text)
+    return [
+        Entity(full_names[e.text], "PERSON", e.sentence) if e.text in full_names else e
+        for e in mentions
+    ]
+
+
+def with_a_subject(template: Sequence[str], mentions: Sequence[Entity]) -> list[str]:
+    """A caption that loses its first word is no sentence. So if the article cannot fill an opening
+    tag, ask for the type of its first person, organisation or place."""
+    tags = [f"{entity.tag}_" for entity in mentions]
+    others = [tag for tag in tags if tag in ("PERSON_", "ORG_", "GPE_")]
+    if template and isinstance(template[0], Tag) and template[0] not in tags and others:
+        return [Tag(others[0]), *template[1:]]
+    return list(template)
+
+
 def without_repeats(filled: Sequence[str | Entity]) -> list[str | Entity]:
     """Different tags can be filled with the same words, which no search can foresee. So drop a name
-    that was put in before, and a "the" that comes before a name with its own.
+    that was put in before, and an "a" or "the" that comes before a name with its own "the".
 
     >>> un = Entity("the UN", "ORG", 0)
     >>> without_repeats(["The", un, "and", un])
@@ -592,10 +633,43 @@ def without_repeats(filled: Sequence[str | Entity]) -> list[str | Entity]:
                 word = ""
             else:
                 names.add(word.text)
-                if word.text.lower().startswith("the ") and kept[-1:] in (["the"], ["The"]):
+                if word.text.lower().startswith("the ") and kept and kept[-1] in _ARTICLES:
                     kept[-1] = ""
         kept.append(word)
     return kept
+
+
+def close_holes(template: Sequence[str], filled: Sequence[str | Entity]) -> list[str | Entity]:
+    """Where a tag was not filled, also drop the words that only served to bring that name in.
+
+    >>> template = ["Ann", "shakes", "hands", "with", Tag("PERSON_"), "in", "Oslo"]
+    >>> close_holes(template, ["Ann", "shakes", "hands", "with", "", "in", "Oslo"])
+    ['Ann', 'shakes', 'hands', '', '', 'in', 'Oslo']
+    """
+    # Differs from the paper: neither says what becomes of a tag that the article cannot fill.
+    words = [*filled, ".", "."]  # so that every word has two after it
+    for i, tag in enumerate(template[: len(filled)]):
+        if words[i] or not isinstance(tag, Tag):
+            continue
+        before = [j for j in range(i) if words[j]]  # the places of the words that are left
+        previous = [words[j] for j in before[-3:]]
+        following, second = words[i + 1 : i + 3]
+        in_a_list = isinstance(second, Entity) and second.tag == tag.name
+        if following in _POSSESSIVE:  # in ORG_’s hall -> in the hall
+            words[i + 1] = "" if not previous or previous[-1] in _ARTICLES else "the"
+        elif following == "-":  # a CARDINAL_-time winner -> a winner
+            words[i + 1 : i + 3] = "", ""
+        elif following in (",", "and") and (in_a_list or not before):  # in GPE_, Peru -> in Peru
+            words[i + 1] = ""
+        elif previous and previous[-1] in _POSSESSIVE:  # Leeds’s PERSON_ wins -> Leeds wins
+            words[before[-1]] = ""
+        elif previous[::2] == [",", "and"] and isinstance(previous[1], Entity):
+            words[before[-3]] = "and"  # Ann, Bo and PERSON_ -> Ann and Bo
+            words[before[-1]] = ""
+        elif not following or following in _FOLLOWS_A_PHRASE:  # Ann in the ORG_. -> Ann.
+            while before and words[before[-1]] in _LEADS_TO_A_NAME:
+                words[before.pop()] = ""
+    return words[: len(filled)]
 
 
 class Caption(NamedTuple):
@@ -607,8 +681,8 @@ class Caption(NamedTuple):
     filled: Sequence[str | Entity] = ()  # the same, with an Entity or "" in the place of each tag
 
 
-def _mentioned(caption: str, candidates: Sequence[Entity]) -> list[dict[str, str]]:
-    """Those that the caption has as whole words, in its order. A longer name hides a shorter."""
+def mentioned(caption: str, candidates: Sequence[Entity]) -> list[dict[str, str]]:
+    """The candidates that stand in the caption, in its order. A longer name hides a shorter."""
     tags = {entity.text: entity.tag for entity in candidates if entity.text in caption}
     if not tags:
         return []
@@ -622,12 +696,13 @@ def finish(
 ) -> Caption:
     """Spell out a template, and the same `filled` with an entity or '' in the place of each tag.
     `known` are the article's entities, which a model may also have written word by word."""
+    filled = close_holes(template, filled)
     words = [word.text if isinstance(word, Entity) else word for word in filled if word]
     caption = detokenize(words).lstrip(",;: ")  # a dropped tag may leave punctuation at the start,
-    caption = re.sub(r",+(?=[,.])", "", caption)  # or a comma before a comma or a full stop
+    caption = re.sub(r",+(?=,|[’”]?\.)", "", caption)  # or a comma before a comma or a full stop
     inserted = [word for word in filled if isinstance(word, Entity)]
-    mentioned = _mentioned(caption, [*known, *inserted])
-    return Caption(caption, detokenize(template), mentioned, reference, template, filled)
+    names = mentioned(caption, [*known, *inserted])
+    return Caption(caption, detokenize(template), names, reference, template, filled)
 
 
 # ---- Images (GoodNews §4.4, Visual News §4.1 and §5.1) ---------------------------------------

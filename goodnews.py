@@ -88,6 +88,7 @@ class Config(data.Checked):
 PRESETS = {  # `train` starts from demo, or with --data from paper. A flag overrides its field.
     "demo": Config(hidden=96, batch_size=16, epochs=14),
     "small": Config(hidden=192, decay=0.7, decay_after=3, decay_every=1, epochs=9),
+    "medium": Config(hidden=192, max_words=8000, decay=0.4, decay_after=0, decay_every=1, epochs=2),
     "paper": Config(),
 }
 
@@ -105,7 +106,7 @@ class Decoding(data.Checked):
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     _: KW_ONLY
     # Differs from the paper, unless 0: trained on little data, the model writes in loops.
-    no_repeat_ngram: int = option(2, "write no N words in a row twice; 0 is the paper's", low=0)
+    no_repeat_ngram: int = option(2, "repeat no N words, and no name; 0 is the paper's", low=0)
 
 
 # ---- Article encoding (§4.2), ahead of §4.1 because the model reads it -----------------------
@@ -508,6 +509,8 @@ def fill(
     gold = corpus.text(index, "caption")
     record = corpus.record(index)
     entities = data.entities(article, corpus.lexicon)
+    if how.no_repeat_ngram:
+        entities = data.with_full_names(entities)
     if how.insertion == "none":  # the paper's Table 2 scores templates against templates
         reference = data.detokenize(data.template(gold, corpus.lexicon))
         return data.finish(template, template, [], reference)
@@ -524,9 +527,11 @@ def fill(
         scores = attention_scores(beta[: len(template)], entities, how.insertion == "att-mean")
     else:
         raise UserError(f"There is no insertion {how.insertion}. Add it to `fill`.")
-    filled = insert(template, entities, scores)
     if how.no_repeat_ngram:
+        filled = insert(data.with_a_subject(template, entities), entities, scores)
         filled = data.without_repeats(filled)
+    else:
+        filled = insert(template, entities, scores)
     return data.finish(template, filled, entities, record["caption"])
 
 

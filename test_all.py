@@ -766,6 +766,44 @@ def test_tag_cleaning_picks_the_most_frequent_entity_of_the_type():
     assert visualnews.clean_tags(["PERSON_"], [ANN]) == ["PERSON_"]  # a word, not a Tag
 
 
+def test_by_default_each_tag_takes_the_next_most_frequent_name():
+    entities = [ANN, BO, BO, BO, CY, CY, ROME]
+    assert visualnews.clean_tags_in_turn([PERSON] * 4, entities) == [BO, CY, ANN, ""]
+    assert visualnews.clean_tags_in_turn([PERSON, "met", "Bo"], entities) == [CY, "met", "Bo"]
+
+
+def test_a_surname_counts_as_its_full_name_and_is_not_written_beside_it():
+    names = "Bo Ng", "Bo Ng", "Ann Lee", "Lee", "Lee’s"
+    entities = [Entity(name, "PERSON", 0) for name in names]
+    filled = visualnews.clean_tags_in_turn([PERSON] * 3, entities)
+    assert filled == [entities[2], entities[0], ""]
+
+
+def test_an_opening_tag_that_cannot_be_filled_takes_another_kind_of_name():
+    assert visualnews.clean_tags_in_turn([PERSON, "wins"], [ROME]) == [ROME, "wins"]
+    assert visualnews.clean_tags([PERSON, "wins"], [ROME]) == ["", "wins"]
+
+
+@pytest.mark.parametrize(
+    "template, caption",
+    [
+        ("PERSON_ shakes hands with PERSON_ in GPE_ .", "Ann shakes hands in Rome."),
+        ("PERSON_ , the chancellor , and PERSON_ .", "Ann, the chancellor."),
+        ("PERSON_ , head of the ORG_ , in GPE_ .", "Ann, head, in Rome."),
+        ("PERSON_ at the ORG_ awards in GPE_ , GPE_ .", "Ann at the awards in Rome."),
+        ("PERSON_ in ORG_ ’s hall on DATE_ .", "Ann in the hall."),
+        ("ORG_ and PERSON_ , a CARDINAL_ - time winner .", "Ann, a winner."),
+        ("Di , PERSON_ and PERSON_ in GPE_ .", "Di and Ann in Rome."),
+        ("GPE_ ’s ORG_ wins .", "Rome wins."),
+        ("‘ No , ’ says ORG_ .", "‘No’."),
+    ],
+)
+def test_a_tag_that_cannot_be_filled_leaves_no_hole(template, caption):
+    words = [Tag(word) if word[-1] == "_" else word for word in template.split()]
+    filled = data.without_repeats(goodnews.insert(words, [ANN, ROME], torch.zeros(2)))
+    assert data.finish(words, filled, [], "").caption == caption
+
+
 def test_without_tag_cleaning_tags_are_dropped():
     model, _ = build(visualnews, max_length=1, pointer=False)
     model.output.bias.data[FIRST_TAG] = 50

@@ -117,7 +117,7 @@ PRESETS = {  # `train` starts from demo, or with --data from paper. A flag overr
         feed_forward=192,
         decoder_layers=1,
         entity_length=48,
-        max_length=20,
+        max_length=32,
         max_words=6000,
         batch_size=16,
         learning_rate=0.004,
@@ -126,6 +126,22 @@ PRESETS = {  # `train` starts from demo, or with --data from paper. A flag overr
         decay_after=5,
         weight_decay=0.15,
         epochs=8,
+    ),
+    "medium": Config(
+        hidden=128,
+        heads=4,
+        feed_forward=256,
+        article_length=120,
+        entity_length=48,
+        max_length=32,
+        max_words=8000,
+        batch_size=32,
+        learning_rate=0.002,
+        warmup=300,
+        decay=0.25,
+        decay_after=1,
+        weight_decay=0.05,
+        epochs=3,
     ),
     "paper": Config(),
 }
@@ -139,7 +155,7 @@ class Decoding(data.Checked):
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     _: KW_ONLY
     # Differs from the paper, unless 0: trained on little data, the model writes in loops.
-    no_repeat_ngram: int = option(2, "write no N words in a row twice; 0 is the paper's", low=0)
+    no_repeat_ngram: int = option(2, "repeat no N words, and no name; 0 is the paper's", low=0)
 
 
 # ---- The vocabulary and batches -------------------------------------------------------------
@@ -662,6 +678,22 @@ def clean_tags(words: Sequence[str], entities: Sequence[Entity]) -> list[str | E
     return [commonest(word) if isinstance(word, Tag) else word for word in words]
 
 
+def clean_tags_in_turn(words: Sequence[str], entities: Sequence[Entity]) -> list[str | Entity]:
+    """As `clean_tags`, but a tag takes the most frequent entity that the caption lacks so far."""
+    # Differs from the paper, unless --no-repeat-ngram is 0: there every PERSON_ gets the same name.
+    written = data.detokenize([word for word in words if not isinstance(word, Tag)])
+    mentions = data.with_full_names(entities)
+    used = {name["text"] for name in data.mentioned(written, mentions)}
+    unused = [entity for entity in mentions if entity.text not in used]
+    filled = []
+    for word in data.with_a_subject(words, unused):
+        [name] = clean_tags([word], unused)
+        filled.append(name)
+        if isinstance(name, Entity):
+            unused = [entity for entity in unused if entity.text != name.text]
+    return data.without_repeats(filled)
+
+
 @torch.no_grad()
 def predict(
     model: VisualNews, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
@@ -669,15 +701,14 @@ def predict(
     """Write and tag-clean the captions of these samples of a corpus."""
     model.eval()
     collate = model.collate(corpus)
+    clean = clean_tags_in_turn if decoding.no_repeat_ngram else clean_tags
     results = []
     for samples, batch in data.eval_batches(model, corpus, indices, collate, decoding.beam):
         with data.autocast(data.device_of(model)):
             generated = model.generate(batch, decoding.beam, decoding.no_repeat_ngram)
         for index, ids in zip(samples, generated, strict=True):
             words, entities = collate.read_back(index, ids)
-            cleaned = clean_tags(words, entities if decoding.tag_cleaning else [])
-            if decoding.no_repeat_ngram:
-                cleaned = data.without_repeats(cleaned)
+            cleaned = clean(words, entities if decoding.tag_cleaning else [])
             reference = corpus.record(index)["caption"]
             results.append(data.finish(words, cleaned, entities, reference))
     return results

@@ -105,6 +105,7 @@ PRESETS = {
     ),
     "paper": Config(),
 }
+PRESETS["medium"] = PRESETS["small"]  # it has no settings of its own for a larger corpus
 
 
 @dataclass(frozen=True)

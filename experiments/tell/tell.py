@@ -90,6 +90,7 @@ PRESETS = {
     "small": replace(_LIGHT, article_length=64, learning_rate=0.002, epochs=4),
     "paper": Config(),
 }
+PRESETS["medium"] = PRESETS["small"]  # it has no settings of its own for a larger corpus
 
 
 @dataclass(frozen=True)
