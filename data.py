@@ -1005,6 +1005,13 @@ def summed_losses(model: Model, corpus: Corpus, indices: np.ndarray) -> Counter[
     return sums
 
 
+def is_finished(config: Any, history: list[dict[str, float]]) -> bool:
+    """After `epochs` epochs, or after `patience` epochs in a row with no better CIDEr."""
+    scores = [epoch["cider"] for epoch in history]
+    waited = len(scores) - 1 - int(np.argmax(scores)) if scores else 0
+    return len(scores) >= config.epochs or 0 < config.patience <= waited
+
+
 class TrainingRun:
     """What both papers' training loops keep track of. support/ has a subclass that can also stop
     and resume, and share the work among several GPUs."""
@@ -1033,10 +1040,8 @@ class TrainingRun:
 
     @property
     def finished(self) -> bool:
-        """After `epochs` epochs, or after `patience` epochs in a row with no better CIDEr."""
-        scores = [epoch["cider"] for epoch in self.history]
-        waited = len(scores) - 1 - int(np.argmax(scores)) if scores and self._can_validate else 0
-        return len(scores) >= self._config.epochs or 0 < self._config.patience <= waited
+        config = self._config if self._can_validate else replace(self._config, patience=0)
+        return is_finished(config, self.history)
 
     def epochs(self) -> Iterator[int]:
         """The epochs that are still to do, counted from 0."""

@@ -248,7 +248,9 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
         say(f"{name} needs no training.")
     captions = extract(name, corpus, indices)
     written = [one.caption for one in captions]
-    scores = metrics.score(corpus.captions(indices), written, args.cased, corpus.parts["spacy"])
+    scores = metrics.score(
+        corpus.captions(indices), written, args.cased, corpus.parts["spacy"], args.protocol
+    )
     doubts.about_scores(captions)
     outputs.write_outputs(args, corpus, args.split, captions, corpus.parts["spacy"])
     model_cli.report(args, corpus, args.split, scores, captions)

@@ -143,6 +143,10 @@ def _load_batches(
     return load(corpus, batches, collate, device, with_images, crop_seed)
 
 
+def _epoch_batches(model: Any, corpus: Any, run: Any, epoch: int) -> Any:
+    return run.epoch_batches(model, corpus, epoch)
+
+
 def _training_batches(model: Any, corpus: Any, run: Any, epoch: int) -> Any:
     return map(_old_batch, run.epoch_batches(model, corpus, epoch))
 
@@ -467,6 +471,10 @@ def _given_method(name: str, passed: bool = True) -> Callable[..., Any]:
     return call
 
 
+def _textbook_generate(model: Any, batch: Any) -> Any:
+    return _now("experiments.bench.textbook:goodnews_generate")(model, _new_batch(batch))
+
+
 def _data_main(description: str, prepare: Any, entities: Any, argv: Any = None) -> None:
     _now("data:main")(argv)
 
@@ -485,99 +493,93 @@ class _Later(partial[Any]):
     """A value that is made only when it is asked for."""
 
 
-def _at(place: str, names: str) -> dict[str, Any]:
-    return {name: _Later(_now, f"{place}:{name}") for name in names.split()}
+def _rows(table: str) -> list[list[str]]:
+    return [row.split() for row in table.strip().splitlines()]
 
 
-def _modules(package: str, names: str) -> dict[str, Any]:
-    return {name: _Later(_now, f"{package}.{name}:") for name in names.split()}
+# Each row has an old package, today's, and the modules that went from one to the other.
+_MOVED_MODULES = """
+support      .app                 cli commands data_cli explaining figures page preparing stats
+support      .training            beam checkpoints devices runs
+support      .corpus              demo images prepared pretrained readers shards tables
+experiments  experiments.bench    generated gpu textbook timed_commands
+experiments  experiments.closest  candidates matching passages salience ship
+experiments  experiments.course   exercises
+experiments  experiments.plus     reranking
+experiments  experiments.tables   consensus published spice study surnames
+experiments  experiments.tell     roberta
+"""
+# Each row has today's module, and the old ones whose names it has.
+_RENAMED_MODULES = """
+data                 support.app.batches
+metrics              support.console support.english support.reports
+metrics              support.corpus.english support.corpus.treebank
+.app.attention_page  support.app.page
+.app.model_cli       support.app.cli
+.app.pipeline        support.app.commands
+.app.python_api      support.app.calls
+.corpus.scraping     support.corpus.captions
+.corpus.table_files  support.corpus.tables
+.corpus.web_pages    support.corpus.pages
+.released            support.initial support.sampling support.speed
+.tests.helpers       support.testing
+"""
+# Each row has an old module, the place that now has some of its names, and those names. A place
+# that ends in a dot is a package, and the names are its modules. "old=new" was renamed too.
+_MOVED_NAMES = """
+data        support.            data_cli devices prepared preparing pretrained
+data        .app.preparing      prepare prepare_one
+data        .corpus.articles    MAX_ARTICLE
+data        .corpus.cleaning    clean HTML_BLOCK HTML_INLINE
+data        .corpus.images      open_image
+data        .corpus.prepared    Preparation
+data        .training.runs      Run
+metrics     support.            options pretrained
+metrics     .corpus.predictions read_predictions warn_of_form
+goodnews    support.            devices options speed
+goodnews    support.app.        batches calls cli commands explaining
+goodnews    data                Checkpoint Photo Run run_command
+goodnews    .training.beam      beam_search select
+visualnews  support.            devices initial options speed
+visualnews  support.app.        batches calls cli commands explaining
+visualnews  data                Checkpoint Photo Run run_command
+visualnews  .training.beam      beam_search
 
-
-def _moved(old: str, new: str, names: str) -> dict[str, str]:
-    return {f"{old}.{name}": f"{new}.{name}" for name in names.split()}
-
-
-_MOVED = {  # each old module, and the one that has its names now
-    **_moved("support", ".app", "cli commands data_cli explaining figures page preparing stats"),
-    **_moved("support", ".training", "beam checkpoints devices runs"),
-    **_moved("support", ".corpus", "demo images prepared pretrained readers shards tables"),
-    **_moved("experiments", "experiments.bench", "generated gpu textbook timed_commands"),
-    **_moved("experiments", "experiments.closest", "candidates matching passages salience ship"),
-    **_moved("experiments", "experiments.course", "exercises"),
-    **_moved("experiments", "experiments.plus", "reranking"),
-    **_moved("experiments", "experiments.tables", "consensus published spice study surnames"),
-    **_moved("experiments", "experiments.tell", "roberta"),
-    "support.app.batches": "data",
-    "support.app.calls": ".app.python_api",
-    "support.app.cli": ".app.model_cli",
-    "support.app.commands": ".app.pipeline",
-    "support.app.page": ".app.attention_page",
-    "support.console": "metrics",
-    "support.corpus.captions": ".corpus.scraping",
-    "support.corpus.english": "metrics",
-    "support.corpus.pages": ".corpus.web_pages",
-    "support.corpus.tables": ".corpus.table_files",
-    "support.corpus.treebank": "metrics",
-    "support.english": "metrics",
-    "support.initial": ".released",
-    "support.reports": "metrics",
-    "support.sampling": ".released",
-    "support.speed": ".released",
-    "support.testing": ".tests.helpers",
-}
-_IN_PAPERS = {  # what both papers' files imported
-    **_modules("support", "options speed"),
-    **_modules("support.app", "batches calls cli commands explaining"),
-    **_modules("support.training", "devices"),
-    **_at("data", "Checkpoint Photo Run"),
-    **_at("metrics", "run_command"),
-    **_at(".training.beam", "beam_search select"),
-}
-_GONE: dict[str, dict[str, Any]] = {  # names that a module no longer has, or has in another form
-    "metrics": {
-        **_modules("support", "options"),
-        **_modules("support.corpus", "pretrained"),
-        **_at(".corpus.predictions", "read_predictions warn_of_form"),
-    },
-    "support.app.batches": {
-        **_at(".training.loading", "Batches"),
-        "load_batches": _Later(_now, "data:batches_of"),
-        "in_order": _Later(_now, "data:eval_batches"),
-        "training_batches": lambda model, corpus, run, epoch: run.epoch_batches(
-            model, corpus, epoch
-        ),
-        "mean_loss": _mean_loss,
-    },
-    "support.app.cli": _at("data", "format_examples"),
-    "support.corpus.english": _at(
-        "experiments.closest.passages", "AFTER_COMMA CLAUSE_OPENERS UNFINISHED"
-    ),
-    "support.corpus.images": _at("data", "shorter_side"),
-    "support.corpus.predictions": _at("metrics", "check_lists"),
-    "support.corpus.pretrained": {
-        **_at("data", "RESNETS fingerprint spacy_vectors load_resnet describe_resnet"),
-        **_at("metrics", "find_spacy load_spacy"),
-    },
-    "support.files": _at("metrics", "cache_folder"),
-    "support.options": {**_at("data", "option flag check Checked add_flags given"), "T": Any},
-    "support.training.checkpoints": _at("data", "Model"),
-    "support.training.devices": {
-        **_at("data", "device_of autocast full_precision to_device"),
-        **_at(".training.loading", "load_ahead"),
-    },
-    "support.training.loading": _at("data", "similar_batches"),
-    "support.corpus.prepared": {
-        "single_sample": _single_sample,
-        **_at("data", "Parts Text describe_parts"),
-    },
+experiments.baselines        collections.abc      Gates=Callable
+experiments.bench            experiments.timed_commands  time_prepare time_scale
+support.app.batches          data                 load_batches=batches_of in_order=eval_batches
+support.app.batches          .training.loading    Batches
+support.app.cli              data                 format_examples
+support.corpus.english       experiments.passages AFTER_COMMA CLAUSE_OPENERS UNFINISHED
+support.corpus.images        data                 shorter_side
+support.corpus.predictions   metrics              check_lists
+support.corpus.prepared      data                 Parts Text describe_parts
+support.corpus.pretrained    data                 RESNETS describe_resnet load_resnet
+support.corpus.pretrained    data                 fingerprint spacy_vectors
+support.corpus.pretrained    metrics              find_spacy load_spacy
+support.english              .corpus.cleaning     HTML_BLOCK HTML_INLINE
+support.english              experiments.passages CLAUSE_OPENERS
+support.explaining           collections.abc      Explain=Callable
+support.figures              .training.curves     curves
+support.files                metrics              cache_folder
+support.options              data                 option flag check Checked add_flags given T=_T
+support.preparing            .corpus.features     FEATURE_BATCH cache_features
+support.readers              .corpus.articles     read_article
+support.readers              .corpus.predictions  read_predictions
+support.reports              data                 format_examples Caption
+support.runs                 .training.folders    default_folder
+support.sampling             .app.annotating      balanced screen=screen_sample
+support.shards               .app.annotating      Annotate write_prepared
+support.speed                torch.nn             Dropout
+support.training.checkpoints data                 Model
+support.training.devices     data                 autocast device_of full_precision to_device
+support.training.devices     .training.loading    load_ahead
+support.training.loading     data                 similar_batches
+"""
+_MOVED = {old: new for new, *olds in _rows(_RENAMED_MODULES) for old in olds}
+_MOVED |= {f"{a}.{name}": f"{b}.{name}" for a, b, *names in _rows(_MOVED_MODULES) for name in names}
+_GONE: dict[str, dict[str, Any]] = {  # the names that now have another form, and then those above
     "data": {
-        **_at(".app.preparing", "prepare prepare_one"),
-        **_at(".corpus.images", "open_image"),
-        **_at(".corpus.articles", "MAX_ARTICLE"),
-        **_modules("support", "data_cli devices prepared preparing pretrained"),
-        **_at(".corpus.prepared", "Preparation"),
-        **_at(".corpus.cleaning", "clean HTML_BLOCK HTML_INLINE"),
-        **_at(".training.runs", "Run"),
         "pack": _pack,
         "unpack": _unpack,
         "TextBatch": TextBatch,
@@ -589,28 +591,21 @@ _GONE: dict[str, dict[str, Any]] = {  # names that a module no longer has, or ha
     "goodnews": {
         "METHOD": _Later(_method, "goodnews", "GoodNews", _by_sentence),
         "sentence_vectors": _sentence_vectors,
-        **_IN_PAPERS,
     },
     "visualnews": {
         "METHOD": _Later(_method, "visualnews", "VisualNews", _by_token),
         "TextBatch": TextBatch,
         "mixture_at": _mixture_at,
-        **_IN_PAPERS,
-        "initial": _Later(_now, ".initial:"),
     },
-    "experiments.baselines": {"METHODS": _Later(_baseline_methods), "Gates": Callable},
-    "experiments.bench": {
-        "time_model": _time_model,
-        **_at("experiments.bench.timed_commands", "time_prepare time_scale"),
-    },
+    "experiments.baselines": {"METHODS": _Later(_baseline_methods)},
+    "experiments.bench": {"time_model": _time_model},
     "experiments.plus": {"METHOD": _Later(_method, "experiments.plus", "Plus", None)},
     "experiments.textbook": {
         "goodnews_loss": lambda model, batch: model(batch),
         "visualnews_loss": lambda model, batch: model(batch),
-        "goodnews_generate": lambda model, batch: _now(
-            "experiments.bench.textbook:goodnews_generate"
-        )(model, _new_batch(batch)),
+        "goodnews_generate": _textbook_generate,
     },
+    "support.app.batches": {"training_batches": _epoch_batches, "mean_loss": _mean_loss},
     "support.cli": {"main": _Later(_given_method, ".app.model_cli:main")},
     "support.commands": {
         "Method": Method,
@@ -620,41 +615,25 @@ _GONE: dict[str, dict[str, Any]] = {  # names that a module no longer has, or ha
         "evaluate": _Later(_given_method, ".app.pipeline:evaluate"),
         "results": _Later(_given_method, ".app.pipeline:results"),
     },
+    "support.corpus.prepared": {"single_sample": _single_sample},
     "support.data_cli": {"main": _data_main},
-    "support.english": {
-        **_at(".corpus.cleaning", "HTML_BLOCK HTML_INLINE"),
-        **_at("experiments.closest.passages", "CLAUSE_OPENERS"),
-    },
-    "support.preparing": {
-        **_at(".corpus.features", "FEATURE_BATCH cache_features"),
-        **_at("data", "describe_parts"),
-    },
-    "support.readers": {
-        **_at(".corpus.articles", "read_article"),
-        **_at(".corpus.predictions", "read_predictions"),
-    },
-    "support.reports": _at("data", "format_examples Caption"),
-    "support.runs": _at(".training.folders", "default_folder"),
+    "support.explaining": {"by_sentence": _by_sentence, "by_token": _by_token},
+    "support.initial": {"start_visual_news": lambda model: _now("visualnews:start_weights")(model)},
     "support.sampling": {
         "LENGTH": "caption outside 5 to 31 words",
         "SMALL": "image under 180 pixels",
         "SURPLUS": "more than its source's share",
-        "screen": _Later(_now, ".app.annotating:screen_sample"),
-        **_at(".app.annotating", "balanced"),
-    },
-    "support.shards": _at(".app.annotating", "Annotate write_prepared"),
-    "support.explaining": {"by_sentence": _by_sentence, "by_token": _by_token, "Explain": Callable},
-    "support.figures": _at(".training.curves", "curves"),
-    "support.initial": {
-        "start_visual_news": lambda model: _now("visualnews:start_weights")(model),
     },
     "support.speed": {
         "shared_linear": lambda layer, x: (x, layer),
         "log_probability": _log_probability,
-        **_at("torch.nn", "Dropout"),
     },
     "support.stats": {"describe": lambda corpus, entities: _now(".app.stats:describe")(corpus)},
 }
+for _old, _place, *_names in filter(None, _rows(_MOVED_NAMES)):
+    for _name in _names:
+        _target = f"{_place}{_name}:" if _place[-1] == "." else f"{_place}:{_name.split('=')[-1]}"
+        _GONE.setdefault(_old, {})[_name.split("=")[0]] = _Later(_now, _target)
 
 
 def _home(module: str) -> ModuleType:

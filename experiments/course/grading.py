@@ -1,10 +1,13 @@
 """Marks for a submission's four modules. Nothing else in it is run or believed."""
 
+import ast
 import csv
 import importlib.util
 import io
 import json
+import re
 import tempfile
+import textwrap
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -66,11 +69,34 @@ def _run(sources: Sequence[str], tests: list[str], timeout: float) -> dict[str, 
         return check.run_tests(folder, tests, timeout)
 
 
+def _moved_over(source: str, file: str) -> str:
+    """A handout of an earlier release does not fit today's tests. So its answers, and any helpers
+    and imports that today's module lacks, are put into today's module."""
+    moved = tasks.read(ROOT / file)
+    try:
+        for function in {
+            f for one in EXERCISES.values() if one.file == file for f in one.functions.split()
+        }:
+            answer = ast.unparse(tasks.find(source, function))
+            indent = " " * tasks.find(moved, function).col_offset
+            moved = tasks.replaced(moved, function, textwrap.indent(answer, indent))
+    except _UNREADABLE:
+        return source  # the tests will show what is broken
+    for line in map(ast.unparse, ast.parse(source).body):
+        defined = re.match(r"(?:def|class) \w+|\w+(?= = )|(?:import|from) (?!support).*", line)
+        if defined and not re.search(rf"^{re.escape(defined[0])}\b", moved, re.M):
+            moved += f"{line}\n"
+    return moved
+
+
 def _modules(folder: Path) -> dict[str, str]:
     for file in MODULES:
         if not (folder / file).is_file() or (folder / file).is_symlink():
             raise UserError(f"{folder} has no {file}. Give a folder that `make` wrote, unzipped.")
-    return {file: tasks.read(folder / file) for file in MODULES}
+    sources = {file: tasks.read(folder / file) for file in MODULES}
+    if "\nfrom support.console import" in sources["data.py"]:  # as both releases did
+        return {file: _moved_over(source, file) for file, source in sources.items()}
+    return sources
 
 
 def grade(

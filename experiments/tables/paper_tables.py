@@ -9,19 +9,22 @@ visualnews-2        train on one source, test on another
 visualnews-3        the ablations, beside that paper's figures on the GoodNews data set
 visualnews-4        the same runs, beside its figures on the Visual News data set
 visualnews-5        parameters
+scaling             both models at 10,000, 30,000 and 100,000 captions, with a picture
 plus                what each idea of experiments.plus adds
 
   python -m experiments.tables goodnews-3 --seeds 3
-  python -m experiments.tables visualnews-4 --data news.jsonl --preset small
+  python -m experiments.tables visualnews-4 --data news.jsonl --preset small --dry-run
 """
 
+import argparse
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,23 +33,17 @@ import data
 import goodnews
 import visualnews
 from experiments import baselines, plus, tell
-from experiments.tables import consensus, published, study
+from experiments.tables import consensus, planning, published, study
 from experiments.tables.study import Score, Study
 from experiments.tell import roberta
-from metrics import SCORE_NAMES, Parser, UserError, printable, say
+from metrics import PROTOCOLS, Parser, UserError, say
 from support.app import pipeline
-from support.corpus.prepared import Preparation
+from support.app.comparing import HEADINGS, Table
+from support.app.python_api import point_to_a_smaller_preset
+from support.corpus.prepared import Corpus, Preparation
 from support.files import MissingExtra
-from support.training import devices
+from support.training import curves, devices
 
-_NAMES = SCORE_NAMES | {
-    "ne_precision": "precision",
-    "ne_recall": "recall",
-    "ne_partial_precision": "partial precision",
-    "ne_partial_recall": "partial recall",
-    "spice_spacy": "spice_spacy",
-    "gain": "CIDEr gain",
-}
 _TEXT = "bleu1", "bleu4", "meteor", "rouge_l", "cider", "spice_spacy"
 _ENCODINGS = "avg", "wavg", "tbb"
 _VISUAL = {"Att2in2": "att2in2", "Up-Down": "up-down", "Adaptive": "adaptive"}
@@ -72,20 +69,9 @@ _PLUS = {
     "beam": 1,
     "length_penalty": 0.5,
 }
-Rows = dict[str, dict[str, Score]]
-
-
-class Table(NamedTuple):
-    title: str
-    header: list[str]
-    cells: Sequence[Sequence[object]]
-    note: str = ""
-
-    def __str__(self) -> str:
-        rows: list[Sequence[object]] = [self.header, ["---"] * len(self.header), *self.cells]
-        cells = [[printable(cell).replace("|", "/") for cell in row] for row in rows]
-        body = "\n".join(f"| {' | '.join(row)} |" for row in cells)
-        return f"{self.title}\n\n{body}\n\n{self.note}".rstrip()
+Row = Callable[[], dict[str, Score]]  # it trains only when it is called
+Rows = dict[str, Row]
+_SIZES = 10_000, 30_000, 100_000
 
 
 def _where(how: Study) -> str:
@@ -95,26 +81,35 @@ def _where(how: Study) -> str:
     return f"{how.corpus.title}, {how.split} split, preset `{how.preset}`{epochs}; ± is {spread}."
 
 
-def _repeats(how: Study) -> str:
-    if how.no_repeat_ngram == 0:
-        return "Decoding is the papers'."
-    n = how.no_repeat_ngram or goodnews.Decoding.no_repeat_ngram
-    return f"Ours are decoded with `--no-repeat-ngram` {n}; the papers' is 0."
+def _protocol(how: Study) -> str:
+    n = how.no_repeat_ngram
+    flags = f"--protocol {how.protocol} --{'' if how.cased else 'no-'}cased"
+    decoding = "each model's default" if n is None else f"`--no-repeat-ngram {n}`"
+    return f"Ours have {decoding} for decoding, where the papers' is 0, and `{flags}` for scoring."
 
 
 def _table(
     title: str,
     how: Study,
-    rows: Rows,
+    wanted: Rows,
     keys: Sequence[str],
     paper: published.Figures,
     paper_data: str = "GoodNews",
+    gains_over: dict[str, str] | None = None,
 ) -> Table:
+    rows = {name: row() for name, row in how.pick(wanted).items()}
+    for name, below in (gains_over or {}).items():
+        if name in rows and below in rows:
+            rows[name]["gain"] = rows[name]["cider"].minus(rows[below]["cider"])
     if how.corpus.info["synthetic"]:  # the papers' figures stand beside real data only
         paper = {}
     ours = [key for key in keys if any(key in row for row in rows.values())]
     theirs = [key for key in keys if any(key in row for row in paper.values())]
-    header = ["", *(_NAMES[key] for key in ours), *(f"*paper: {_NAMES[key]}*" for key in theirs)]
+    header = [
+        "",
+        *(HEADINGS[key] for key in ours),
+        *(f"*paper: {HEADINGS[key]}*" for key in theirs),
+    ]
     cells: list[list[object]] = []
     for name, row in rows.items():
         given = paper.get(name, {})
@@ -123,11 +118,9 @@ def _table(
     notes = []
     if paper:
         notes.append(f"*Paper* columns are its own figures, on the full {paper_data} data set.")
-        notes.append(_repeats(how))
+        notes.append(_protocol(how))
     if "meteor" in theirs:
         notes.append("Our METEOR has no synonyms, and reads lower.")
-        if not how.cased:
-            notes.append("GoodNews keeps the case, which `--cased` would too.")
     if not how.corpus.parts["resnet"] and paper:
         notes.append(
             "This corpus has no images, so rows that differ only in their use are left out."
@@ -139,12 +132,14 @@ def _table(
     return Table(f"{title}: {_where(how)}", header, cells, " ".join(notes))
 
 
-def _two_stage(how: Study, name: str, insertion: str) -> dict[str, Score]:
+def _two_stage(how: Study, name: str, insertion: str) -> Row:
     """A row of GoodNews's tables: an encoding or a visual baseline, and an insertion."""
     if name in _VISUAL:
-        return how.trained(baselines.CAPTIONERS[_VISUAL[name]], {}, {"insertion": insertion})
+        return partial(
+            how.trained, baselines.CAPTIONERS[_VISUAL[name]], {}, {"insertion": insertion}
+        )
     changes = {"encoding": "none" if name == _PLAIN else name}
-    return how.trained(goodnews.CAPTIONER, changes, {"insertion": insertion})
+    return partial(how.trained, goodnews.CAPTIONER, changes, {"insertion": insertion})
 
 
 def _filled(how: Study, names: Sequence[str], insertions: Sequence[str]) -> Rows:
@@ -162,21 +157,23 @@ def goodnews_2(how: Study) -> Table:
 
 def goodnews_3(how: Study) -> Table:
     words: dict[str, Any] = {"templates": False, "encoding": "none"}
-    rows = {f"{_PLAIN}, no templates": how.trained(goodnews.CAPTIONER, words)}
+    rows: Rows = {f"{_PLAIN}, no templates": partial(how.trained, goodnews.CAPTIONER, words)}
     rows |= _filled(how, _visual(how), ("rand", "ctx"))
-    rows["BreakingNews, no templates"] = how.trained(baselines.CAPTIONERS["breakingnews"], words)
+    rows["BreakingNews, no templates"] = partial(
+        how.trained, baselines.CAPTIONERS["breakingnews"], words
+    )
     rows |= _filled(how, ["tbb"], ["rand"]) | _filled(how, _ENCODINGS, ("ctx", "att", "att-mean"))
     return _table("GoodNews Table 3, captions", how, rows, _TEXT, published.GOODNEWS_3)
 
 
 def goodnews_4(how: Study) -> Table:
     rows = _filled(how, [_PLAIN], ["ctx"]) | _filled(how, _ENCODINGS, ("ctx", "att", "att-mean"))
-    keys = [key for key in _NAMES if key.startswith("ne_")]
+    keys = [key for key in HEADINGS if key.startswith("ne_")]
     return _table("GoodNews Table 4, entities", how, rows, keys, published.GOODNEWS_4)
 
 
 def goodnews_figure_4(how: Study) -> Table:
-    scores = _two_stage(how, "avg", "att")
+    scores = how.pick({"avg + att": _two_stage(how, "avg", "att")})["avg + att"]()
     seen = Counter[str]()
     for index in how.corpus.split("train"):
         caption = how.corpus.text(index, "caption")
@@ -206,10 +203,10 @@ def visualnews_2(how: Study) -> Table:
         for name, some in sources.items()
     }
     scores = partial(how.trained, baselines.CAPTIONERS["show-and-tell"], {"templates": False}, None)
-    cells = [[a, *(scores(views[a], views[b])["cider"] for b in views)] for a in views]
+    cells = [[a, *(scores(views[a], views[b])["cider"] for b in views)] for a in how.pick(views)]
     within, across = published.VISUALNEWS_2
     note = f"*The paper, on its own four outlets, has {within} within one and {across} across two.*"
-    note = "" if corpus.info["synthetic"] else f"{note} {_repeats(how)}"
+    note = "" if corpus.info["synthetic"] else f"{note} {_protocol(how)}"
     title = f"Visual News Table 2, CIDEr of Show and Tell without templates: {_where(how)}"
     return Table(title, ["trained on", *(f"tested on {name}" for name in views)], cells, note)
 
@@ -224,23 +221,31 @@ def _can_tell() -> bool:
 
 
 def visualnews_ladder(number: int, how: Study) -> Table:
-    rows = {"TextRank": how.extracted("textrank"), "first 18 words": how.extracted("lead")}
+    rows: Rows = {
+        "TextRank": partial(how.extracted, "textrank"),
+        "first 18 words": partial(how.extracted, "lead"),
+    }
     if how.corpus.lengths("headline")[how.corpus.split(how.split)].any():
-        rows["headline"] = how.extracted("headline")
+        rows["headline"] = partial(how.extracted, "headline")
     rows |= _filled(how, [_PLAIN, "avg"], ["ctx"]) | _filled(how, ["tbb"], ["att"])
     switches = dict.fromkeys(_LADDER.values(), False)
-    below = rows["Transformer"] = how.trained(visualnews.CAPTIONER, switches)
+    rows["Transformer"] = partial(how.trained, visualnews.CAPTIONER, switches)
+    below = {}
     for name, switch in _LADDER.items():
-        switches[switch] = True
+        switches = switches | {switch: True}
         if switch != "visual_selective" or how.corpus.parts["resnet"]:
-            row = how.trained(visualnews.CAPTIONER, switches)
-            below = rows[name] = row | {"gain": row["cider"].minus(below["cider"])}
+            below[name] = list(rows)[-1]
+            rows[name] = partial(how.trained, visualnews.CAPTIONER, switches)
     keys = "bleu4", "meteor", "rouge_l", "cider", "gain", "spice_spacy", "ne_precision", "ne_recall"
     if number == 3:
         if _can_tell():
-            rows[published.TELL] = how.trained(tell.CAPTIONER, {})
-        return _table("Visual News Table 3", how, rows, keys, published.VISUALNEWS_3)
-    return _table("Visual News Table 4", how, rows, keys, published.VISUALNEWS_4, "Visual News")
+            rows[published.TELL] = partial(how.trained, tell.CAPTIONER, {})
+        return _table(
+            "Visual News Table 3", how, rows, keys, published.VISUALNEWS_3, gains_over=below
+        )
+    return _table(
+        "Visual News Table 4", how, rows, keys, published.VISUALNEWS_4, "Visual News", below
+    )
 
 
 def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
@@ -269,20 +274,53 @@ def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
 
 def plus_ideas(how: Study) -> Table:
     """Each row changes one thing in the whole model."""
-    whole = how.trained(plus.CAPTIONER, {})
-    rows = {"the paper's model": how.trained(visualnews.CAPTIONER, {}), "plus": whole}
+    whole = partial(how.trained, plus.CAPTIONER, {})
+    rows: Rows = {
+        "the paper's model": partial(how.trained, visualnews.CAPTIONER, {}),
+        "plus": whole,
+    }
     has_match = how.corpus.parts["resnet"] and plus.PRESETS[how.preset].photo_match
     for name, value in _PLUS.items():
         if name in ("photo_match", "rerank") and not has_match:
             continue
         if hasattr(plus.Config, name):
-            row = how.trained(plus.CAPTIONER, {name: value})
+            row = partial(how.trained, plus.CAPTIONER, {name: value})
         else:
-            row = how.trained(plus.CAPTIONER, {}, decoding={name: value})
+            row = partial(how.trained, plus.CAPTIONER, {}, decoding={name: value})
         flag = data.flag(f"no_{name}") if value is False else f"{data.flag(name)} {value:g}"
-        rows[f"`{flag}`"] = row | {"gain": row["cider"].minus(whole["cider"])}
+        rows[f"`{flag}`"] = row
     keys = "bleu4", "rouge_l", "cider", "gain", "spice_spacy", "ne_precision", "ne_recall"
-    return _table("Beyond the papers", how, rows, keys, {})
+    return _table(
+        "Beyond the papers", how, rows, keys, {}, gains_over=dict.fromkeys([*rows][2:], "plus")
+    )
+
+
+def scaling(how: Study, plot: Path | None = None) -> Table:
+    """CIDEr against the number of training captions, as a table and a picture."""
+    total = len(how.corpus.split("train"))
+    sizes = [*(size for size in _SIZES if size < total), total]
+    models = {
+        "Visual News": (visualnews.CAPTIONER, {}),
+        "GoodNews": (goodnews.CAPTIONER, {}),
+        "GoodNews, --encoding none": (goodnews.CAPTIONER, {"encoding": "none"}),
+    }
+    rows = {  # a train_size of 0 is all, as in a plain `train`, whose run this then shares
+        name: [how.trained(model, changes | {"train_size": n % total})["cider"] for n in sizes]
+        for name, (model, changes) in how.pick(models).items()
+    }
+    if how.corpus.lengths("headline").any():
+        rows["The article's headline"] = [how.extracted("headline")["cider"]] * len(sizes)
+    ticks = {math.log(size): f"{size:,}" for size in sizes}
+    title = f"CIDEr by the number of training captions: {_where(how)}"
+    if plot and how.plan is None:
+        lines = {
+            name: [(x, y.value) for x, y in zip(ticks, row, strict=True)]
+            for name, row in rows.items()
+        }
+        panel = {f"CIDEr on the {how.split} split of {how.corpus.title}": lines}
+        curves.write_plot(plot, curves.chart(panel, "training captions", ticks, width=560))
+        say(f"The picture is in {plot}")
+    return Table(title, ["", *ticks.values()], [[name, *row] for name, row in rows.items()])
 
 
 def votes_table(path: Path) -> Table:
@@ -308,10 +346,14 @@ _TRAINED: dict[str, Callable[[Study], Table]] = {
     "visualnews-3": partial(visualnews_ladder, 3),
     "visualnews-4": partial(visualnews_ladder, 4),
     "plus": plus_ideas,
+    "scaling": scaling,
 }
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+_MODELS = goodnews, visualnews, plus, tell
+
+
+def _parser() -> Parser:
     parser = Parser(prog="python -m experiments.tables", description=__doc__)
     add = parser.add_argument
     add("name", choices=[*_TRAINED, "visualnews-5", "consensus"], metavar="NAME", help="as above")
@@ -321,44 +363,84 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--split", choices=("val", "test"), help="(default: test, but val for plus)")
     add("--epochs", type=int, default=0, metavar="N", help="(default: each preset's)")
     add("--device", default="auto", help="(default: auto)")
-    add("--no-repeat-ngram", type=int, metavar="N", help="0 is the papers' (default: each model's)")
-    add("--cased", action="store_true", help="keep the case when scoring, as GoodNews does")
+    add("--rows", nargs="+", default=(), metavar="ROW", help="only these, by name or number")
+    add("--dry-run", action="store_true", help="list the runs and their time, and train nothing")
+    theirs = "(default: the paper's, beside its figures)"
+    add("--no-repeat-ngram", type=int, metavar="N", help=theirs)
+    add("--cased", action=argparse.BooleanOptionalAction, help=theirs)
+    add("--protocol", choices=PROTOCOLS[:2], help=theirs)
     add("--spice", action="store_true", help="add spice_spacy, which is not comparable with SPICE")
     add("--votes", type=Path, metavar="FILE", help="a row for each vote: 'image' and 'choice'")
+    add("--plot", type=Path, metavar="OUT.png", help="for scaling (default: scaling.png)")
     parser.add_json()
     data.add_flags(parser, {"": Preparation()}, "preparing a raw source")
-    args = parser.parse_args(argv)
+    taken = {"epochs", "seed"}
+    for model in _MODELS:  # a flag is passed to every model that has its field
+        own = vars(model.Config()).keys() - taken
+        data.add_flags(parser, model.PRESETS, model.CAPTIONER.name, list(own))
+        taken |= own
+    return parser
+
+
+def _trained_table(args: argparse.Namespace, corpus: Corpus, preset: str, settings: Any) -> Table:
+    paper = "" if corpus.info["synthetic"] else args.name.partition("-")[0]
+    beside_a_paper = paper in ("goodnews", "visualnews") and args.no_repeat_ngram is None
+    how = Study(
+        corpus,
+        preset,
+        args.seeds,
+        split=args.split or ("val" if args.name == "plus" else "test"),
+        device=args.device,
+        epochs=args.epochs,
+        spice=args.spice,
+        cased=paper == "goodnews" if args.cased is None else args.cased,
+        no_repeat_ngram=0 if beside_a_paper else args.no_repeat_ngram,
+        protocol=args.protocol or ("coco" if paper == "visualnews" else "ours"),
+        settings=settings,
+        rows=args.rows,
+    )
+    make = _TRAINED[args.name]
+    if args.name == "scaling":
+        curves.check_plot(plot := args.plot or Path("scaling.png"))
+        make = partial(scaling, plot=plot)
+    plan: dict[Path, study.Planned] = {}
+    make(replace(how, plan=plan))  # which finds any mistake before the first run
+    for name in settings:
+        if not any(hasattr(run.config, name) for run in plan.values()):
+            raise UserError(f"No model of this table has {data.flag(name)}. Drop it.")
+    return planning.plan_table(plan, preset, args.device) if args.dry_run else make(how)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
     if args.seeds < 1 or args.epochs < 0:
         raise UserError("Give --seeds and --epochs of 1 or more.")
     if (args.name == "consensus") != bool(args.votes):
         raise UserError("The consensus table needs --votes FILE, and no other table reads one.")
-    preset = args.preset or ("paper" if args.data or args.name == "visualnews-5" else "demo")
+    if args.plot and args.name != "scaling":
+        raise UserError("Only the scaling table draws a picture. Drop --plot.")
+    settings = {k: v for model in _MODELS for k, v in data.given(args, model.Config).items()}
+    del settings["epochs"]
+    if args.name not in _TRAINED and (settings or args.rows):
+        raise UserError(f"{args.name} trains nothing. Drop --rows and any flags of a model.")
+    usual = "medium" if args.name == "scaling" else "paper"
+    preset = args.preset or (usual if args.data or args.name == "visualnews-5" else "demo")
     if args.votes:
         table = votes_table(args.votes)
     elif args.name == "visualnews-5" and not args.data:
         table = visualnews_5(preset)
     else:
-        given = data.given(args, Preparation)
-        live = preset == "paper" and devices.choose_device(args.device).type != "cpu"  # as in train
-        corpus = pipeline.open_corpus(args.data, given, args.device, "", live)
+        on_a_gpu = devices.choose_device(args.device).type != "cpu"
+        live = preset == "paper" and on_a_gpu  # as in train
+        corpus = pipeline.open_corpus(
+            args.data, data.given(args, Preparation), args.device, "", live
+        )
         if args.name == "visualnews-5":
             table = visualnews_5(preset, visualnews.fit(visualnews.PRESETS[preset], corpus))
         else:
-            if preset == "paper":
-                say("The paper preset is meant for a GPU. On a CPU, try --preset small.")
-            split = args.split or ("val" if args.name == "plus" else "test")
-            how = Study(
-                corpus,
-                preset,
-                args.seeds,
-                split,
-                args.device,
-                args.epochs,
-                args.spice,
-                args.cased,
-                args.no_repeat_ngram,
-            )
-            table = _TRAINED[args.name](how)
+            if preset == "paper" and not on_a_gpu:
+                point_to_a_smaller_preset(len(corpus.split("train")))
+            table = _trained_table(args, corpus, preset, settings)
     cells = [
         [{"value": c.value, "spread": c.spread} if isinstance(c, Score) else c for c in row]
         for row in table.cells

@@ -1,64 +1,64 @@
 """The `runs` command: runs side by side, with the settings that tell them apart."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
-from data import digest
 from metrics import UserError
-from support.files import replacing
 from support.training import curves, folders
 from support.training.checkpoints import RUNS
 
 
-def _stored(path: Path) -> Any:
+def stored(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
         return {}  # the run has not got so far
 
 
-def _summary(folder: Path) -> dict[str, Any]:
+def _summary(folder: Path, defaults: dict[str, Any]) -> dict[str, Any]:
     if not (folder / "run.json").is_file():
         raise UserError(f"{folder} is no run folder. Name ones that `train` wrote.")
     about = folders.describe(folder)
-    digests = {name: digest(value)[:6] for name, value in about.get("digests", {}).items()}
-    history = _stored(folder / "history.json") or []
-    results = _stored(folder / "results.json")
-    best = folder / "best.pt"
-    current = best.exists() and results.get("checkpoint", [0, 0])[1] == best.stat().st_mtime_ns
+    digests = {name: value[:6] for name, value in about.get("digests", {}).items()}
+    history = stored(folder / "history.json") or []
     return {
         "run": str(folder),
-        "settings": {"model": about["model"]} | about["settings"] | digests,
+        "settings": defaults | {"model": about["model"]} | about["settings"] | digests,
         "epochs": len(history),
         "val_cider": max((epoch["cider"] for epoch in history), default=None),
-        "test": results["scores"] if current else None,
+        "test": stored(folder / "results.json").get("scores"),
         "history": history,
     }
 
 
-def compare(model: str, chosen: list[Path], plot: Path | None) -> list[dict[str, Any]]:
-    """The `chosen` runs, or all of this model's. Settings that they all share are left out."""
-    runs = [
-        _summary(folder) for folder in chosen or sorted(p.parent for p in RUNS.glob("*/run.json"))
-    ]
+def summaries(model: str, chosen: list[Path], defaults: dict[str, Any]) -> list[dict[str, Any]]:
+    """The `chosen` runs, or all of this model's, oldest first. A run that does not record one of
+    the `defaults` had that value."""
+    found = [path.parent for path in sorted(RUNS.glob("*/run.json"), key=os.path.getmtime)]
+    runs = [_summary(folder, defaults) for folder in chosen or found]
     runs = [run for run in runs if chosen or run["settings"]["model"] == model]
     if not runs:
         raise UserError(f"There is no {model} run in {RUNS.resolve()}. Train one, or name some.")
-    every = [run["settings"] for run in runs]
-    differing = {
-        name
-        for one in every
-        for name in one
-        if any(o.get(name, one[name]) != one[name] for o in every)
-    }
+    return runs
+
+
+def keep_differences(runs: list[dict[str, Any]]) -> None:
+    """Leave out of each run's settings those that all runs share."""
+    shared = set.intersection(*(set(run["settings"].items()) for run in runs))
     for run in runs:
-        run["settings"] = {name: v for name, v in run["settings"].items() if name in differing}
+        run["settings"] = dict(item for item in run["settings"].items() if item not in shared)
+
+
+def compare(
+    model: str, chosen: list[Path], plot: Path | None, defaults: dict[str, Any] | None = None
+) -> list[dict[str, Any]]:
+    runs = summaries(model, chosen, defaults or {})
+    keep_differences(runs)
     if plot:
-        if plot.suffix.lower() != ".png":
-            raise UserError(f"Cannot draw the curves in {plot}. Name a .png file.")
-        with replacing(plot) as file:
-            file.write(curves.overlay({f"{r['run']}  {_settings(r)}": r["history"] for r in runs}))
+        histories = {f"{run['run']}  {_settings(run)}": run["history"] for run in runs}
+        curves.write_plot(plot, curves.overlay(histories))
     return runs
 
 

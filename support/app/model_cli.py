@@ -4,13 +4,14 @@ import argparse
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from data import Caption, Captioner, Model, add_flags, decoding_for, format_report, given
 from metrics import Parser, UserError, printable, say
 from support import options
-from support.app import listing, pipeline, python_api
+from support.app import comparing, listing, pipeline, python_api
 from support.app.outputs import add_outputs, add_scoring_flags, check_outputs, write_outputs
 from support.app.pipeline import Scores
 from support.corpus.prepared import OWN_FEATURES, Corpus, Preparation
@@ -88,6 +89,12 @@ def _parser(captioner: Captioner, prog: str | None) -> Parser:
         "runs", type=Path, nargs="*", metavar="RUN", help="(default: all in runs/)"
     )
     compare.add_argument("--plot", type=Path, metavar="OUT.png", help="overlay their curves")
+    compare.add_argument(
+        "--compare",
+        action="store_true",
+        help="pool the seeds, and test each group against the first",
+    )
+    compare.add_argument("--csv", action="store_true", help="print the comparison as CSV")
     compare.add_json()
     return parser
 
@@ -124,6 +131,8 @@ def _evaluate(captioner: Captioner, model: Model, decoding: Any, args: argparse.
     corpus = pipeline.corpus_for(model, args.data, given(args, Preparation), parts)
     if not args.data:
         _warn_if_changed(args.run, folders.features_digest(model.config, corpus))
+    if args.protocol != "ours":
+        captioner = captioner._replace(score=partial(captioner.score, protocol=args.protocol))
     scores, captions = pipeline.evaluate(
         captioner,
         model,
@@ -177,13 +186,25 @@ def _moved(args: argparse.Namespace) -> dict[str, str]:
     return {name: path for name in ("resnet", "spacy", "vectors") if (path := getattr(args, name))}
 
 
+def _runs(captioner: Captioner, args: argparse.Namespace) -> None:
+    if args.csv and (args.json or not args.compare):
+        raise UserError("--csv goes with --compare, and in place of --json.")
+    defaults = vars(type(captioner.presets["paper"])()) | vars(captioner.decoding)
+    if not args.compare:
+        found = listing.compare(captioner.name, args.runs, args.plot, defaults)
+        return print(json.dumps({"runs": found}) if args.json else listing.as_text(found))
+    found = listing.summaries(captioner.name, args.runs, defaults)
+    groups = comparing.compare_groups(found, args.plot)
+    as_text = comparing.as_csv if args.csv else comparing.as_markdown
+    print(json.dumps({"groups": groups}) if args.json else as_text(groups))
+
+
 def main(captioner: Captioner, argv: Sequence[str] | None = None, prog: str | None = None) -> None:
     args = _parser(captioner, prog).parse_args(argv)
     if args.command == "train":
         return _train(captioner, args)
     if args.command == "runs":
-        found = listing.compare(captioner.name, args.runs, args.plot)
-        return print(json.dumps({"runs": found}) if args.json else listing.as_text(found))
+        return _runs(captioner, args)
     check_outputs(args)
     changes = given(args, captioner.decoding)
     replace(captioner.decoding, **changes)  # which checks them, before the slow loading

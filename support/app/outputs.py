@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from data import SPLITS, Caption
-from metrics import Parser, UserError
+from metrics import PROTOCOLS, Parser, UserError
 from support.app import gallery, pipeline
 from support.corpus.layouts import find_tables
 from support.corpus.prepared import Corpus, is_prepared
@@ -24,6 +24,7 @@ def add_outputs(parser: Parser) -> None:
 def add_scoring_flags(parser: Parser) -> None:
     parser.add_argument("--split", choices=[*SPLITS, "all"], default="test", help="(default: test)")
     parser.add_argument("--cased", action="store_true", help="keep the case when scoring")
+    parser.add_argument("--protocol", choices=PROTOCOLS, default="ours", help="see docs/metrics.md")
     add_outputs(parser)
 
 

@@ -28,10 +28,14 @@ Scores = dict[str, Any]  # see docs/metrics.md
 _DRAW = {".html": attention_page.render, ".htm": attention_page.render, ".png": figures.attention}
 
 
-def code_digests(captioner: Captioner) -> folders.Digests:
+def _code_files(captioner: Captioner) -> list[str]:
     modules = inspect.getmodule(captioner.build), inspect.getmodule(captioner.train), data
     files = *(getattr(module, "__file__", "") for module in modules), *captioner.also_uses
-    return {Path(file).name: code_digest(file) for file in files if os.path.isfile(file)}
+    return [file for file in files if os.path.isfile(file)]
+
+
+def code_digests(captioner: Captioner) -> folders.Digests:
+    return {Path(file).name: code_digest(file) for file in _code_files(captioner)}
 
 
 def digests(captioner: Captioner, config: Config, corpus: Corpus) -> folders.Digests:
@@ -122,6 +126,8 @@ def train(
         if run.finished:
             say(f"{folder} has finished, after {len(run.history)} epochs.")
             return
+        if devices.rank() == 0:
+            folders.keep_code(folder, [*_code_files(captioner), metrics.__file__])
         if (count := len(corpus.split("val"))) < 2:
             say(f"The val split is too small to validate on ({count}), so the last epoch is kept.")
         torch.manual_seed(config.seed)

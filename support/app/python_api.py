@@ -1,6 +1,7 @@
 """`learn` and `evaluate`: the commands as Python calls, with their flags as keywords."""
 
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,11 @@ def _share_out(settings: dict[str, Any], *kinds: Any) -> list[dict[str, Any]]:
     return [{name: settings[name] for name in own if name in settings} for own in names]
 
 
-def suited_preset(samples: int) -> str:
-    """For a CPU, and this many training samples."""
-    return "medium" if samples >= 30_000 else "small"
+def point_to_a_smaller_preset(samples: int) -> str:
+    """Name the one that suits a CPU and this many training samples."""
+    preset = "medium" if samples >= 30_000 else "small"
+    say(f"The paper preset is meant for a GPU. On a CPU, try --preset {preset}.")
+    return preset
 
 
 def train_run(
@@ -68,8 +71,7 @@ def train_run(
         )
         hint = ""
         if slow:
-            smaller = suited_preset(config.train_size or len(corpus.split("train")))
-            say(f"The paper preset is meant for a GPU. On a CPU, try --preset {smaller}.")
+            smaller = point_to_a_smaller_preset(config.train_size or len(corpus.split("train")))
             hint = f"With --preset {smaller} it is many times faster."
         pipeline.train(captioner, config, corpus, folder, execution, hint, fresh=fresh)
         return folder, corpus, devices.rank() == 0
@@ -100,6 +102,8 @@ def evaluate(
         raise UserError(f"There is no split {split}. Choose from {', '.join(SPLITS)}, all.")
     shuffle_images = settings.pop("shuffle_images", False)
     cased = settings.pop("cased", False)
+    if protocol := settings.pop("protocol", ""):
+        captioner = captioner._replace(score=partial(captioner.score, protocol=protocol))
     changes, preparation = _share_out(settings, captioner.decoding, Preparation)
     corpus = pipeline.corpus_for(model, Path(data) if data else None, preparation, model.parts)
     decoding = decoding_for(model, captioner.decoding, changes)

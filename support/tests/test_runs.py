@@ -25,7 +25,7 @@ import visualnews
 from metrics import UserError
 from support import files
 from support.app.preparing import prepare
-from support.app.python_api import suited_preset
+from support.app.python_api import point_to_a_smaller_preset
 from support.corpus import pretrained, shards
 from support.tests.helpers import (
     ROOT,
@@ -127,7 +127,7 @@ def test_the_paper_preset_on_a_cpu_gives_its_time_and_names_the_preset_that_suit
     run(goodnews, "train", "--data", demo_corpus().folder, "--epochs", 1, "--device", "cpu")
     lines = capsys.readouterr().err.splitlines()
     assert "--preset small" in lines[1] and any("An epoch will take" in line for line in lines[:6])
-    assert [suited_preset(n) for n in (10_000, 100_000)] == ["small", "medium"]
+    assert [point_to_a_smaller_preset(n) for n in (10_000, 100_000)] == ["small", "medium"]
 
 
 def test_stats_match_a_worked_example(capsys):

@@ -1,14 +1,20 @@
-"""A run's curves, drawn with Pillow."""
+"""Line charts, such as a run's curves, drawn with Pillow."""
 
 import io
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from itertools import cycle
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
 
+from metrics import UserError
+from support.files import replacing
+
+_SIGNATURE = "news-captioning"
 COLOURS = ("#999999", "#e69f00", "#0072b2")  # told apart with any colour vision
 
 
@@ -24,10 +30,27 @@ def font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 def png(picture: Image.Image) -> bytes:
     file = io.BytesIO()
-    picture.save(file, "PNG")
+    notes = PngInfo()
+    notes.add_text("Software", _SIGNATURE)
+    picture.save(file, "PNG", pnginfo=notes)
     return file.getvalue()
 
 
+def check_plot(path: Path) -> None:
+    """--plot may replace only a picture that this project drew."""
+    if path.suffix.lower() != ".png":
+        raise UserError(f"Cannot draw in {path}. Give --plot a .png file.")
+    if path.exists() and _SIGNATURE.encode() not in path.read_bytes()[:100]:
+        raise UserError(f"{path} holds something else. Give --plot another name.")
+
+
+def write_plot(path: Path, picture: bytes) -> None:
+    check_plot(path)
+    with replacing(path) as file:
+        file.write(picture)
+
+
+Lines = Mapping[str, Sequence[tuple[float, float]]]  # each named line's points
 History = Sequence[dict[str, float]]  # an entry for each epoch
 _PANELS = {"loss": "Training loss", "val_loss": "Validation loss", "cider": "Validation CIDEr"}
 _LINES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#999999")
@@ -37,33 +60,53 @@ def curves(history: History, title: str) -> bytes:
     return overlay({title: history})
 
 
-def overlay(histories: dict[str, History]) -> bytes:
-    """Each named run's loss per caption and CIDEr, epoch by epoch."""
-    picture = Image.new("RGB", (1380, 410 + 24 * len(histories)), "white")
+def overlay(histories: Mapping[str, History]) -> bytes:
+    """Each named run's losses per caption, any other terms and CIDEr, epoch by epoch."""
+    keys = [key for history in histories.values() for epoch in history for key in epoch]
+    panels = {
+        _PANELS.get(key, key): {
+            name: [(x, epoch[key]) for x, epoch in enumerate(history, 1) if key in epoch]
+            for name, history in histories.items()
+        }
+        for key in [*_PANELS, *keys]
+        if key != "seconds"
+    }
+    epochs = max(2, *map(len, histories.values()))
+    step = math.ceil(epochs / 10)
+    return chart(panels, "epoch", {x: str(x) for x in range(1, epochs + step, step)})
+
+
+def chart(
+    panels: Mapping[str, Lines], across: str, ticks: dict[float, str], width: int = 360
+) -> bytes:
+    """Titled panels side by side, with the same lines and `ticks`, over one legend."""
+    names = list(next(iter(panels.values())))
+    picture = Image.new("RGB", (40 + (width + 90) * len(panels), 410 + 24 * len(names)), "white")
     pen = ImageDraw.Draw(picture)
     pen.font = font(15)
-    epochs = max(2, *map(len, histories.values()))
-    for left, (key, label) in zip((80, 530, 980), _PANELS.items(), strict=True):
-        values = [e[key] for history in histories.values() for e in history if key in e] or [0]
-        low = min(values)
-        span = max(values) - low or 1
-        xs = np.linspace(left, left + 360, epochs).tolist()
-        pen.text((left, 12), label, "black")
-        for tick in np.linspace(0, 1, 5).tolist():
-            y = 345 - 295 * tick
-            pen.line((left, y, left + 360, y), "#dddddd")
-            pen.text((left - 10, y), f"{low + span * tick:.1f}", "#555555", anchor="rm")
-        for epoch in range(0, epochs, math.ceil(epochs / 10)):
-            pen.text((xs[epoch], 355), str(epoch + 1), "#555555", anchor="mt")
-        pen.text((left + 180, 379), "epoch", "#555555", anchor="mt")
-        for history, colour in zip(histories.values(), cycle(_LINES)):
-            known = [(x, e[key]) for x, e in zip(xs, history, strict=False) if key in e]
-            points = [(x, 345 - 295 * (value - low) / span) for x, value in known]
-            pen.line(points, colour, 3)
-            for x, y in points:
+    for number, (title, lines) in enumerate(panels.items()):
+        left = 80 + (width + 90) * number
+        values = [y for points in lines.values() for _, y in points] or [0]
+        span = max(values) - min(values) or 1
+        unit = 10 ** math.floor(math.log10(span / 6))
+        step = next(unit * n for n in (1, 2, 5, 10) if span / (unit * n) <= 6)  # a round number
+        levels = step * np.arange(min(values) // step, max(values) // step + 2)
+        x_of = partial(np.interp, xp=[min(ticks), max(ticks)], fp=[left, left + width])
+        y_of = partial(np.interp, xp=levels[[0, -1]], fp=[345, 50])
+        pen.text((left, 12), title, "black")
+        pen.text((left + width / 2, 379), across, "#555555", anchor="mt")
+        for level in levels:
+            pen.line((left, y_of(level), left + width, y_of(level)), "#dddddd")
+            pen.text((left - 10, y_of(level)), f"{level:g}", "#555555", anchor="rm")
+        for x, label in ticks.items():
+            pen.text((x_of(x), 355), label, "#555555", anchor="mt")
+        for points, colour in zip(lines.values(), cycle(_LINES)):
+            pixels = [(x_of(x), y_of(y)) for x, y in points]
+            pen.line(pixels, colour, 3)
+            for x, y in pixels:
                 pen.ellipse((x - 4, y - 4, x + 4, y + 4), colour)
-    for row, (name, colour) in enumerate(zip(histories, cycle(_LINES))):
-        y = 412 + 24 * row
-        pen.line((80, y, 110, y), colour, 5)
-        pen.text((120, y), name, "black", anchor="lm")
+    for row, (name, colour) in enumerate(zip(names, cycle(_LINES))):
+        height = 412 + 24 * row
+        pen.line((80, height, 110, height), colour, 5)
+        pen.text((120, height), name, "black", anchor="lm")
     return png(picture)

@@ -2,7 +2,12 @@
 
 import hashlib
 import json
+import platform
+import shlex
+import sys
+from contextlib import suppress
 from dataclasses import asdict, fields
+from importlib import metadata
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,7 +17,7 @@ from data import FORMAT, digest
 from metrics import UserError, say
 from support import released
 from support.corpus.prepared import Corpus
-from support.files import rename, write_json
+from support.files import code_digest, rename, replacing, write_json
 from support.training.checkpoints import RUNS, Config
 
 _MAY_CHANGE = ("epochs", "patience")  # they say when to stop, not how to train
@@ -69,16 +74,14 @@ def changed(folder: Path, digests: Digests) -> str:
     return " and ".join(name for name, now in digests.items() if before.get(name, now) != now)
 
 
-def for_digests(folder: Path, digests: Digests) -> Path:
+def for_digests(folder: Path, digests: Digests, cure: str = "") -> Path:
     """`folder`, or one beside it if its run began with other code or features."""
     if not (files := changed(folder, digests)):
         return folder
     other = folder.with_name(f"{folder.name}-{digest(digests)[:6]}")
     if not other.exists():
-        say(
-            f"{files} changed since {folder} began, so a new run starts. "
-            f"To go on with the old one, give --out {folder}"
-        )
+        cure = cure or f"To go on with the old one, give --out {folder}"
+        say(f"{files} changed since {folder} began, so a new run starts. {cure}")
     return other
 
 
@@ -89,6 +92,25 @@ def record_digests(folder: Path, digests: Digests) -> None:
         say(f"Warning: {files} changed since {folder} began. It goes on; --fresh starts again.")
     elif stored.get("digests") != digests:
         write_json(folder / "run.json", stored | {"digests": digests})
+
+
+def keep_code(folder: Path, files: list[str]) -> None:
+    """Copy the code that trains a run into its folder, and note the command and the packages'
+    versions in run.json. A file that is edited later is copied beside the first."""
+    for file in map(Path, files):
+        copy = folder / file.name
+        if copy.exists() and code_digest(str(copy)) != code_digest(str(file)):
+            copy = copy.with_stem(f"{file.stem}-{code_digest(str(file))[:6]}")
+        if not copy.exists():
+            with replacing(copy) as target:
+                target.write(file.read_bytes())
+    if "command" not in (stored := describe(folder)):
+        versions = {"python": platform.python_version()}
+        for package in ("torch", "torchvision", "numpy", "spacy", "pillow"):
+            with suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+        command = shlex.join(sys.orig_argv)
+        write_json(folder / "run.json", stored | {"command": command, "versions": versions})
 
 
 def set_aside(folder: Path) -> None:

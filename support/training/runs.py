@@ -189,5 +189,7 @@ class Run(data.TrainingRun):
     def _save(self, name: str) -> None:
         if self._rank == 0:
             checkpoints.save(self.folder / name, self._checkpoint())
+            if name == "best.pt":  # any test scores were those of the weights before
+                (self.folder / "results.json").unlink(missing_ok=True)
             write_json(self.folder / "history.json", self.history)
         self._saved_at = time.monotonic()

@@ -1,0 +1,71 @@
+"""Scores of any selection of a split's samples, quickly enough for a bootstrap."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+import metrics
+from data import Caption
+from metrics import say
+
+Sheet = dict[str, Any]  # references and generations, and perhaps their entities and spice
+_Mentions = list[list[metrics.Mention]]  # of each caption
+
+
+@lru_cache(maxsize=2)  # every row has the same references
+def _entities(captions: tuple[str, ...], spacy: str) -> _Mentions:
+    return metrics.find_entities(captions, spacy)
+
+
+def score_sheet(captions: list[Caption], spacy: str | None) -> Sheet:
+    """All that scoring needs, in a form to keep: finding entities takes longer than the rest."""
+    texts = tuple(c.reference for c in captions), tuple(c.caption for c in captions)
+    sheet: Sheet = {"references": texts[0], "generations": texts[1]}
+    try:
+        return sheet | ({"entities": [_entities(some, spacy) for some in texts]} if spacy else {})
+    except metrics.NoSpacy as error:
+        say(f"Entity scores are left out: {error}")
+        return sheet
+
+
+def _entity_counts(references: _Mentions, generations: _Mentions) -> dict[str, np.ndarray]:
+    """For each entity score, each sample's numerator and denominator."""
+    tags = [tag for tag, _ in Counter(tag for some in references for _, tag in some).most_common()]
+    counts: dict[str, list[tuple[int, int]]] = {}
+    for wanted, written in zip(references, generations, strict=True):
+        names = [text for text, _ in written], [text for text, _ in wanted]
+        exact, partial = (metrics.match_entities(*names, partial) for partial in (False, True))
+        for prefix, found in (("ne", len(exact)), ("ne_partial", len(partial))):
+            counts.setdefault(f"{prefix}_precision", []).append((found, len(written)))
+            counts.setdefault(f"{prefix}_recall", []).append((found, len(wanted)))
+        for tag in tags:
+            places = {j for j, mention in enumerate(wanted) if mention[1] == tag}
+            counts.setdefault(tag, []).append((len(places & exact), len(places)))
+    return {key: np.array(rows) for key, rows in counts.items()}
+
+
+def scorer(
+    sheet: Sheet, cased: bool, protocol: str = "ours"
+) -> Callable[[np.ndarray], dict[str, float]]:
+    """Every score of any selection of the samples. CIDEr keeps the idf of the whole split."""
+    pairs = metrics.pair_up(sheet["references"], sheet["generations"], cased, protocol)
+    bleu = np.array([metrics.bleu_counts([pair]) for pair in pairs])
+    meteor = np.array([metrics.meteor_counts(g.words, r.words) for g, [r] in pairs])
+    each = {"rouge_l": [metrics.rouge_l([p]) for p in pairs], "cider": metrics.cider_each(pairs)}
+    each |= {"spice_spacy": sheet["spice"]} if "spice" in sheet else {}
+    ratios = {key: np.array([(x, 1) for x in values]) for key, values in each.items()}
+    ratios |= _entity_counts(*sheet["entities"]) if "entities" in sheet else {}
+
+    def scores(chosen: np.ndarray) -> dict[str, float]:
+        orders = metrics.bleu_score(bleu[chosen].sum(0).tolist())
+        result = {f"bleu{n}": value for n, value in enumerate(orders, 1)}
+        result["meteor"] = metrics.meteor_score(meteor[chosen].sum(0).tolist())
+        for key, rows in ratios.items():
+            part, whole = rows[chosen].sum(0)
+            result[key] = part / max(1, whole)
+        return {key: 100 * float(value) for key, value in result.items()}
+
+    return scores
