@@ -34,6 +34,7 @@ from typing import Any, NamedTuple, Protocol, TypedDict, TypeVar
 if not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"} & os.environ.keys():
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     os.environ["GOMP_SPINCOUNT"] = "3000"  # on Linux, a short spin first, as waking is slow too
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's: spaCy gets a process on each core
 
 import numpy as np
 import torch

@@ -677,6 +677,15 @@ def run_command(command: Callable[[], None]) -> None:
     except (UserError, OSError) as error:
         print("error:", printable(" ".join(str(error).splitlines())), file=sys.stderr)
         raise SystemExit(2) from None
+    except (RuntimeError, MemoryError) as error:  # PyTorch's is a RuntimeError, on any device
+        if not re.search("MemoryError|out of memory|DefaultCPUAllocator", repr(error)):
+            raise
+        print(
+            "error: out of memory. Lower --batch-size (which starts a new run) or --beam. "
+            "Or free some memory, and run the same command to go on.",
+            file=sys.stderr,
+        )
+        raise SystemExit(2) from None
     except KeyboardInterrupt:
         print("\nStopped. Run the same command to go on.", file=sys.stderr)
         raise SystemExit(130) from None
@@ -759,9 +768,11 @@ def find_spacy(name: str) -> str | Path:
 def load_spacy_without(name: str, pipes: list[str]) -> "Language":
     place = find_spacy(name)
     import spacy
+    from thinc.api import use_ops
 
-    try:
-        return spacy.load(place, exclude=pipes)
+    try:  # NumPy multiplies the matrices, as spaCy's own BLIS is slow on many newer processors
+        with use_ops("numpy", use_blis=False):
+            return spacy.load(place, exclude=pipes)
     except (OSError, ValueError, EOFError) as error:
         raise NoSpacy(f"Cannot load {place} ({error}). Delete it and fetch it again.") from None
 

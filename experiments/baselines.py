@@ -29,7 +29,7 @@ from goodnews import AdditiveAttention, Attention, Batch, Fitted, Memory, State,
 from metrics import FUNCTION_WORDS, Parser, UserError, run_command, say, stem
 from support import released
 from support.app import doubts, model_cli, outputs, pipeline
-from support.corpus.prepared import Preparation
+from support.corpus.prepared import Preparation, is_prepared
 
 Step = tuple[Tensor, State, Attention]
 
@@ -241,6 +241,8 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
     args = parser.parse_args(argv)
     outputs.check_outputs(args)
     how = data.given(args, Preparation) | {"features": "live"}
+    if args.data and not is_prepared(args.data):
+        how.setdefault("resnet", "")  # none, as no extract looks at the photo
     corpus = pipeline.open_corpus(args.data, how)
     if not len(indices := corpus.split(args.split)):
         raise UserError(f"The {args.split} split of {corpus.title} is empty. Change --split.")

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import charset_normalizer
+from charset_normalizer.utils import any_specified_encoding
 from filelock import FileLock, Timeout
 
 from data import digest
@@ -42,7 +43,8 @@ def extra(module: str, package: str, purpose: str) -> Any:
         raise MissingExtra(f"{purpose} needs an extra. Run `pip install {package}`.") from None
 
 
-def _encoding(stream: IO[bytes]) -> str:
+def _encoding(stream: IO[bytes]) -> tuple[str, str]:
+    """And what to do with a byte that does not fit it."""
     head = bytearray(stream.read(_HEAD))
     while head[-1:] > b"\x7f" and len(head) < 2 * _HEAD and (more := stream.read(2)):
         head += more  # to end on a whole character
@@ -51,7 +53,11 @@ def _encoding(stream: IO[bytes]) -> str:
     )
     # Its own first choice can be Windows-1252 for UTF-8 that has Greek letters in it.
     names = [match.encoding for match in matches]
-    return names[0] if names and "utf_8" not in names else "utf-8-sig"
+    if "utf_8" in names:
+        return "utf-8-sig", "strict"
+    if re.match(rb"\W*<", head) and (declared := any_specified_encoding(bytes(head))):
+        return declared.replace("latin_1", "cp1252"), "replace"  # as a browser reads a web page
+    return names[0] if names else "utf-8-sig", "strict"
 
 
 @contextmanager
@@ -61,11 +67,11 @@ def as_text(raw: IO[bytes], name: Path | str) -> Iterator[IO[str]]:
     raw.seek(0)
     stream: Any = gzip.GzipFile(fileobj=raw) if zipped else raw
     try:
-        encoding = _encoding(stream)
+        encoding, errors = _encoding(stream)
         if encoding == "cp1252":
             say_once(f"{name} is not UTF-8, and is read as Windows-1252.")
         stream.seek(0)
-        with io.TextIOWrapper(stream, encoding) as text:
+        with io.TextIOWrapper(stream, encoding, errors) as text:
             yield text
     except UnicodeDecodeError:
         raise UserError(
@@ -110,6 +116,17 @@ def writing(path: Path, mode: str = "wb") -> Iterator[IO[bytes]]:
         full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         cure = "Free some space and run the same command" if full else "Choose another place"
         raise UserError(f"Cannot write {path}: {cause.strerror}. {cure}.") from None
+
+
+def is_taken(folder: Path) -> bool:
+    """Whether this is anything but a new or an empty folder."""
+    return folder.is_file() or any(folder.glob("*"))
+
+
+def check_ours(path: Path, flag: str, mark: bytes) -> None:
+    """A command may replace only a file of its own, which it knows by the pattern `mark`."""
+    if path.is_file() and path.stat().st_size and not re.search(mark, path.read_bytes()):
+        raise UserError(f"{path} holds something else. Give {flag} another name.")
 
 
 def same_file(a: str | Path, b: str | Path) -> bool:

@@ -9,6 +9,7 @@ their base classes. Everything is imported only when it is first asked for.
 import copy
 import inspect
 import json
+import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -31,7 +32,7 @@ FIRST_FIELDS = frozenset(
 # The digest that a prepared folder records of the code that made it. Today's code gives the same
 # results as the releases', unless it is edited, so its digest is replaced by theirs.
 FIRST_CODE = "1b21d062033b5349"
-SAME_CODE = {"7f0ffea0a170ee1a": FIRST_CODE}
+SAME_CODE = {"65965bad960ae595": FIRST_CODE}
 
 
 def _now(name: str) -> Any:
@@ -475,6 +476,19 @@ def _textbook_generate(model: Any, batch: Any) -> Any:
     return _now("experiments.bench.textbook:goodnews_generate")(model, _new_batch(batch))
 
 
+def _is_sitemap(url: str) -> bool:
+    return bool(re.search(r"\.xml(\.gz)?(\?|$)|/sitemap[^/]*$", url))
+
+
+def _with_sitemaps_opened(urls: list[str], visitor: Any, depth: int = 0) -> Any:
+    for url in urls:
+        if _is_sitemap(url) and depth < 3:
+            listed = _now(".corpus.collecting:_visit")(url, {}, visitor, Path()).get("listed", [])
+            yield from _with_sitemaps_opened(listed, visitor, depth + 1)
+        else:
+            yield url
+
+
 def _data_main(description: str, prepare: Any, entities: Any, argv: Any = None) -> None:
     _now("data:main")(argv)
 
@@ -614,6 +628,10 @@ _GONE: dict[str, dict[str, Any]] = {  # the names that now have another form, an
         "train": _Later(_given_method, ".app.pipeline:train"),
         "evaluate": _Later(_given_method, ".app.pipeline:evaluate"),
         "results": _Later(_given_method, ".app.pipeline:results"),
+    },
+    "support.corpus.addresses": {
+        "is_sitemap": _is_sitemap,
+        "with_sitemaps_opened": _with_sitemaps_opened,
     },
     "support.corpus.prepared": {"single_sample": _single_sample},
     "support.data_cli": {"main": _data_main},

@@ -14,6 +14,7 @@ import random
 import statistics
 import tempfile
 import time
+import timeit
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,16 +31,17 @@ import goodnews
 import metrics
 import visualnews
 from data import Captioner, Model, one_batch, similar_batches
-from experiments.bench import generated, textbook, timed_commands
+from experiments.bench import generated, memory, textbook, timed_commands
 from metrics import Parser, UserError, say
 from support.corpus.prepared import Corpus
+from support.corpus.web_pages import read_page
 from support.training import devices, runs
 from support.training.loading import Batches, spare_workers
 
 WORDS = timed_commands.WORDS
 IMAGE_DIM = 2048
 CAPTION = 20
-PARTS = ("goodnews", "visualnews", "metrics", "prepare", "scale", "threads")
+PARTS = ("goodnews", "visualnews", "metrics", "prepare", "scale", "threads", "memory", "collect")
 Figures = dict[str, Any]
 
 
@@ -273,6 +275,17 @@ def time_metrics(count: int = 23_000) -> Figures:
     }
 
 
+def time_figures() -> Figures:
+    """Reading a page of 200 captioned photos, and one of 2,000. Each is the best of three."""
+    figure = '<figure><img src="{0}.jpg"><figcaption>The pier on day {0}.</figcaption></figure>'
+    figures = {}
+    for count in (200, 2000):
+        page = f"<html><h1>Pier</h1>{''.join(map(figure.format, range(count)))}</html>"
+        times = timeit.repeat(partial(read_page, page, "The benchmark's page"), number=1, repeat=3)
+        figures[f"collect_{count}_seconds"] = min(times)
+    return figures
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(prog="python -m experiments.bench", description=__doc__)
     parser.add_argument("--device", default="auto", help="(default: auto)")
@@ -310,14 +323,16 @@ def main(argv: Sequence[str] | None = None) -> None:
                 )
             elif part == "metrics":
                 figures |= time_metrics()
+            elif part == "memory":
+                corpus = generated.write_corpus(folder, 256, WORDS, IMAGE_DIM)
+                figures |= memory.peak_memory(corpus, device)
+            elif part == "collect":
+                figures |= time_figures()
             elif part == "threads":
                 figures |= timed_commands.time_threads(folder)
             elif part == "prepare":
                 figures |= timed_commands.time_prepare(folder, device)
             else:
                 figures |= timed_commands.time_scale(folder, device)
-    lines = [
-        f"{key:<48}{value:.3f}" if isinstance(value, float) else f"{key:<48}{value}"
-        for key, value in figures.items()
-    ]
+    lines = [f"{key:<48}{x:{'.3f' * isinstance(x, float)}}" for key, x in figures.items() if x]
     print(json.dumps(figures) if args.json else "\n".join(lines))

@@ -1,8 +1,10 @@
-"""All that a GPU has to show, in one command: test, time, then train both `paper` presets.
+"""All that a GPU has to show, the most useful first: speed, peak memory, and the tests.
 
-Each step's output is kept in OUT, and one that fails does not stop the rest. It needs neither
-spaCy nor a download, if DATA is a prepared folder with any features cached.
+Each step's output goes to a file in OUT as it comes, and one that fails does not stop the rest.
+It needs neither spaCy nor a download. Given DATA, a prepared folder with any features cached, it
+then trains both `paper` presets.
 
+    python -m experiments.gpu OUT
     python -m experiments.gpu DATA OUT --epochs 10
 """
 
@@ -13,39 +15,38 @@ from pathlib import Path
 
 from metrics import Parser, UserError, run_command, say
 
-_ROOT = Path(__file__).resolve().parents[2]
-
-
-def _steps(data: Path, out: Path, epochs: int) -> dict[str, list[object]]:
-    bench: list[object] = ["experiments.bench", "--device", "cuda", "--json"]
-    bench += ["--only", "goodnews", "visualnews"]
-    train = ["train", "--data", data, "--preset", "paper", "--device", "cuda", "--epochs", epochs]
-    return {
-        "tests": ["pytest", "experiments/tests/test_gpu.py"],
-        "bench": bench,
-        "bench-graphs": [*bench, "--graphs"],
-        "bench-live": [*bench, "--graphs", "--features", "live", "--steps", 30],
-        "goodnews": ["goodnews", *train, "--out", out / "goodnews"],
-        "visualnews": ["visualnews", *train, "--out", out / "visualnews"],
-    }
+_BENCH = "experiments.bench --device cuda --json --steps 30 --only"
+_STEPS = {
+    "bench": f"{_BENCH} goodnews visualnews",
+    "memory": f"{_BENCH} memory",
+    "tests": "pytest -v experiments/tests/test_gpu.py",
+    "bench-graphs": f"{_BENCH} goodnews visualnews --graphs",
+    "bench-live": f"{_BENCH} goodnews visualnews --features live",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(prog="python -m experiments.gpu", description=__doc__)
-    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("data", type=Path, nargs="?", metavar="DATA")
     parser.add_argument("out", type=Path, metavar="OUT")
     parser.add_argument("--epochs", type=int, default=30, help="(default: %(default)s)")
     args = parser.parse_args(argv)
-    args.out.mkdir(parents=True, exist_ok=True)
+    out = args.out.resolve()
+    out.mkdir(parents=True, exist_ok=True)
+    steps = {name: command.split() for name, command in _STEPS.items()}
+    for model in ("goodnews", "visualnews") if args.data else ():
+        train = f"{model} train --device cuda --features cached --epochs {args.epochs} --data"
+        steps[model] = [*train.split(), args.data.resolve(), "--out", out / model]
     failed = []
-    for name, arguments in _steps(args.data.resolve(), args.out.resolve(), args.epochs).items():
+    for name, arguments in steps.items():
         say(f"Running {name}")
-        with open(args.out / f"{name}.txt", "wb") as log:
-            command = [sys.executable, "-m", *map(str, arguments)]
-            if subprocess.run(command, cwd=_ROOT, stdout=log, stderr=log).returncode:
+        with open(out / f"{name}.txt", "ab") as log:
+            command = [sys.executable, "-um", *arguments]
+            root = Path(__file__).parents[2]
+            if subprocess.run(command, cwd=root, stdout=log, stderr=log).returncode:
                 failed.append(name)
     if failed:
-        raise UserError(f"These failed: {', '.join(failed)}. Their output is in {args.out}.")
+        raise UserError(f"These failed: {', '.join(failed)}. Their output is in {out}.")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ the photo. The weights make softmax(score) proportional to the CIDEr that a cand
     python -m experiments.baselines train --model closest --data news.jsonl
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, asdict, dataclass
 from pathlib import Path
@@ -155,6 +156,20 @@ def _repeats(text: str, n: int) -> bool:
     return n > 0 and len(set(grams)) < len(grams)
 
 
+def _scores(model: Closest, spelt: list[str], clues: Tensor, no_repeat_ngram: int) -> Tensor:
+    return model(clues) - 100 * torch.tensor([_repeats(text, no_repeat_ngram) for text in spelt])
+
+
+def _with_both_quotes(text: str) -> str:
+    """A sentence may begin or end inside a quotation."""
+    for opening, closing in ("“”", '""'):
+        if re.match(rf"[^{opening}]*[^\s\d({opening}]{closing}(?!\w)", text):
+            text = opening + text
+        if re.search(rf"(?<!\w){opening}\w[^{closing}]*$", text):
+            text += closing
+    return text
+
+
 @torch.no_grad()
 def predict(
     model: Closest, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
@@ -164,10 +179,10 @@ def predict(
     for index, seen in zip(indices, matching.see(model.match, corpus, indices), strict=True):
         texts, clues = candidates(index, seen)
         spelt = [data.spell(text, corpus.lexicon) for text in texts]
-        repeats = torch.tensor([_repeats(text, decoding.no_repeat_ngram) for text in spelt])
-        best = int((model(clues) - 100 * repeats).argmax())
+        best = int(_scores(model, spelt, clues, decoding.no_repeat_ngram).argmax())
         names = [{"text": e.text, "tag": e.tag} for e in data.entities(texts[best], corpus.lexicon)]
-        results.append(Caption(spelt[best], spelt[best], names, corpus.record(index)["caption"]))
+        reference = corpus.record(index)["caption"]
+        results.append(Caption(_with_both_quotes(spelt[best]), spelt[best], names, reference))
     return results
 
 
@@ -205,7 +220,7 @@ def load(run: str | Path | None = None, device: str = "cpu") -> Closest:
 
 
 def _explain(
-    model: Closest, corpus: Corpus, result: Caption, seen: matching.Seen, words: list[int]
+    model: Closest, corpus: Corpus, result: Caption, seen: matching.Seen, words: list[int], n: int
 ) -> Explanation:
     """For the caption, each candidate's score; for each word that it sees, the candidates like it.
     For all, the regions of the photo that are like them."""
@@ -218,7 +233,9 @@ def _explain(
         over_photo = (3 * regions @ vector).softmax(0).tolist()  # sharpened, to be visible
         return Step(word, None, over_photo, [scores.softmax(0).tolist()], [])
 
-    steps = [step("the caption", meanings[pieces.index(result.caption)], model(clues))]
+    scores = _scores(model, pieces, clues, n)
+    best = int(scores.argmax())
+    steps = [step("the caption", meanings[best], scores)._replace(sentence=best)]
     for i in words:
         vector = model.fitted.word_vectors[i].float()
         steps.append(step(model.fitted.words[i], vector, 10 * meanings @ vector))
@@ -246,7 +263,8 @@ def caption(
     if words:
         say(f"In the photo it sees: {', '.join(model.fitted.words[i] for i in words)}")
     if explain:
-        pipeline.write_explanation(explain, _explain(model, corpus, result, seen, words), image)
+        explanation = _explain(model, corpus, result, seen, words, no_repeat_ngram)
+        pipeline.write_explanation(explain, explanation, image)
     return result
 
 

@@ -44,8 +44,10 @@ def _sif(text: Text, corpus: Corpus, tf: dict[str, float]) -> Tensor:
 
 
 def directions(match: Match, vectors: Tensor) -> Tensor:
-    """Less the captions' mean, half whitened so that the topic drowns out less, at length 1."""
-    return F.normalize((vectors - match.centre) @ match.whitening)
+    """Word or sentence vectors (N, D), ready to be compared by a dot product."""
+    centred = vectors - match.centre  # subtract the mean of the training captions
+    whitened = centred @ match.whitening  # partly, so that the broad topic does not dominate
+    return F.normalize(whitened)  # to length 1
 
 
 def meanings(match: Match, texts: Sequence[Text], corpus: Corpus) -> Tensor:
@@ -57,10 +59,16 @@ def names_person(text: Text) -> bool:
     return data.TAGS.index("PERSON") + 1 in text["tag"]
 
 
-def _pooled(corpus: Corpus, indices: np.ndarray) -> Tensor:
-    groups = np.array_split(indices, 1 + len(indices) // 64)
-    batches = batches_of(corpus, groups, None, torch.device("cpu"))
-    return torch.cat([batch.image.mean(1) for batch in batches])  # (samples, C)
+def pooled(corpus: Corpus, indices: np.ndarray) -> Tensor:
+    """Each photo's mean feature: (samples, C). A ResNet's work is kept, so that it runs once."""
+    kept = vars(corpus).setdefault("_pooled", {}) if corpus.features is None else {}
+    photos = indices if corpus.image_of is None else corpus.image_of[indices]
+    new = np.flatnonzero([photo not in kept for photo in photos])
+    groups = [indices[new[first : first + 64]] for first in range(0, len(new), 64)]
+    batches = batches_of(corpus, groups, None, getattr(corpus, "_device", torch.device("cpu")))
+    means = (row for batch in batches for row in batch.image.mean(1).cpu())
+    kept.update(zip(photos[new], means, strict=True))
+    return torch.stack([kept[photo] for photo in photos])
 
 
 def _seen(rows: Tensor) -> list[Seen]:
@@ -68,10 +76,12 @@ def _seen(rows: Tensor) -> list[Seen]:
 
 
 def see(match: Match, corpus: Corpus, indices: np.ndarray) -> list[Seen]:
-    """For each sample's photo; all zeros without photos."""
-    if not len(match.weight) or not corpus.parts["resnet"]:
-        return _seen(torch.zeros(len(indices), len(match.bias)))
-    return _seen(_pooled(corpus, indices) @ match.weight + match.bias)
+    """For each sample's photo; all zeros where there is none."""
+    rows = torch.zeros(len(indices), len(match.bias))
+    has_photo = np.array([corpus.features is not None or corpus.photo(i) != "" for i in indices])
+    if len(match.weight) and corpus.parts["resnet"] and has_photo.any():
+        rows[has_photo] = pooled(corpus, indices[has_photo]) @ match.weight + match.bias
+    return _seen(rows)
 
 
 def regions(match: Match, corpus: Corpus) -> Tensor:
@@ -93,8 +103,8 @@ def _ridge(X: Tensor, Y: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
 
 
 def fit(corpus: Corpus, penalty: float, images: bool = True) -> tuple[Match, dict[int, Seen]]:
-    """The match, and for each sample that it was fitted on, what a match fitted without that sample
-    sees. It knows those photos too well, so whatever learns to weigh it must learn from these."""
+    """The regression, and its out-of-fold prediction for each training sample. The ranker trains on
+    those predictions, so that it does not learn to over-trust the photo."""
     counts = data.count_words(corpus, "article")
     tf = {corpus.lexicon[i]: float(counts[i] / counts.sum()) for i in np.argsort(-counts)[:2000]}
     indices = corpus.split("train")[:_MOST]
@@ -109,10 +119,10 @@ def fit(corpus: Corpus, penalty: float, images: bool = True) -> tuple[Match, dic
     match = match._replace(whitening=axes * (variances + floor) ** -0.25)
     form = torch.tensor([[names_person(text), math.log(len(text))] for text in captions])
     form = (form - form.mean(0)) / form.std(0).clamp(min=1e-6)
-    X = _pooled(corpus, indices)
+    X = pooled(corpus, indices)
     Y = torch.cat([directions(match, vectors), form], 1)
     held_out: dict[int, Seen] = {}
-    fold = torch.arange(len(X)) * _FOLDS // len(X)  # in runs, as neighbours share an article
+    fold = torch.arange(len(X)) * _FOLDS // len(X)  # neighbours may share an article
     for k in range(_FOLDS):
         weight, bias = _ridge(X[fold != k], Y[fold != k], penalty)
         seen = _seen(X[fold == k] @ weight + bias)

@@ -18,6 +18,7 @@ from experiments.closest.salience import WordClues
 from metrics import Parser, run_command
 from support.app.preparing import prepare
 from support.corpus.prepared import Preparation
+from support.files import check_ours
 from support.training import checkpoints
 
 
@@ -26,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name in ("photos", "news", "out"):
         parser.add_argument(name, type=Path, metavar=name.upper())
     args = parser.parse_args(argv)
+    check_ours(args.out, "OUT", b"(?s)^PK.*word_weights")
     photos = prepare(args.photos, how=Preparation(resnet="resnet18", image_size=160))
     news = prepare(args.news, how=Preparation(resnet="resnet18", image_size=160))
     on_photos = closest.build(closest.Config(), photos)

@@ -21,7 +21,7 @@ def _reasons(report: Path) -> dict[str, str]:
         test = case.attrib["name"].partition("[")[0]
         if not reasons.get(test):
             messages = (part.get("message") or part.tag for part in case)
-            reasons[test] = next(messages, "").partition("\n")[0][:70]
+            reasons[test] = next(messages, "").partition("\n")[0][:100]
     return reasons
 
 

@@ -6,8 +6,10 @@ import importlib.util
 import io
 import json
 import re
+import shutil
 import tempfile
 import textwrap
+import zipfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,11 +19,14 @@ from experiments.course import check, handouts, tasks
 from experiments.course.check import Marks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
 from metrics import UserError, say
-from support.files import replacing
+from support.files import check_ours, replacing
 from support.training.devices import cores
 
 TIMEOUT = 120.0  # seconds for one task's tests
 _UNREADABLE = SyntaxError, ValueError, KeyError, RecursionError, MemoryError  # from `tasks.find`
+_NO_HAND_IN = re.compile(r"\.|__|.*\.csv$")
+# From a def to the next one that is not inside it, or to two blank lines and an unindented line.
+_FUNCTION = re.compile(r"(?ms)^( *)def (\w+).*?(?=\n(?!\1 ) *(def|class) |\n\n\n\S|\Z)")
 
 
 def listed_in(folder: Path) -> list[str]:
@@ -89,11 +94,29 @@ def _moved_over(source: str, file: str) -> str:
     return moved
 
 
+def _compiling(source: str, file: str) -> str:
+    """The module, in which each function that has a syntax error raises it when it is called."""
+    for _ in range(30):
+        try:
+            compile(source, file, "exec")
+            break
+        except SyntaxError as error:
+            message = f"{file}, line {error.lineno}: {error.msg}"
+            at = len("\n".join(source.split("\n")[: error.lineno]))
+        found = [part for part in _FUNCTION.finditer(source) if part.start() < at <= part.end()]
+        if not found:
+            raise UserError(message)
+        [part] = found
+        stub = f"{part[1]}def {part[2]}(*_, **__): raise SyntaxError({message!r})"
+        source = source.replace(part[0], stub + "\n" * part[0].count("\n"))
+    return source
+
+
 def _modules(folder: Path) -> dict[str, str]:
     for file in MODULES:
         if not (folder / file).is_file() or (folder / file).is_symlink():
             raise UserError(f"{folder} has no {file}. Give a folder that `make` wrote, unzipped.")
-    sources = {file: tasks.read(folder / file) for file in MODULES}
+    sources = {file: _compiling(tasks.read(folder / file), file) for file in MODULES}
     if "\nfrom support.console import" in sources["data.py"]:  # as both releases did
         return {file: _moved_over(source, file) for file, source in sources.items()}
     return sources
@@ -129,7 +152,7 @@ def grade(
 
 
 def is_submission(folder: Path) -> bool:
-    return any((folder / file).exists() for file in (*MODULES, "exercises.json"))
+    return (folder / "exercises.json").exists() or all((folder / file).exists() for file in MODULES)
 
 
 def submissions(places: Sequence[Path]) -> dict[str, Path]:
@@ -139,10 +162,7 @@ def submissions(places: Sequence[Path]) -> dict[str, Path]:
         if not place.exists():
             raise UserError(f"{place} does not exist. Check the path, or the exercise's name.")
         if place.is_dir() and not is_submission(place):
-            inside = [
-                path for path in sorted(place.iterdir()) if not path.name.startswith((".", "__"))
-            ]
-            found += [path for path in inside if path.is_dir() or path.suffix == ".zip"]
+            found += [path for path in sorted(place.iterdir()) if not _NO_HAND_IN.match(path.name)]
         else:
             found.append(place)
     if not found:
@@ -153,15 +173,21 @@ def submissions(places: Sequence[Path]) -> dict[str, Path]:
 
 
 def grade_or_fail(place: Path, names: Sequence[str], timeout: float) -> Marks:
-    """One of a class, whose faults cost only itself. Unzipping often adds a level of folders."""
-    try:
-        if place.is_dir() and not is_submission(place):
-            inner = [path for path in place.iterdir() if path.is_dir() and is_submission(path)]
-            place = inner[0] if len(inner) == 1 else place
-        _modules(place)
-    except (UserError, OSError) as error:
-        return {name: {"submission": str(error)} for name in tasks.chosen(names)}
-    return grade(place, names, timeout)
+    """One of a class, whose faults cost only itself: a folder or an archive, nested or not."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        try:
+            if zipfile.is_zipfile(place):
+                shutil.unpack_archive(place, scratch, "zip")
+            elif place.is_file():
+                shutil.unpack_archive(place, scratch, "tar", filter="data")
+            inside = (Path(scratch) if place.is_file() else place).rglob("goodnews.py")
+            copies = [path.parent for path in inside if is_submission(path.parent)]
+            if len(copies) != 1:
+                raise UserError(f"{place.name} has {len(copies)} copies of the four modules.")
+            _modules(copies[0])
+        except Exception as error:  # a damaged archive can fail in many ways
+            return {name: {"submission": str(error)} for name in tasks.chosen(names)}
+        return grade(copies[0], names, timeout)
 
 
 def _as_text(cell: str) -> str:
@@ -174,6 +200,8 @@ def write_csv(path: Path, results: dict[str, Marks]) -> None:
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     names = list(next(iter(results.values())))
     writer.writerow(["submission", "solved", "of", *names, "notes"])
+    header = re.escape(text.getvalue().strip().encode())
+    check_ours(path, "--csv", header)  # so no roster is lost, nor the marks for other tasks
     for student, marks in results.items():
         solved = check.solved(marks)
         notes = [f"{n}: {next(filter(None, marks[n].values()))}" for n in names if n not in solved]

@@ -10,7 +10,7 @@ from pathlib import Path
 from experiments.course import check, tasks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
 from metrics import UserError
-from support.files import write_json
+from support.files import is_taken, write_json
 
 _WITH_ANSWERS = "course", "teaching.md", "test_*.py", "fixtures", "__pycache__"
 _SHEET = """# Exercises
@@ -84,7 +84,7 @@ def make(folder: Path, names: Sequence[str] = ()) -> list[str]:
     """Write a student's copy. Without names it has every function to write, and no bug."""
     names = tasks.chosen(names)
     folder = folder.resolve()
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    if is_taken(folder):
         raise UserError(f"{folder} exists and is not empty. Choose another folder.")
     if any(folder.is_relative_to(ROOT / name) for name in ("support", "experiments", "docs")):
         raise UserError(f"{folder} is inside a folder that is copied. Choose another.")

@@ -360,7 +360,7 @@ class Plus(visualnews.VisualNews):
         self.rarity: metrics.Idf | None = None
         self.glove = nn.Linear(D, H, bias=False) if config.glove else None
         rows = int(_FACTS[-1]) + (2 * (len(_COSINES) + 1) if fitted.chooser else 0)
-        self.facts = nn.EmbeddingBag(rows, H, mode="mean") if config.facts else None
+        self.facts = nn.Embedding(rows, H) if config.facts else None
         self.read_back = nn.Linear(H, H, bias=False) if config.copy_unknown else None
         self.clue_weights = nn.ModuleList()
         if config.continuation:
@@ -385,7 +385,7 @@ class Plus(visualnews.VisualNews):
         embedding = self.encoder.embedding
         w = embedding.word(self._known(torch.cat(texts, 1)))  # (B, S, H)
         if self.facts:
-            w = w + self.facts(batch.facts[:, : sum(sizes)].flatten(0, 1)).view_as(w)
+            w = w + self.facts(batch.facts[:, : sum(sizes)]).mean(2)
         if self.glove:
             w = w + self.glove(batch.vectors[:, : sum(sizes)])
         positions = embedding.positions(max(sizes))
@@ -512,12 +512,20 @@ class Plus(visualnews.VisualNews):
         beam: int = 1,
         no_repeat_ngram: int = 0,
     ) -> list[list[int]]:
-        def expected_cider(sample: int, ids: list[int]) -> float:
-            words = _spell(ids, self.vocabulary, batch.spellings[sample])
-            return self.decoding.rerank * batch.expected[sample].log_cider(words)
+        def expected_cider(first: int, sample: int, ids: list[int]) -> float:
+            words = _spell(ids, self.vocabulary, batch.spellings[first + sample])
+            return self.decoding.rerank * batch.expected[first + sample].log_cider(words)
 
-        rerank = expected_cider if batch.expected and self.decoding.rerank else None
-        return self._search(self._encode(batch), batch.breaks, beam, 0, no_repeat_ngram, rerank)
+        given = self._encode(batch), batch.breaks
+        if not batch.expected or not self.decoding.rerank:
+            return self._search(*given, beam, 0, no_repeat_ngram)
+        size = max(1, len(batch.breaks) // 3)  # as reranking triples the beam
+        written = []
+        for first in range(0, len(batch.breaks), size):
+            memory, breaks = select(given, slice(first, first + size))
+            rerank = partial(expected_cider, first)
+            written += self._search(memory, breaks, beam, 0, no_repeat_ngram, rerank)
+        return written
 
     def rewards(self, batch: Batch, drawn: list[list[int]]) -> Tensor:
         """(B, samples): CIDEr with the training split's idf, or 0 for a caption that ran out."""
@@ -564,6 +572,8 @@ def predict(
     model: Plus, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
 ) -> list[Caption]:
     model.decoding = decoding
+    if model.fitted.chooser:
+        matching.pooled(corpus, indices)  # now, as a loader's workers cannot use the GPU
     return visualnews.predict(model, corpus, indices, decoding)
 
 
@@ -571,6 +581,7 @@ def train(model: Plus, corpus: Corpus, run: Run) -> None:
     model.history = run.history
     if model.fitted.chooser:
         _, model.held_out = matching.fit(corpus, closest.Config().ridge)
+        matching.pooled(corpus, np.append(corpus.split("train"), run.validation))  # as in `predict`
     if model.config.self_critical and model.config.self_critical_after < model.config.epochs:
         some = corpus.split("train")[:50_000]  # enough to tell what is rare
         references = [[metrics.sentence(text)] for text in corpus.captions(some)]

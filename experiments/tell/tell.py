@@ -262,16 +262,17 @@ class Adaptive(nn.Module):
         return torch.cat([words, *tails], -1)
 
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        """-Σ log P(target), with each tail worked out only where the target is in it."""
+        """-Σ log P(target), with each tail worked out only where the target is in it.
+        A target of -100 is ignored, as is usual in PyTorch."""
         common, *rare = self._tables()
-        in_head = targets
-        total = x.new_zeros((), dtype=torch.float32)
-        for i, (first, end) in enumerate(self.bands[1:]):
-            rows = (first <= targets) & (targets < end)
-            in_head = torch.where(rows, len(common) + i, in_head)  # the band's class
+        band = torch.stack([targets >= cutoff for cutoff in CUTOFFS]).sum(0)
+        sizes = F.one_hot(band, len(self.bands)).sum(0).tolist()  # a step's only wait for the GPU
+        in_head = torch.where(band > 0, len(common) + band - 1, targets)  # a rare pair's class
+        total = F.nll_loss(self._head(x, common), in_head, reduction="sum")
+        for i, rows in enumerate(band.argsort().split(sizes)[1:]):
             log_p = self._tail(x[rows], i, rare[i])
-            total = total + F.nll_loss(log_p, targets[rows] - first, reduction="sum")
-        return total + F.nll_loss(self._head(x, common), in_head, reduction="sum")
+            total = total + F.nll_loss(log_p, targets[rows] - CUTOFFS[i], reduction="sum")
+        return total
 
 
 def sinusoids(positions: Tensor, hidden: int) -> Tensor:
@@ -333,8 +334,8 @@ class Tell(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         """-Σ_t log P(target_t), summed over the batch."""
         x, _ = self.decode(batch.caption[:, :-1], self.encode(batch))
-        real = batch.caption_mask[:, 1:]
-        return self.adaptive.loss(x[real], batch.caption[:, 1:][real])
+        targets = batch.caption.masked_fill(~batch.caption_mask, -100)[:, 1:]
+        return self.adaptive.loss(x.flatten(0, 1), targets.flatten())
 
     def generate(self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0) -> list[list[int]]:
         def next_pair(t: int, last: Tensor, cache: Cache, memory: Memory) -> tuple[Tensor, Cache]:

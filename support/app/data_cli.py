@@ -39,7 +39,9 @@ def _parser() -> Parser:
     write.add_argument("--seed", type=int, default=0, help="(default: 0)")
     collect = command("collect", "make a corpus from news pages", "addresses.txt --out news")
     pages = collect.add_mutually_exclusive_group(required=True)
-    what = "a file of addresses, a sitemap or its address, or a folder of saved pages"
+    what = (
+        "a file of addresses, a sitemap, a feed or the address of one, or a folder of saved pages"
+    )
     pages.add_argument("source", nargs="?", metavar="URLS|FOLDER", help=what)
     pages.add_argument("--nyt", metavar="FROM:TO", help="or the Times's months, with NYT_API_KEY")
     collect.add_argument("--out", type=Path, required=True, metavar="DIR")

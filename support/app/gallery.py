@@ -14,7 +14,8 @@ from support.corpus.images import BadImage
 from support.corpus.prepared import Corpus
 from support.files import replacing
 
-_MOST = 300  # samples, evenly spaced
+MARK = b'<meta name="generator" content="caption gallery">'
+_MOST = 300  # samples
 
 
 def _names(texts: list[str], spacy: str) -> list[list[str]]:
@@ -37,8 +38,7 @@ def _marked(text: str, names: list[str], others: list[str], miss: str) -> list[t
 
 
 def is_gallery(path: Path) -> bool:
-    with open(path, "rb") as file:
-        return b'<meta name="generator" content="caption gallery">' in file.read(1000)
+    return MARK in path.read_bytes()
 
 
 def write(
@@ -47,7 +47,12 @@ def write(
     references = [caption.reference for caption in captions]
     generations = [caption.caption for caption in captions]
     ciders = metrics.cider_each(metrics.pair_up(references, generations))  # with the idf of all
-    shown = np.linspace(0, len(captions) - 1, min(_MOST, len(captions))).astype(int)
+    shuffled = np.random.default_rng(0).permutation(len(captions)).tolist()
+    ranked = sorted(shuffled, key=ciders.__getitem__)
+    chosen = dict.fromkeys(
+        ranked[: _MOST // 4] + ranked[-(_MOST // 4) :] + shuffled
+    )  # worst, best, any
+    shown = sorted(list(chosen)[:_MOST])
     wanted = _names([references[i] for i in shown], spacy)
     written = _names([generations[i] for i in shown], spacy)
     cards = []

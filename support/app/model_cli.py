@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from data import Caption, Captioner, Model, add_flags, decoding_for, format_report, given
 from metrics import Parser, UserError, printable, say
 from support import options
@@ -143,6 +145,8 @@ def _evaluate(captioner: Captioner, model: Model, decoding: Any, args: argparse.
         args.cased,
         parts["spacy"],
     )
+    if args.shuffle_images:  # the gallery shows the photos that the model saw
+        corpus = corpus.with_shuffled_images(corpus.split(args.split))
     write_outputs(args, corpus, args.split, captions, parts["spacy"])
     report(args, corpus, args.split, scores, captions)
 
@@ -158,6 +162,11 @@ def _caption_table(
         raise UserError("--image, --headline and --explain are for one --article. Drop them.")
     parts = model.parts | _moved(args)
     corpus = pipeline.corpus_for(model, args.data, given(args, Preparation), parts, captioned=False)
+    if corpus.features is None and model.fitted.image_dim and getattr(model, "needs_image", True):
+        blank = [index for index in corpus.split("all") if not corpus.photo(index)]
+        if 0 < len(blank) < len(corpus.samples):
+            say(f"Skipped {len(blank):,} rows with no image, as this model needs one.")
+            corpus.samples = np.delete(corpus.samples, blank)
     indices = corpus.split("all")
     captions = pipeline.predict(captioner, model, corpus, indices, decoding)
     write_outputs(args, corpus, "all", captions, parts["spacy"])

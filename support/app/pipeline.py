@@ -18,9 +18,9 @@ from metrics import UserError, say
 from support.app import attention_page, doubts, figures, preparing
 from support.app.explaining import Explanation
 from support.corpus import features
-from support.corpus.articles import names_a_file, read_article, story_of
+from support.corpus.articles import names_a_file, read_article, story_of, tidy
 from support.corpus.prepared import OWN_FEATURES, Corpus, Preparation, is_prepared, open_prepared
-from support.files import code_digest, replacing, same_file, write_json
+from support.files import check_ours, code_digest, replacing, same_file, write_json
 from support.training import checkpoints, devices, folders, runs
 from support.training.checkpoints import Config
 
@@ -143,7 +143,10 @@ def train(
         run.slow_hint = slow_hint
         if device.type == "cpu":
             devices.keep_freed_memory()
-        captioner.train(model.to(device), corpus, run)
+        model.to(device)
+        if len(trial := run.validation[: getattr(config, "batch_size", 0)]):
+            captioner.predict(model, corpus, trial, captioner.decoding)  # to fail now, if at all
+        captioner.train(model.train(), corpus, run)
 
 
 def _check_parts(model: Model, corpus: Corpus) -> None:
@@ -280,7 +283,9 @@ def one_sample(
         article = read_article(Path(article))
     else:
         article = story_of(article, "The article")
-    corpus = preparing.prepare_one(article, None if image_features else image, parts, headline)
+    corpus = preparing.prepare_one(
+        tidy(article), None if image_features else image, parts, headline
+    )
     if image_features:
         corpus.features = features.read_own(image_features).astype("float16")
         corpus.info["name"] = image_features
@@ -318,5 +323,6 @@ def write_explanation(path: str | Path, explanation: Explanation, image: Photo |
         raise UserError(f"Cannot write the explanation to {path}. Name an .html or a .png file.")
     if isinstance(image, str | Path) and same_file(path, image):
         raise UserError(f"{path} is the photo itself. Give --explain another name.")
+    check_ours(path, "--explain", b'Software\0news-captioning|"application/json" id="steps"')
     with replacing(path) as file:
         file.write(_DRAW[path.suffix.lower()](explanation))

@@ -20,10 +20,11 @@ from support.corpus import cleaning, demo, features
 from support.corpus.articles import MAX_ARTICLE
 from support.corpus.columns import Columns
 from support.corpus.images import open_image
+from support.corpus.layouts import find_tables
 from support.corpus.prepared import OWN_FEATURES, Corpus, Preparation, is_prepared, open_prepared
 from support.corpus.readers import Record, find_source, read_records
 from support.corpus.shards import survey
-from support.files import code_digest, file_digest, locked_unless_done
+from support.files import code_digest, file_digest, is_taken, locked_unless_done
 from support.training.devices import choose_device
 
 DEMO = Preparation(resnet="resnet18", image_size=demo.PICTURE)
@@ -80,7 +81,9 @@ def prepare_text(
     def records(limit: int = how.limit) -> Iterator[Record]:
         every = read_records(source, Path(how.images) if how.images else None, captioned, columns)
         for record in islice(every, limit or None):
-            yield record._replace(image="") if how.image_features else record
+            if how.image_features:  # the photo is not read, but is noted for the gallery
+                record = record._replace(image="", detail=record.detail or record.image)
+            yield record
 
     seen = survey(records())
     if not seen.records:
@@ -94,9 +97,14 @@ def prepare_text(
     if how.sampling != "all":
         key = digest(key, how.sampling)
     if not captioned:
-        key = digest(key, "captions may be blank")
+        key = digest(key, "captions and images may be blank")
     own = None
     if how.image_features:
+        if len(find_tables(source)) > 1:
+            raise UserError(
+                f"{source} has several tables, so the order of {how.image_features}'s rows is "
+                "unclear. Join them into one table with a 'split' column, in that order."
+            )
         own = features.read_own(how.image_features, sum(1 for _ in records(limit=0)))
         key = digest(key, file_digest(Path(how.image_features)))
     name = source.resolve().name if source.is_dir() else source.name.split(".")[0] or "data"
@@ -110,7 +118,7 @@ def prepare_text(
     out = out.resolve()
     with locked_unless_done(out, is_prepared(out)):
         if not is_prepared(out):
-            if out.exists() and (out.is_file() or any(out.iterdir())):
+            if is_taken(out):
                 raise UserError(f"{out} exists and is no prepared folder. Choose another --out.")
             say(f"Preparing {seen.records:,} records of {source} in {out}")
             cleaned = (
@@ -164,6 +172,7 @@ def prepare(
         corpus = open_prepared(source)
         if how.images:
             corpus.find_images(how.images)
+    corpus._device = hardware
     if _is_stale(corpus):
         say(f"Warning: {_EDITED} since {corpus.folder} was prepared. Prepare it again.")
     if how.features == "live" and corpus.parts["resnet"] != OWN_FEATURES:

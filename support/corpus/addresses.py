@@ -1,49 +1,32 @@
-"""Which pages to collect: from a list, a sitemap, or the New York Times Archive API."""
+"""Which pages to collect: from a list, a sitemap, a feed, or the New York Times Archive API."""
 
 import html
-import io
 import json
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-from metrics import UserError, progress, say
+from metrics import UserError, keep_old_names, progress
 from support.corpus.visiting import Later, Skip, Visitor
-from support.files import as_text, write_json
+from support.files import write_json
 
 NYT_ARCHIVE = "https://api.nytimes.com/svc/archive/v1/{year}/{month}.json"
 NYT_DELAY = 12.0  # seconds: it allows 5 calls a minute, and 500 a day
 MAX_LIST = 2**28  # characters
+_LIST = r"\s*(<[?!][^>]*>\s*)*<(urlset|sitemapindex|rss|feed|rdf:RDF)\b"
+_LINK = r"""(?xs) (?: <loc> | <item\b (?:(?!</item).)*? <link> ) \s* (?:<!\[CDATA\[)? ([^<>\s\]]+)
+    | <entry\b (?:(?!</entry).)*? <link\b (?![^>]*rel=.(?!alternate)) [^>]* href=.([^"']+)"""
 Known = dict[str, dict[str, str]]  # address -> fields that its page need not be asked for
 
 
 def listed_in(text: str) -> list[str]:
-    """The addresses of a sitemap, or of a text with one on each line."""
+    """The addresses of a sitemap, an RSS or Atom feed, or a text with one on each line."""
     if text.lstrip().startswith("<"):
-        found = re.findall(r"<loc>\s*(?:<!\[CDATA\[)?([^<>\s]*?)(?:]]>)?\s*</loc>", text)
-        return [html.unescape(address) for address in found]
+        found = re.findall(_LINK, text) if re.match(_LIST, text) else []
+        return [html.unescape("".join(parts)) for parts in found]
     lines = (line.strip().strip('"') for line in text.splitlines())
     return [line for line in lines if line and not line.startswith("#")]
-
-
-def is_sitemap(url: str) -> bool:
-    return bool(re.search(r"\.xml(\.gz)?(\?|$)|/sitemap[^/]*$", url))
-
-
-def with_sitemaps_opened(urls: list[str], visitor: Visitor, depth: int = 0) -> Iterator[str]:
-    for url in urls:
-        if not is_sitemap(url) or depth > 2:
-            yield url
-            continue
-        try:
-            with as_text(io.BytesIO(visitor.get(url)[1]), url) as file:
-                inside = listed_in(file.read(MAX_LIST))
-        except (Skip, UserError) as reason:
-            say(f"Warning: the sitemap {url} is left out: {reason}")
-        else:
-            yield from with_sitemaps_opened(inside, visitor, depth + 1)
 
 
 def _months(span: str) -> list[tuple[int, int]]:
@@ -83,3 +66,6 @@ def from_nyt(span: str, folder: Path) -> Known:
             write_json(path, listed)
         known |= json.loads(path.read_bytes())
     return known
+
+
+keep_old_names(__name__)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import IO
 
-from metrics import UserError
+from metrics import UserError, say_once
 from support.corpus import web_pages
 from support.files import as_text, open_bytes
 
@@ -19,6 +19,22 @@ _KINDS = {
     rb"bplist|From: <Saved by|MIME-Version:": "a web archive",
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|\0...ftyp": "an image",
 }
+_MARKUP = {
+    r"!\[[^\[\]]*]\([^()]*\)|^ *(?:> ?)+|^ *[-=*_]{3,}$": "",  # pictures, quotations and rules
+    r"\[([^\[\]]+)]\((?:https?:|[/#])\S*?\)(?!\))": r"\1",  # links
+    r"(?<![\w*])(\*{1,3}|_{1,3}|`)(?=[^\s*_])([^*_`\n]+)(?<=\S)\1(?!\w)": r"\2",  # emphasis
+    r"^ *(?:#{1,6}|[•●▪◦·*+-]|\d\d?[.)])[ \t]+": r"\n\n",  # headings and bullets
+    # Datelines: "OSLO, May 3 (AP) —", "Oslo (AP) —" and "(CNN) —"
+    r"^(?:[A-Z][A-Z .’'-]{2,30}(?:, [\w .]{2,20}){,2}|(?:[\w .,]{,40}\([A-Z]\w+\)))"
+    r" ?(?:—|–|--| - ) *(?=[A-Z“\"])": "",
+}
+_NOT_STORY = re.compile(
+    r"""(\S+\s){,3}\S*[^\s.!?”’"')]                                   # a few words, and no sentence
+    | (?i:(\w+\s)?by|updated|published):?\s[A-Z\d].{,120}[^.!?”’"']   # a byline or a date
+    | (?i:(\w+\s)?by)(\s[A-Z]\S*|\sand)+
+    | (Copyright\s[©\d]|©|\(Reporting\sby).{,200}""",
+    re.X,
+)
 
 
 def names_a_file(article: str) -> bool:
@@ -30,6 +46,21 @@ def names_a_file(article: str) -> bool:
 def story_of(text: str, name: object) -> str:
     """The text itself, unless it is a whole web page."""
     return web_pages.read_page(text, name).story if web_pages.is_page(text) else text
+
+
+def tidy(article: str) -> str:
+    """An article to caption, as people paste one: without Markdown, the dateline, the byline and
+    the page's menus. A corpus to train on is not tidied."""
+    text = article
+    if max(map(len, text.split("\n"))) > 100:  # the lines are not wrapped, so each is a paragraph
+        text = text.replace("\n", "\n\n")
+    for markup, plain in _MARKUP.items():
+        text = re.sub(markup, plain, text, flags=re.M)
+    paragraphs = [" ".join(part.split()) for part in re.split(r"\n\s*\n", text) if part.strip()]
+    story = [paragraph for paragraph in paragraphs if not _NOT_STORY.fullmatch(paragraph)]
+    if 0 < len(story) < len(paragraphs):
+        say_once("Lines such as a byline or a menu are left out of the article.")
+    return "\n\n".join(story) or article
 
 
 def _read(raw: IO[bytes], name: Path | str) -> str:

@@ -4,6 +4,8 @@ import base64
 import hashlib
 import io
 import json
+import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,7 +19,7 @@ from support.corpus import addresses, web_pages
 from support.corpus.images import BadImage, decode_image, is_address
 from support.corpus.scraping import Figure
 from support.corpus.visiting import MAX_BYTES, Later, Skip, Visitor, joined
-from support.files import as_text, extra, locked, read_text, replacing, write_json
+from support.files import as_text, extra, is_taken, locked, read_text, replacing, write_json
 
 SIDE = 256  # pixels, on a picture's short side
 _STATE = ".collected"  # a file for each page that is done
@@ -32,7 +34,11 @@ class Saved:
 
     def pages(self) -> list[str]:
         found = [p for p in self.folder.rglob("*") if p.suffix.lower() in (".html", ".htm")]
-        own = [p for p in found if p.is_file() and not p.parent.name.endswith("_files")]
+        own = [
+            p
+            for p in found
+            if p.is_file() and not p.is_symlink() and not p.parent.name.endswith("_files")
+        ]
         return sorted(
             f"/{quote(bytes(p.relative_to(self.folder)))}".replace("%5C", "/") for p in own
         )
@@ -73,6 +79,8 @@ def _photo(figure: Figure, base: str, site: Visitor | Saved, out: Path) -> str:
     reasons: list[Skip] = []
     for address in figure.addresses[: 4 if isinstance(site, Visitor) else None]:
         try:
+            if not address:
+                raise Skip("caption with no photo that is surely its own")
             if address.startswith("data:"):
                 return _store(base64.b64decode(address.partition(",")[2] + "=="), out)
             return _store(site.get(joined(base, address))[1], out)
@@ -84,7 +92,7 @@ def _photo(figure: Figure, base: str, site: Visitor | Saved, out: Path) -> str:
 
 
 def _visit(url: str, known: dict[str, str], site: Visitor | Saved, out: Path) -> dict[str, Any]:
-    """A page's article, its photos, and what was skipped."""
+    """A page's article, its photos, and what was skipped. Or what a sitemap or feed lists."""
     result: dict[str, Any] = {"url": url, "photos": [], "skipped": [], "again": False}
 
     def skip(what: str, reason: Exception) -> None:
@@ -94,7 +102,10 @@ def _visit(url: str, known: dict[str, str], site: Visitor | Saved, out: Path) ->
     try:
         place, content = site.get(url)
         with as_text(io.BytesIO(content), "A page") as file:
-            page = web_pages.read_page(file.read(web_pages.MAX_PAGE), url, isinstance(site, Saved))
+            text = file.read(addresses.MAX_LIST).lstrip()
+        if text.startswith("<") and (listed := addresses.listed_in(text)):
+            return {"listed": [joined(place, address) for address in listed]}
+        page = web_pages.read_page(text[: web_pages.MAX_PAGE], url, isinstance(site, Saved))
         if page.problem or not page.figures:
             raise Skip(page.problem or "no captioned photo")
         base = joined(place, page.base)
@@ -107,7 +118,7 @@ def _visit(url: str, known: dict[str, str], site: Visitor | Saved, out: Path) ->
     article = {"article": page.story, "headline": page.headline, "url": place}
     article |= {"source": source.removeprefix("www.")}
     result["article"] = article | {name: value for name, value in known.items() if value}
-    for figure in page.figures[:200]:
+    for figure in page.figures:
         try:
             image = _photo(figure, base, site, out)
             result["photos"].append(
@@ -119,27 +130,39 @@ def _visit(url: str, known: dict[str, str], site: Visitor | Saved, out: Path) ->
 
 
 def _write_table(out: Path) -> dict[str, Any]:
-    """From every page so far. A photo is kept once, unless it is on so many as to be the site's."""
+    """Add new photos to news.jsonl, whose rows may have been corrected or deleted by hand.
+    A photo is added once, unless it is in so many stories as to be the site's own."""
 
     def visited() -> Iterator[dict[str, Any]]:
         return (json.loads(path.read_bytes()) for path in paths)
 
     paths = sorted((out / _STATE).glob("*.json"))
-    uses = Counter(name for page in visited() for name in {p["image"] for p in page["photos"]})
+    shown = {
+        (p["image"], page["article"]["headline"]) for page in visited() for p in page["photos"]
+    }
+    uses = Counter(image for image, _ in shown)
+    rows = added = b""
+    with suppress(FileNotFoundError):
+        added = rows = (out / "news.jsonl").read_bytes()
+        added += (out / _STATE / "added").read_bytes()
+    earlier = set(re.findall(r"images/\w+\.jpg", added.decode(errors="replace")))
     kept: set[str] = set()
     skipped: Counter[str] = Counter()
     with replacing(out / "news.jsonl") as table, replacing(out / "skipped.txt") as listed:
+        table.write(rows.rstrip() + b"\n" if rows else b"")
         for page in visited():
             for photo in page["photos"]:
                 if photo["image"] in kept or uses[photo["image"]] > max(2, len(paths) / 10):
                     page["skipped"].append("photo: repeated")
                     continue
                 kept.add(photo["image"])
-                record = {"id": Path(photo["image"]).stem} | photo | page["article"]
-                table.write(json.dumps(record).encode() + b"\n")
+                if photo["image"] not in earlier:
+                    record = {"id": Path(photo["image"]).stem} | photo | page["article"]
+                    table.write(json.dumps(record).encode() + b"\n")
             skipped.update(page["skipped"])
             for reason in page["skipped"]:
                 listed.write(f"{reason}\t{printable(page['url'])}\n".encode(errors="replace"))
+    write_json(out / _STATE / "added", sorted(earlier | kept))
     counts = {"pages": len(paths), "kept": len(kept), "skipped": dict(skipped.most_common())}
     return {"out": str(out), **counts}
 
@@ -155,9 +178,7 @@ def _plan(
     listed = [source]
     if not is_address(source):
         listed = addresses.listed_in(read_text(Path(source), addresses.MAX_LIST))
-    visitor = Visitor(delay, listed)
-    urls = addresses.with_sitemaps_opened(listed, visitor)
-    return visitor, {url.partition("#")[0]: {} for url in urls}
+    return Visitor(delay, listed), {url.partition("#")[0]: {} for url in listed}
 
 
 def collect(source: str, out: Path, delay: float = 1.0, nyt: str = "") -> dict[str, Any]:
@@ -166,7 +187,7 @@ def collect(source: str, out: Path, delay: float = 1.0, nyt: str = "") -> dict[s
     out = out.resolve()
     if not 0 <= delay < 1e6:
         raise UserError(f"--delay is {delay}. Give a number of seconds.")
-    if out.exists() and not (out / _STATE).is_dir() and (out.is_file() or any(out.iterdir())):
+    if is_taken(out) and not (out / _STATE).is_dir():
         raise UserError(f"{out} exists and holds something else. Choose another --out.")
     with locked(out, wait=False):
         site, known = _plan(source, nyt, out, delay)
@@ -177,13 +198,23 @@ def collect(source: str, out: Path, delay: float = 1.0, nyt: str = "") -> dict[s
         (out / _STATE).mkdir(parents=True, exist_ok=True)
         later = 0
         try:
-            for url in progress(known, "Collecting", unit=" pages"):
-                name = f"{site.folder.name}{url}" if isinstance(site, Saved) else url
+            waiting = list(known)  # it grows with each sitemap or feed
+            for url in progress(iter(waiting), "Collecting", unit=" pages"):
+                is_saved = isinstance(site, Saved)  # another folder may use the same file names
+                name = (os.path.abspath(source), str(site.get(url))) if is_saved else url
                 path = out / _STATE / f"{digest(name)}.json"
-                if not path.exists() or json.loads(path.read_bytes())["again"]:
-                    result = _visit(url, {"article_id": path.stem} | known[url], site, out)
-                    write_json(path, result)
-                    later += result["again"]
+                before = json.loads(path.read_bytes()) if path.exists() else {}
+                if not before.get("again", True):
+                    continue
+                result = _visit(url, {"article_id": path.stem} | known.get(url, {}), site, out)
+                if "listed" in result:
+                    waiting += sorted(set(result["listed"]) - set(waiting))
+                    continue
+                result["photos"] += [
+                    p for p in before.get("photos", []) if p not in result["photos"]
+                ]
+                write_json(path, before | result)  # a page that has gone keeps what it gave
+                later += result["again"]
         finally:  # so that what there is can be used, even after Ctrl-C
             counts = _write_table(out)
     if later:

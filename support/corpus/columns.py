@@ -56,18 +56,25 @@ class Columns:
     def _choose(self, names: Collection[str], pictures: Collection[str] = ()) -> dict[str, str]:
         """Ours -> theirs."""
         chosen = {ours: theirs for ours, theirs in self._given.items() if theirs in names}
+        free = set(names) - set(self._given.values())
         for ours, usual in _NAMES.items():
-            found = [n for n in usual.split() if n in names and n not in self._given.values()]
+            wants_caption = self._captioned and "caption" not in chosen
+            found = [name for name in usual.split() if name in free]
             if ours == "image":  # `file_name` or `photo` may be anything, so its value must tell
                 own = [name for name in found if name in ("image", "image_path")]
                 found = [name for name in found if name in pictures] + own
+            if ours == "article" and found and "text" in free and not wants_caption:
+                found.append("text")
             if found and ours not in self._given:
+                if ours in ("caption", "article") and found[1:] and ours not in found:
+                    raise UserError(
+                        f"The {ours} could be in the column {' or '.join(found)}. "
+                        f"Say which, as in --columns {ours}={found[-1]}."
+                    )
                 chosen[ours] = found[0]
-        if "text" in names and "text" not in self._given.values():  # whichever is still wanted
-            if not {"article", "article_path"} & {*chosen, *self._given}:
-                chosen["article"] = "text"
-            elif "caption" not in {*chosen, *self._given}:
-                chosen["caption"] = "text"
+        if "text" in free and "text" not in chosen.values():  # whichever is still wanted
+            has_article = {"article", "article_path"} & {*chosen, *self._given}
+            chosen.setdefault("caption" if has_article else "article", "text")
         return chosen
 
     def fits(self, names: list[str]) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from data import SPLITS
-from metrics import UserError
+from metrics import UserError, say_once
 from support.corpus.table_files import Row, read_json
 
 _SPLIT_NAMES = dict(
@@ -19,58 +19,62 @@ _SPLIT_NAMES = dict(
     testing="test",
 )
 _RELEASE_FILES = "captioning_dataset.json article+caption.json article_caption.json data.json"
-_BESIDE = ("img_splits.json", "image_urls.json", "dataset_info.json", "dataset_infos.json")
-_TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
+_TABLE = re.compile(  # but not one of the files that stand beside a table
+    r"(?![.~]|(img_splits|image_urls|dataset_infos?)\.json)"
+    r".*\.(jsonl?|ndjson|[ct]sv|parquet|xlsx)(\.gz)?",
+    re.I,
+)
 
 
 def split_name(name: str) -> str:
     return _SPLIT_NAMES.get(name.lower(), name.lower())
 
 
-def _tables(folder: Path) -> dict[str, Path]:
-    found = {path.name.removesuffix(".gz"): path for path in sorted(folder.iterdir())}
-    return {
-        name: path
-        for name, path in found.items()
-        if name.lower().endswith(_TABLE_SUFFIXES) and name not in _BESIDE and name[0] not in ".~"
-    }
+def _tables(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if _TABLE.fullmatch(path.name))
 
 
 def _split_of(path: Path) -> str:
-    """That of news_train.csv or test-00000-of-00002.parquet, or ''."""
+    """That of news_train.csv, test-00000-of-00002.parquet or val2017, or ''."""
     named = {split_name(word) for word in re.findall("[A-Za-z]+", path.name)} & set(SPLITS)
     return named.pop() if len(named) == 1 else ""
+
+
+def _choose(source: Path, folders: list[Path]) -> dict[Path, str]:
+    tables = _tables(source)
+    names = [path.name.removesuffix(".gz") for path in tables]
+    splits = [folder for folder in folders if _split_of(folder)]
+    if any(source.glob("*.arrow")) or "dataset_dict.json" in names:
+        raise UserError(f"{source} was written by save_to_disk. Export it with to_parquet.")
+    if len(set(names)) == len(names) and not (tables and splits):
+        for name in _RELEASE_FILES.split():
+            if name in names:
+                return {tables[names.index(name)]: ""}
+        if splits:  # train/metadata.jsonl
+            return {table: _split_of(one) for one in splits for table in find_tables(one)}
+        named = all(map(_split_of, tables)) and len({Path(name).suffix for name in names}) == 1
+        shards = _split_of(source) and len({re.sub(r"\d+", "0", name) for name in names}) == 1
+        if len(tables) == 1 or named or shards:
+            return {path: _split_of(path) for path in tables}
+    if tables:
+        held = ", ".join(path.name for path in (tables + splits)[:5])
+        raise UserError(f"{source} is ambiguous: it holds {held}. Name the one to read.")
+    for folder in folders:
+        if folder.name in ("origin", "data"):
+            return find_tables(folder)
+    raise UserError(f"{source} holds no JSON, CSV, TSV, Parquet or xlsx file. Check the path.")
 
 
 def find_tables(source: Path) -> dict[Path, str]:
     """The files that list the records, each with the split that its name gives, or ''."""
     if not source.is_dir():
         return {source: ""}
-    tables = _tables(source)
-    for name in _RELEASE_FILES.split():
-        if name in tables:
-            return {tables[name]: ""}
-    by_name = {path: _split_of(path) for path in tables.values()}
-    if len(by_name) == 1:
-        return dict.fromkeys(by_name, "")
-    formats = {path.name.removesuffix(".gz").rpartition(".")[2] for path in by_name}
-    if len(formats) == 1 and all(by_name.values()):
-        return by_name if len(set(by_name.values())) > 1 else dict.fromkeys(by_name, "")
-    if by_name:
-        names = ", ".join(path.name for path in list(by_name)[:5])
-        raise UserError(f"{source} is ambiguous: it holds {names}. Name the file to read.")
-    folders = [path for path in sorted(source.iterdir()) if path.is_dir()]
-    splits = [path for path in folders if split_name(path.name) in SPLITS and _tables(path)]
-    if splits:  # train/metadata.jsonl
-        return {
-            table: split_name(folder.name) if len(splits) > 1 else ""
-            for folder in splits
-            for table in find_tables(folder)
-        }
-    for folder in folders:
-        if folder.name in ("origin", "data") and _tables(folder):
-            return find_tables(folder)
-    raise UserError(f"{source} holds no JSON, CSV, TSV, Parquet or xlsx file. Check the path.")
+    folders = [path for path in sorted(source.glob("[!.]*")) if path.is_dir() and _tables(path)]
+    found = _choose(source, folders)
+    used = {*found, *(path.parent for path in found)}
+    if others := [path.name for path in _tables(source) + folders if path not in used]:
+        say_once(f"Warning: in {source}, these are left out: {', '.join(others)}.")
+    return found if len(set(found.values())) > 1 else dict.fromkeys(found, "")
 
 
 def read_splits(folder: Path) -> dict[str, Any] | None:

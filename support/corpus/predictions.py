@@ -10,19 +10,23 @@ from metrics import UserError, keep_old_names, say
 from support.corpus.readers import MAX_CAPTION
 from support.corpus.table_files import Row, listed, read_rows
 
+_SPECIAL = r"<[/|]?\w+\|?>|\[(?:CLS|SEP|PAD|UNK|[BSE]OS)]|\b(?:start|end)seq\b"  # a model's tokens
+
 
 def _texts(path: Path, row: Row, name: str, several: bool) -> list[str]:
     """A score over some rows would mislead, so one bad row stops it."""
     where = f"{path}, {row.where}"
     if row.problem:
         raise UserError(f"{where}: {row.problem}. Mend or remove it.")
-    value = listed(row.fields.get(name)) if several else row.fields.get(name)
+    value = listed(row.fields.get(name))
     texts: list[Any] = value if several and isinstance(value, list) else [value]
     if not texts or not all(isinstance(text, str) for text in texts):
         raise UserError(
             f"{where}: give 'caption' (a text or a list of texts) and 'generation' (a text). "
             "With COCO's two files, give --references."
         )
+    if len(texts) > 2 and all(len(text.split()) < 2 for text in texts):
+        raise UserError(f"{where}: '{name}' is a list of words. Join them into one text.")
     if any(len(text) > MAX_CAPTION for text in texts):
         raise UserError(f"{where}: over {MAX_CAPTION:,} characters. Shorten it.")
     if several and not all(text.strip() for text in texts):
@@ -64,6 +68,8 @@ def _from_two_files(path: Path, references: Path) -> list[tuple[list[str], str]]
                 "Give each generation one 'image_id' or 'id' of that file."
             )
         samples[name] = wanted[name], generation
+    if samples and column == "caption" and all(text in some for some, text in samples.values()):
+        raise UserError(f"{path} has references as 'caption'. Name its own column 'generation'.")
     if len(samples) < len(wanted):
         say(f"Warning: only {len(samples):,} of the {len(wanted):,} images have a generation.")
     return list(samples.values())
@@ -86,6 +92,8 @@ def warn_of_form(references: Sequence[Sequence[str]], generations: Sequence[str]
         apart = sum(bool(re.search(r"\w ([.,]( |$)|['’]s\b|n['’]t\b)", text)) for text in texts)
         if apart > len(texts) / 3:
             say(f"Warning: the {side} look tokenised, which changes scores. Give them as printed.")
+        if marks := sorted(set(re.findall(_SPECIAL, " ".join(texts)))):
+            say(f"Warning: {', '.join(marks[:9])} in the {side} count as words. Remove them.")
         if sum(text.islower() for text in texts) > len(texts) / 2:
             say(f"Warning: the {side} are in lower case, and entities are found by their capitals.")
 

@@ -56,6 +56,7 @@ class Corpus(data.Corpus):
     """A corpus whose arrays are mapped from its folder. Only the lexicon is in memory."""
 
     _images_moved: tuple[int, str] | None = None  # each path's folders to drop, and the new one
+    _device: torch.device = torch.device("cpu")  # for a ResNet that runs outside any model
 
     def record(self, index: int) -> dict[str, str]:
         record = super().record(index)

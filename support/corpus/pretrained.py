@@ -8,7 +8,9 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 from http.client import HTTPException
+from importlib import metadata
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -31,29 +33,36 @@ if TYPE_CHECKING:
     from spacy.language import Language
 
 
-def _spacy_commands(name: str, folder: Path) -> list[list[str]]:
-    pip = [sys.executable, "-m", "spacy", "download", name, "--no-deps", "--target", str(folder)]
-    conda = ["create", "-y", "-p", str(folder), "--no-deps", "-c", "conda-forge"]
-    tools = [tool for tool in map(shutil.which, ("micromamba", "mamba", "conda")) if tool]
-    return [pip, *([tool, *conda, f"spacy-model-{name}"] for tool in tools)]
+_WHEEL = "https://github.com/explosion/spacy-models/releases/download/{0}/{0}-py3-none-any.whl"
 
 
 def fetch_spacy(name: str) -> None:
-    """Into the cache, by the first way that works."""
+    """Into the cache: the wheel that `spacy download` takes, unzipped so that no pip is needed.
+    Where that cannot be reached, the same pipeline from conda-forge."""
     folder = cache_folder("models") / name
-    partial = folder.with_name(f"{name}.partial")
     with locked_unless_done(folder, folder.exists()):
-        for command in _spacy_commands(name, partial):
-            if not folder.exists():
-                say(f"Fetching spaCy's {name} with {Path(command[0]).name}")
-                shutil.rmtree(partial, ignore_errors=True)
-                # Its progress goes to our stderr. Of a traceback, the last line is enough.
-                done = subprocess.run(command, stdout=2, stderr=subprocess.PIPE)
-                if done.returncode == 0 and any(partial.rglob("config.cfg")):
-                    rename(partial, folder)
-                else:
-                    complaint = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-                    say(f"That failed: {complaint[:500]}")
+        if folder.exists():
+            return
+        say(f"Fetching spaCy's {name}")
+        release = re.sub(r"(\d+\.\d+).*", rf"{name}-\1.0", metadata.version("spacy"))
+        with TemporaryDirectory(dir=folder.parent) as scratch:
+            wheel = f"{scratch}/wheel.zip"
+            unpacked = Path(scratch, "pipeline")
+            try:
+                torch.hub.download_url_to_file(
+                    _WHEEL.format(release), wheel, progress=sys.stderr.isatty()
+                )
+                shutil.unpack_archive(wheel, unpacked)
+            except (OSError, HTTPException) as error:
+                say(f"That failed ({error}). Trying conda-forge, if conda or mamba is installed.")
+                for tool in filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))):
+                    flags = "-y --no-deps -c conda-forge -p".split()
+                    command = [tool, "create", f"spacy-model-{name}", *flags, str(unpacked)]
+                    if subprocess.run(command, capture_output=True).returncode == 0:
+                        break
+                    shutil.rmtree(unpacked, ignore_errors=True)
+            if any(unpacked.rglob("config.cfg")):
+                rename(unpacked, folder)
 
 
 @cache

@@ -146,7 +146,7 @@ def _record(row: Row, columns: Columns, home: Path, folders: list[Path], caption
         return record._replace(problem="unknown split name", detail=record.split)
     if is_address(record.image):
         return record._replace(problem="image is a web address", detail=record.image)
-    return record
+    return record if captioned else record._replace(article=articles.tidy(record.article))
 
 
 def _read_table(

@@ -1,6 +1,8 @@
 """The captioned photos of a parsed web page, with each credit split off."""
 
 import re
+from collections.abc import Iterator
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 Element = Any  # lxml's
@@ -9,21 +11,26 @@ _CAPTION = re.compile(r"caption|cutline|gallerytext", re.I)
 _CREDIT = re.compile(r"credit|copyright|byline|attribution|photographer", re.I)
 _UNSEEN = re.compile(r"^(script|style|button|svg)\b|visually-?hidden|sr-only|screen-?reader", re.I)
 _FURNITURE = re.compile(
-    r"^(nav|footer)\b|(\b|_)(related|teaser|promo|author-(bio|box))(\b|_)", re.I
+    r"^(nav|footer)\b|(?<!has.)(?<!with.)(?<!no.)(\b|_)(related|teaser|promo|author-(bio|box))(\b|_)",
+    re.I,
 )
 _NO_PHOTO = re.compile(r"(\b|_)(logo|avatar|sprite)s?(\b|_)|placeholder\S*\.|\.svg", re.I)
 _BOX = re.compile(r"float|align|left|right|img|image|photo|pic|width", re.I)
 _NO_CAPTION = re.compile(r"(Written |Article |Posted )by |Media (caption|playback)|\W*$")
+_BUTTON = re.compile(r"\s?\(?(Click (image )?to enlarge\.?|(hide|show|toggle) caption\b)\)?", re.I)
+_LAZY = re.compile(r"data-[\w-]*(src|original|lazy|url|image|echo)")
 _IN_LINE = set("a abbr b em font i mark small span strong sub sup time u wbr".split())
 _AGENCY = r"(AP|AFP|PA|EPA|Reuters|REUTERS|Getty|Alamy|Shutterstock|Flickr|Wikimedia|Bloomberg)\b"
 _NAME = r"[A-Z](?:\.|[\w’'-]+)"
+_PROSE = r"(?:.*?\s(?-i:(?!(?:for|the|via|of|and|on)\b)[a-z])){2}"  # not just names, as a credit is
 _CREDIT_BEGINS = re.compile(
     rf"""(?:^|(?<=[.!?”"):|]\s)|(?=[(\[])) [(\[]? (?:
           (?i:(?:file\s|staff\s)?(?:photo(?:graph)?|image|picture|illustration)s?
-              \s?(?::|/|(?:by|credits?|courtesy|via)\b|(?=©)))
+              \s?(?::|/|by\b(?!{_PROSE})|(?:credits?|courtesy|via)\b|(?=©)))
         | (?i:credits?\s?(?::|\.\.\.)|source:|courtesy\b|copyright\b)
         | (?:{_NAME}\s){{0,3}}{_NAME}\s?(?:/\s?{_AGENCY}|for\sThe\s[\w\s]*(?:Times|Post)$)
-        | {_AGENCY}(?:\sPhoto|\sImages)?\s?(?:/|[)\]]?$) )
+        | (?<!\b[A-Z]\.\s)(?<!\b[A-Z][a-z]\.\s)(?<!Mrs\.\s)  # as in Michael R. Bloomberg
+          {_AGENCY}(?:\sPhoto|\sImages)?\s?(?:/|[)\]]?$) )
     | \b(?:[Pp]hoto\s)?© | © | \b(?:Photo(?:graph)?(?:\s[Cc]redit)?|Credit):
     | \([^()\d]{{3,}}/[^()\d]{{3,}}\)$ | (?<=\w\w[.!?]\s)[A-Z][^/.]{{2,40}}/[^.]{{2,50}}$
     | \b\w+\svia\sGetty\sImages$""",
@@ -73,9 +80,7 @@ def _addresses(image: Element) -> list[str]:
             )
             sized += [(int("0" + size.partition(".")[0]), address) for address, size in pairs]
     sized.sort(key=lambda pair: (pair[0] < 600, abs(pair[0] - 600)))
-    lazy = [
-        image.get(f"data-{name}", "") for name in ("src", "lazy-src", "original", "lazy", "url")
-    ]
+    lazy = [address for name, address in image.items() if _LAZY.fullmatch(name)]
     best = [address for _, address in sized]
     found = dict.fromkeys(a.strip() for a in (*best[:1], *lazy, image.get("src", ""), *best))
     return [a for a in found if a and not _NO_PHOTO.search(a[-200:].rpartition("/")[2])]
@@ -83,7 +88,7 @@ def _addresses(image: Element) -> list[str]:
 
 def _figure(text: str, credits: list[str], images: list[Element]) -> Figure:
     text = re.sub(r"^((Image|Photo) )?[Cc]aption[:,] ?", "", " ".join(text.split()))
-    text = re.sub(r"\s?\(?Click (image )?to enlarge\.?\)?", "", text, flags=re.I)
+    text = _BUTTON.sub("", text)
     if begins := _CREDIT_BEGINS.search(text, max(0, len(text) - 200)):
         credits = [text[begins.start() :], *credits]
         text = text[: begins.start()]
@@ -91,12 +96,18 @@ def _figure(text: str, credits: list[str], images: list[Element]) -> Figure:
     return Figure(text.strip(" |–—-/"), " ".join(dict.fromkeys(filter(None, credits))), addresses)
 
 
+def _is_credit(element: Element) -> bool:
+    """A class such as caption-and-credit may be either, so its text must tell."""
+    both = _CAPTION.search(_label(element)) and re.match(_PROSE, text_of(element)[:300])
+    return bool(_CREDIT.search(_label(element))) and not both
+
+
 def _take_credits(box: Element) -> list[str]:
     credits: list[str] = []
     for element in box.xpath(".//*[not(self::figcaption)]")[::-1]:  # the innermost first
         wraps = _images(element) or any(_is_caption(e) and len(e.text_content()) for e in element)
         cites = element.tag == "cite" and not (element.tail or "").strip()  # else it is a title
-        if (cites or _CREDIT.search(_label(element))) and not wraps:
+        if (cites or _is_credit(element)) and not wraps:
             credits.insert(0, text_of(element))
             element.drop_tree()
     return credits
@@ -107,22 +118,34 @@ def _is_caption(element: Element) -> bool:
     return bool(named) and not _images(element)
 
 
-def _marked(caption: Element) -> tuple[Element, list[Element]] | None:
-    """The box around a caption and its pictures: <figure>, WordPress's and MediaWiki's."""
-    for box in list(caption.iterancestors())[:3]:
-        if images := _images(box):
-            if box.tag == "figure" or len(text_of(box)) < len(text_of(caption)) + 150:
-                return box, images
+def _boxes(element: Element, count: int) -> Iterator[Element]:
+    """What it stands in, innermost first, up to anything too large to be one photo's box."""
+    boxes = islice(element.iterancestors(), count)
+    return takewhile(lambda box: not list(islice(box.iter(), 200, 201)), boxes)
+
+
+def _marked(caption: Element) -> Element | None:
+    """The box of a caption's photo: <figure>, WordPress's, MediaWiki's, or the element before."""
+    for box in _boxes(caption, 3):
+        images = _images(box)
+        if box.xpath(".//video | .//iframe[not(ancestor::noscript)]"):
+            break
+        if box.tag == "figure" and not box.xpath(".//figure//figcaption"):
+            return box if images else None
+        if len(images) == 1 and len(text_of(box)) < len(text_of(caption)) + 150:
+            return box
+        if images:
             break
     before = caption.getprevious()
-    if before is not None and _images(before) and not text_of(before) + (before.tail or "").strip():
-        return before, _images(before)
-    return None
+    if before is None or not _images(before) or text_of(before) + (before.tail or "").strip():
+        return None
+    earlier = before.getprevious()  # if it is a caption, captions may stand above their photos
+    return None if earlier is not None and _is_caption(earlier) else before
 
 
 def _unmarked(image: Element) -> Element | None:
     """Older sites only put a few words after a picture, in a box or a type of their own."""
-    for box in list(image.iterancestors())[:4]:
+    for box in _boxes(image, 4):
         if box.tag in _IN_LINE or not (text := text_of(box)):
             continue
         first = next(p for p in _pieces(box) if not isinstance(p, str) or p.strip()) is image
@@ -146,25 +169,24 @@ def _unmarked(image: Element) -> Element | None:
     return None
 
 
-def _is_furniture(box: Element) -> bool:
-    inside = box.xpath("ancestor-or-self::*[not(.//h1 or self::body or self::html)]")
+def _is_furniture(box: Element, page: set[Element]) -> bool:
+    """`page` has the elements that hold the whole story, whose classes say nothing of a photo."""
+    inside = {box, *box.iterancestors()} - page
     aside = box.xpath("ancestor::aside[not(ancestor::article)]")
     is_card = box.tag != "figure" and box.xpath(".//h2 | .//h3 | .//h4")  # of another page
     return bool(aside or is_card) or any(_FURNITURE.search(_label(element)) for element in inside)
 
 
-def _take_marked(tree: Element) -> list[Figure]:
+def _take_marked(tree: Element, page: set[Element]) -> list[Figure]:
     figures = []
     for caption in [element for element in tree.iter() if _is_caption(element)]:
-        is_credit = (
-            _CREDIT.search(_label(caption)) and caption.tag != "figcaption" and not len(caption)
-        )
+        is_credit = _is_credit(caption) and caption.tag != "figcaption" and not len(caption)
         if is_credit or tree not in caption.iterancestors() or not text_of(caption):
             continue
-        if found := _marked(caption):
-            box, images = found
-            if not _is_furniture(box):
-                credits = _take_credits(box)
+        if (box := _marked(caption)) is not None:
+            images = _images(box)
+            if not _is_furniture(box, page):
+                credits = _take_credits(box) + _take_credits(caption)
                 figures.append(_figure(text_of(caption), credits, images))
             for element in (caption, *images):
                 if element.getparent() is not None:
@@ -172,11 +194,11 @@ def _take_marked(tree: Element) -> list[Figure]:
     return figures
 
 
-def _take_unmarked(tree: Element) -> list[Figure]:
+def _take_unmarked(tree: Element, page: set[Element]) -> list[Figure]:
     groups: list[tuple[Element, list[str]]] = []  # each picture, and the words after it
     for image in tree.xpath("//img"):
         box = _unmarked(image) if tree in image.iterancestors() else None
-        if box is None or box.tag in ("body", "html") or _is_furniture(box):
+        if box is None or box.tag in ("body", "html") or _is_furniture(box, page):
             continue
         pieces = _pieces(box)
         for piece in pieces[pieces.index(image) :]:
@@ -189,6 +211,12 @@ def _take_unmarked(tree: Element) -> list[Figure]:
 
 
 def take_figures(tree: Element) -> list[Figure]:
-    """They are taken out of the tree. A page that marks any caption is believed to mark all."""
-    figures = _take_marked(tree) or _take_unmarked(tree)
+    """They are taken out of the tree. A page that marks any caption is believed to mark all.
+    A caption with no photo that is surely its own comes last, with one blank address."""
+    page = set(tree.xpath("/html | //body | //h1/ancestor::*"))
+    figures = _take_marked(tree, page)
+    left = [text_of(e) for e in tree.iter() if _is_caption(e) and not _is_furniture(e, page)]
+    if not figures and not tree.xpath("//figcaption | //*[@class='caption']"):
+        figures = _take_unmarked(tree, page)
+    figures += [Figure(text, "", [""]) for text in dict.fromkeys(left) if len(text) < 1000]
     return [figure for figure in figures if not _NO_CAPTION.match(figure.caption)]

@@ -54,7 +54,7 @@ def screen(record: Record, has_images: bool, captioned: bool) -> Record:
         return record._replace(problem="blank caption")
     if not record.article:
         return record._replace(problem="blank article")
-    if has_images and not os.path.isfile(record.image):
+    if has_images and (captioned or record.image) and not os.path.isfile(record.image):
         return record._replace(problem="missing image", detail=record.image)
     return record
 
@@ -151,6 +151,7 @@ def join_records(
                     listed.write(json.dumps({"reason": reason} | entry).encode() + b"\n")
                     continue
                 entry = {n: row[n] for n in ("id", "caption", "image", "article_id", "source")}
+                entry["image"] = row["image"] or row["detail"]  # see `preparing.prepare_text`
                 places.append(len(ids) + skipped.total())
                 ids.add(row["id"])
                 start = kept.tell()

@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,23 @@ def is_workbook(path: Path) -> bool:
         return "xl/workbook.xml" in archive.namelist()
 
 
+def _value(cell: Any) -> Any:
+    """Some writers store text as bytes. A cell that Python cannot hold, such as a time in
+    nanoseconds, is blank, and so costs nothing unless its column is used."""
+    value = None
+    with suppress(ValueError, OverflowError):
+        value = cell.as_py()
+        return value.decode() if isinstance(value, bytes) else value
+    return value
+
+
 def parquet(path: Path) -> Iterator[dict[str, Any]]:
     library = extra("pyarrow.parquet", "pyarrow", f"Reading {path}")
     try:
         with library.ParquetFile(path) as file:
             for rows in file.iter_batches(64):
-                yield from rows.to_pylist()
+                for cells in zip(*rows.columns, strict=True):
+                    yield dict(zip(rows.schema.names, map(_value, cells), strict=True))
     except (ValueError, OSError) as error:
         raise UserError(f"{path} is no whole Parquet file ({error}). Copy it again.") from None
 

@@ -20,6 +20,7 @@ MAX_RECORD = 16 * 2**20  # characters in one JSON Lines or CSV record
 MAX_JSON = 3 * 2**30  # characters in a whole JSON document, after gunzip
 MAX_DEPTH = 100  # levels of JSON nesting
 _HEADER_WITHIN = 50  # lines
+_EXCEL_ERROR = re.compile(r"^#(N/A|NAME\?|DIV/0!|[A-Z]+!)$")  # such a cell counts as blank
 Fits = Callable[[list[str]], bool]  # whether these columns are the ones wanted
 
 
@@ -37,14 +38,16 @@ def column(name: str) -> str:
 
 
 def listed(value: Any) -> Any:
-    """The list that a cell spells out, as JSON, Python or NumPy prints one; else the cell."""
+    """The list or dict that a cell spells out, as JSON, Python or NumPy prints it, or the cell."""
     quoted = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
     a_list = rf"\s*\[\s*(?:(?:{quoted})[,\s]*)*]\s*"
-    if isinstance(value, str) and re.fullmatch(a_list, value, re.S):
-        with suppress(ValueError):
+    if isinstance(value, str) and re.fullmatch(rf"""{a_list}|\[?{{['"].*""", value, re.S):
+        with suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)
-        with suppress(ValueError, SyntaxError), warnings.catch_warnings():
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about escapes that Python does not know
+            if "{" in value[:2]:
+                return ast.literal_eval(value)
             return [ast.literal_eval(item) for item in re.findall(quoted, value, re.S)]
     return value
 
@@ -196,6 +199,7 @@ def _row(where: str, names: list[str], cells: list[str]) -> Iterator[Row]:
     if any(cell.strip() for cell in cells[len(names) :]):
         yield Row(where, {}, "broken line")
     else:
+        cells = [_EXCEL_ERROR.sub("", cell) for cell in cells]
         yield Row(where, dict(zip(names, cells, strict=False)))
 
 

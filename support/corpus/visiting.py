@@ -1,16 +1,21 @@
 """Fetching as a good visitor: robots.txt, a name, a delay for each host, and limits."""
 
 import ipaddress
+import os
+import re
 import socket
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
-from urllib.parse import urljoin
+from urllib.parse import quote, urljoin
 
 from support.files import extra
 
 AGENT = "news-captioning/0.1 (collects captions for research and teaching)"
+_NAME = "news-captioning"
+# A robots.txt group is ours only if it has our whole name. Protego would also take "news" for it.
+_ANOTHERS = re.compile(rf"(user-agent[ \t]*:)(?![ \t]*(\*|{_NAME}(?![\w-])))[^\r\n]*", re.I)
 MAX_BYTES = 50 * 2**20
 TIMEOUT = 30  # seconds for an answer, and again for its body
 _LONGEST_WAIT = 120  # seconds; a host that asks for more is left for another run
@@ -23,6 +28,10 @@ class Skip(Exception):
 
 class Later(Skip):
     """A reason that may pass, so the next run tries again."""
+
+
+class _Refused(Later):
+    """One of those, with a status from 400 to 499."""
 
 
 def is_public(address: str) -> bool:
@@ -79,7 +88,9 @@ class Visitor:
         time.sleep(max(0, wait))
         names = {"server_hostname": parts.host} if parts.scheme == "https" else None
         pool = self._pools.connection_from_host(address, parts.port, parts.scheme, names)
-        headers = {"Host": parts.netloc, "User-Agent": AGENT}
+        contact = quote(os.environ.get("NEWS_CAPTIONING_CONTACT", ""), "@:/+;~ ")
+        agent = AGENT.replace("(", f"({contact}; ") if contact else AGENT
+        headers = {"Host": parts.netloc, "User-Agent": agent}
         how = dict(headers=headers, timeout=TIMEOUT, retries=False, preload_content=False)
         body = bytearray()
         try:
@@ -101,18 +112,21 @@ class Visitor:
         """As RFC 9309 has it: a missing robots.txt allows all, and one that fails allows none."""
         parts = self._parse(url)
         place = f"{parts.scheme}://{parts.netloc}/robots.txt"
-        if place not in self._robots:
+        rules, expires = self._robots.get(place, (None, 0))
+        if time.monotonic() >= expires:
             self.address_of(url)
             try:
                 text = self.get(place, robots=False)[1][: 2**19].decode("utf-8-sig", "replace")
-                self._robots[place] = self._protego.parse(text)
-            except Later:
-                self._robots[place] = None
-            except Skip:
-                self._robots[place] = self._protego.parse("")
-        if self._robots[place] is None:
+                text = re.sub(
+                    rf"(?i)(agent\W+{_NAME})/.*", r"\1", _ANOTHERS.sub(r"\1 another", text)
+                )
+                rules = self._protego.parse(text)
+            except Skip as reason:
+                rules = None if type(reason) is Later else self._protego.parse("")
+            self._robots[place] = rules, time.monotonic() + (60 if rules is None else 86_400)
+        if rules is None:
             raise Later("no answer for robots.txt")
-        return self._robots[place]
+        return rules
 
     def get(self, url: str, robots: bool = True) -> tuple[str, bytes]:
         """The address that any redirects led to, and what is there."""
@@ -121,14 +135,17 @@ class Visitor:
             delay = self._delay
             if robots:
                 rules = self._rules(url)
-                if not rules.can_fetch(url, AGENT.partition("/")[0]):
+                if not rules.can_fetch(url, _NAME):
                     raise Skip("forbidden by robots.txt")
-                delay = max(delay, rules.crawl_delay(AGENT.partition("/")[0]) or 0)
+                delay = max(delay, rules.crawl_delay(_NAME) or 0)
             response, body = self._request(url, delay)
             if response.status == 200:
+                kind = response.headers.get("Content-Type", "")
+                with suppress(LookupError, ValueError):  # a page's header may declare its charset
+                    body = body.decode(re.findall(r"html.*charset=\W?([\w-]+)", kind)[0]).encode()
                 return url, body
-            if response.status in (401, 402, 403) or "cf-mitigated" in response.headers:
-                raise Skip("refused: a paywall, a login or a challenge")
+            if response.status in (401, 402, 403, 408):
+                raise _Refused("refused: a paywall, a login or a challenge")
             if response.get_redirect_location():
                 url = joined(url, response.get_redirect_location())
             elif response.status in (429, 503):

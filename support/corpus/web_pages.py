@@ -83,7 +83,8 @@ def read_page(html: str, name: object, saved: bool = True) -> Page:
     paragraphs = [" ".join(line.split()) for line in (text or "").splitlines()]
     if headline and paragraphs and paragraphs[0].endswith(headline):  # or a trail of links to it
         del paragraphs[0]
-    for caption in {figure.caption.rstrip(".") for figure in figures}:
+    whole = " ".join([headline, *paragraphs])
+    for caption in filter(whole.__contains__, {figure.caption.rstrip(".") for figure in figures}):
         paragraphs = [_without(paragraph, caption) for paragraph in paragraphs]
         headline = _without(headline, caption)
     story = "\n\n".join(filter(None, paragraphs))

@@ -12,9 +12,8 @@ from PIL import Image, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngInfo
 
 from metrics import UserError
-from support.files import replacing
+from support.files import check_ours, replacing
 
-_SIGNATURE = "news-captioning"
 COLOURS = ("#999999", "#e69f00", "#0072b2")  # told apart with any colour vision
 
 
@@ -31,17 +30,15 @@ def font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 def png(picture: Image.Image) -> bytes:
     file = io.BytesIO()
     notes = PngInfo()
-    notes.add_text("Software", _SIGNATURE)
+    notes.add_text("Software", "news-captioning")
     picture.save(file, "PNG", pnginfo=notes)
     return file.getvalue()
 
 
 def check_plot(path: Path) -> None:
-    """--plot may replace only a picture that this project drew."""
     if path.suffix.lower() != ".png":
         raise UserError(f"Cannot draw in {path}. Give --plot a .png file.")
-    if path.exists() and _SIGNATURE.encode() not in path.read_bytes()[:100]:
-        raise UserError(f"{path} holds something else. Give --plot another name.")
+    check_ours(path, "--plot", b"Software\0news-captioning")
 
 
 def write_plot(path: Path, picture: bytes) -> None:

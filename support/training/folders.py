@@ -17,7 +17,7 @@ from data import FORMAT, digest
 from metrics import UserError, say
 from support import released
 from support.corpus.prepared import Corpus
-from support.files import code_digest, rename, replacing, write_json
+from support.files import code_digest, is_taken, rename, replacing, write_json
 from support.training.checkpoints import RUNS, Config
 
 _MAY_CHANGE = ("epochs", "patience")  # they say when to stop, not how to train
@@ -130,9 +130,9 @@ def claim(
     for leftover in folder.glob(".*.tmp"):  # of a process that was killed while writing
         if description.exists() or leftover.name.startswith(".run.json."):
             leftover.unlink()
-    if not description.exists():
-        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-            raise UserError(f"{folder} exists and is no run folder. Choose another --out.")
+    if not description.exists() and is_taken(folder):
+        raise UserError(f"{folder} exists and is no run folder. Choose another --out.")
+    if not any(folder.glob("*.pt")) and not (folder / "history.json").exists():  # nothing to lose
         write_json(description, {"format": FORMAT, "model": model, "settings": settings})
     stored = describe(folder)
     if stored["model"] != model:

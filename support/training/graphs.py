@@ -53,7 +53,8 @@ class Buckets:
 
 @cache
 def _stream_and_pool() -> tuple[torch.cuda.Stream, Any]:
-    """Graphs can share memory, as they run one at a time and keep no result in it."""
+    """PyTorch lets graphs share a pool in any order of replay, if none runs beside another or reads
+    another's output. These run one at a time, and their inputs and results are outside the pool."""
     return torch.cuda.Stream(), torch.cuda.graph_pool_handle()
 
 

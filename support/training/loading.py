@@ -1,6 +1,7 @@
 """Loading batches in other processes, ahead of a GPU."""
 
 import os
+import pickle
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -19,6 +20,13 @@ from support.training.devices import cores
 class _Jobs(Dataset[Any]):
     def __init__(self, load: Callable[[Any], Any]) -> None:
         self._load = load
+
+    def __getstate__(self) -> bytes:
+        """PyTorch would hand each tensor to a new worker as an open file, and run out of those."""
+        return pickle.dumps(self._load)
+
+    def __setstate__(self, state: bytes) -> None:
+        self._load = pickle.loads(state)
 
     def __getitem__(self, job: Any) -> Any:
         try:

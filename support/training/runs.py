@@ -80,11 +80,11 @@ def open_run(
             with run._signals.handled():
                 yield run
         except Stopped as stopped:
-            if run._unsaved:
-                run._save("last.pt")
             say(f"Stopped in epoch {len(run.history) + 1}. Run the same command to go on.")
             sys.exit(128 + stopped.args[0])
         finally:
+            if run._unsaved:  # it was stopped, or validation failed
+                run._save("last.pt")
             run.batches = None  # which ends its workers
 
 
@@ -187,6 +187,7 @@ class Run(data.TrainingRun):
                     file.write(curves(self.history, f"{self._name} on {self._corpus.title}"))
 
     def _save(self, name: str) -> None:
+        self._unsaved = False
         if self._rank == 0:
             checkpoints.save(self.folder / name, self._checkpoint())
             if name == "best.pt":  # any test scores were those of the weights before
