@@ -43,7 +43,20 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 import metrics
-from metrics import SPACY, UserError, from_support, load_spacy, progress, run_command, say
+from metrics import (
+    SPACY,
+    Argv,
+    Fields,
+    Numbers,
+    StrPath,
+    TextFields,
+    UserError,
+    from_support,
+    load_spacy,
+    progress,
+    run_command,
+    say,
+)
 
 # ---- Sentences and entities (GoodNews §4, Visual News §4.2) ----------------------------------
 
@@ -111,6 +124,9 @@ class Entity(NamedTuple):
     sentence: int  # counted from 0
 
 
+Filled = list[str | Entity]  # a caption's words, with an Entity or "" in the place of each tag
+
+
 def entities(text: Text, lexicon: Sequence[str]) -> list[Entity]:
     """Every mention of an entity, in order of appearance."""
     sentence = np.cumsum(text["sentence"]) - 1  # of each token
@@ -128,7 +144,8 @@ SAMPLE = np.dtype(
     [(name, "<i8", 2) for name in ("caption", "article", "headline", "record")]
     + [("split", "u1"), ("source", "<i4")]
 )
-Photo = str | Path | Image.Image
+Indices = np.ndarray  # of samples
+Photo = StrPath | Image.Image
 _C = TypeVar("_C", bound="Corpus")
 
 
@@ -154,7 +171,7 @@ class Corpus:
     samples: np.ndarray  # of SAMPLE
     records: np.ndarray  # the bytes of a line of JSON for each sample
     parts: Parts
-    info: dict[str, Any]  # its "name", and whether it is "synthetic"
+    info: Fields  # its "name", and whether it is "synthetic"
     features: np.ndarray | None = None  # (samples, K, C); None if the ResNet runs on each batch
     folder: Path | None = None  # where it was read from
     image_of: np.ndarray | None = None  # whose image each sample gets, when they are shuffled
@@ -170,7 +187,7 @@ class Corpus:
         start, end = self.samples[field][index]
         return self.tokens[start:end]
 
-    def record(self, index: int) -> dict[str, str]:
+    def record(self, index: int) -> TextFields:
         """A sample's id, caption, image, article_id and source, as strings."""
         start, end = self.samples["record"][index]
         return json.loads(self.records[start:end].tobytes())
@@ -182,7 +199,7 @@ class Corpus:
     def image(self, index: int) -> Image.Image:
         return upright_rgb(Image.open(str(self.photo(index))))
 
-    def captions(self, indices: np.ndarray) -> list[str]:
+    def captions(self, indices: Indices) -> list[str]:
         """The references: whole, and never mapped to a vocabulary."""
         return [self.record(index)["caption"] for index in indices]
 
@@ -207,7 +224,7 @@ class Corpus:
             texts = [packed[start:end][:limit] for start, end in spans[first : first + 256]]
             yield np.concatenate(texts).view(TOKEN)
 
-    def with_shuffled_images(self: _C, indices: np.ndarray, seed: int = 0) -> _C:
+    def with_shuffled_images(self: _C, indices: Indices, seed: int = 0) -> _C:
         """A view in which each of these samples has the image of another of them."""
         order = np.random.default_rng(seed).permutation(indices)
         corpus = copy.copy(self)
@@ -243,7 +260,7 @@ class Corpus:
 _FIELDS = "caption", "article", "headline", "image", "id", "article_id", "source", "split"
 
 
-def read_jsonl(path: Path) -> list[dict[str, str]]:
+def read_jsonl(path: Path) -> list[TextFields]:
     """A record for each line, such as {"caption": "...", "article": "...", "image": "pier.jpg"}."""
     records = []
     for where, row in metrics.json_lines(path):
@@ -351,7 +368,7 @@ def _single_spaced(text: str) -> str:
     return "\n\n".join(" ".join(part.split()) for part in re.split(r"\n\s*\n", text))
 
 
-def make_corpus(records: Sequence[dict[str, str]], parts: Parts, name: str) -> Corpus:
+def make_corpus(records: Sequence[TextFields], parts: Parts, name: str) -> Corpus:
     """Annotate records that have their splits. An article with several photos is stored once."""
     N = len(records)
     articles: dict[str, int] = {}  # each distinct article, with its number
@@ -596,7 +613,7 @@ def with_full_names(mentions: Sequence[Entity]) -> list[Entity]:
     """
     # Differs from the paper, unless --no-repeat-ngram is 0: both put in a mention as it stands.
     mentions = [e._replace(text=re.sub(r"(?<=\w)['’]s?$", "", e.text)) for e in mentions]
-    full_names: dict[str, str] = {}  # for a first or last name, the first person who has it
+    full_names: TextFields = {}  # for a first or last name, the first person who has it
     for entity in mentions:
         first, *later = entity.text.split(" ")
         if entity.tag == "PERSON" and later:
@@ -618,7 +635,7 @@ def with_a_subject(template: Sequence[str], mentions: Sequence[Entity]) -> list[
     return list(template)
 
 
-def without_repeats(filled: Sequence[str | Entity]) -> list[str | Entity]:
+def without_repeats(filled: Filled) -> Filled:
     """Different tags can be filled with the same words, which no search can foresee. So drop a name
     that was put in before, and an "a" or "the" that comes before a name with its own "the".
 
@@ -626,7 +643,7 @@ def without_repeats(filled: Sequence[str | Entity]) -> list[str | Entity]:
     >>> without_repeats(["The", un, "and", un])
     ['', Entity(text='the UN', tag='ORG', sentence=0), 'and', '']
     """
-    kept: list[str | Entity] = []
+    kept: Filled = []
     names = set()
     for word in filled:
         if isinstance(word, Entity):
@@ -640,7 +657,7 @@ def without_repeats(filled: Sequence[str | Entity]) -> list[str | Entity]:
     return kept
 
 
-def close_holes(template: Sequence[str], filled: Sequence[str | Entity]) -> list[str | Entity]:
+def close_holes(template: Sequence[str], filled: Filled) -> Filled:
     """Where a tag was not filled, also drop the words that only served to bring that name in.
 
     >>> template = ["Ann", "shakes", "hands", "with", Tag("PERSON_"), "in", "Oslo"]
@@ -676,13 +693,13 @@ def close_holes(template: Sequence[str], filled: Sequence[str | Entity]) -> list
 class Caption(NamedTuple):
     caption: str
     template: str  # before the names went in
-    entities: list[dict[str, str]]  # the article's entities in the caption: text and tag
+    entities: list[TextFields]  # the article's entities in the caption: text and tag
     reference: str = ""  # what it is scored against
     words: Sequence[str] = ()  # the template's, as the model wrote them
     filled: Sequence[str | Entity] = ()  # the same, with an Entity or "" in the place of each tag
 
 
-def mentioned(caption: str, candidates: Sequence[Entity]) -> list[dict[str, str]]:
+def mentioned(caption: str, candidates: Sequence[Entity]) -> list[TextFields]:
     """The candidates that stand in the caption, in its order. A longer name hides a shorter."""
     tags = {entity.text: entity.tag for entity in candidates if entity.text in caption}
     if not tags:
@@ -890,7 +907,7 @@ FEATURE_BATCH = 32
 
 
 def similar_batches(
-    indices: np.ndarray, lengths: np.ndarray, size: int, seed: Sequence[int]
+    indices: Indices, lengths: np.ndarray, size: int, seed: Sequence[int]
 ) -> list[np.ndarray]:
     """One epoch in random order, in batches of similar length, so that little is padding."""
     rng = np.random.default_rng(seed)
@@ -935,7 +952,7 @@ def send_batch(batch: Any, corpus: Corpus, device: torch.device, with_images: bo
 
 def batches_of(
     corpus: Corpus,
-    batches: Sequence[np.ndarray],
+    batches: Sequence[Indices],
     collate: Load | None,
     device: torch.device,
     with_images: bool = True,
@@ -962,7 +979,7 @@ def one_batch(model: Model, corpus: Corpus, indices: Sequence[int] | np.ndarray)
 
 
 def eval_batches(
-    model: Model, corpus: Corpus, indices: np.ndarray, collate: Load, beam: int
+    model: Model, corpus: Corpus, indices: Indices, collate: Load, beam: int
 ) -> Iterator[tuple[np.ndarray, Any]]:
     """These samples in order: each batch, after its samples' indices. A beam keeps several captions
     for each sample, so it takes fewer samples, and needs no more memory than training does."""
@@ -975,7 +992,7 @@ def eval_batches(
 # ---- A training run: its order of batches, its scores and its best epoch ---------------------
 
 FORMAT = 1  # of checkpoints and prepared folders
-Checkpoint = dict[str, Any]  # see `TrainingRun._checkpoint`
+Checkpoint = Fields  # see `TrainingRun._checkpoint`
 
 
 def loss_and_terms(output: Any) -> dict[str, Tensor]:
@@ -995,7 +1012,7 @@ def loss_and_terms(output: Any) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def summed_losses(model: Model, corpus: Corpus, indices: np.ndarray) -> Counter[str]:
+def summed_losses(model: Model, corpus: Corpus, indices: Indices) -> Counter[str]:
     """The loss and any other terms, over these samples and without dropout."""
     model.eval()
     sums = Counter[str]()
@@ -1006,7 +1023,7 @@ def summed_losses(model: Model, corpus: Corpus, indices: np.ndarray) -> Counter[
     return sums
 
 
-def is_finished(config: Any, history: list[dict[str, float]]) -> bool:
+def is_finished(config: Any, history: list[Numbers]) -> bool:
     """After `epochs` epochs, or after `patience` epochs in a row with no better CIDEr."""
     scores = [epoch["cider"] for epoch in history]
     waited = len(scores) - 1 - int(np.argmax(scores)) if scores else 0
@@ -1024,13 +1041,13 @@ class TrainingRun:
         self._name = model
         self._config = config
         self._corpus = corpus
-        self.decoding: dict[str, Any] = {}  # the fields of Decoding that validation changes
+        self.decoding: Fields = {}  # the fields of Decoding that validation changes
         self.validation = corpus.split("val")
         self._can_validate = len(self.validation) > 1  # one caption's CIDEr is always 0
-        self.history: list[dict[str, float]] = []  # each finished epoch's losses and CIDEr
+        self.history: list[Numbers] = []  # each finished epoch's losses and CIDEr
         self.step = 0  # counted from the start of training
         self._batch = 0  # counted from the start of the epoch
-        self._sums: dict[str, Any] = {}  # of the batches' mean losses, over the epoch so far
+        self._sums: Fields = {}  # of the batches' mean losses, over the epoch so far
         self.collate: Any = None
 
     def resume(self, model: Model, optimizer: torch.optim.Optimizer) -> Model:
@@ -1059,7 +1076,7 @@ class TrainingRun:
         self._sizes = [len(indices) for indices in order]
         return self.steps(self._load(corpus, order, seed))
 
-    def _load(self, corpus: Corpus, order: list[np.ndarray], seed: tuple[int, int]) -> Any:
+    def _load(self, corpus: Corpus, order: list[Indices], seed: tuple[int, int]) -> Any:
         images = self._model.fitted.image_dim > 0
         return batches_of(corpus, order, self.collate, device_of(self._model), images, seed)
 
@@ -1095,7 +1112,7 @@ class TrainingRun:
     def _add(self, name: str, value: Tensor) -> None:
         self._sums[name] = self._sums.get(name, 0) + value.detach().float()
 
-    def _means(self) -> dict[str, float]:
+    def _means(self) -> Numbers:
         means = {name: float(total) / max(1, self._batch) for name, total in self._sums.items()}
         self._check_finite(means.get("loss", 0))
         return means
@@ -1110,7 +1127,7 @@ class TrainingRun:
     def _from_all_gpus(self, values: list[Any]) -> list[Any]:
         return values
 
-    def validate(self, captions: list[Caption]) -> tuple[float, dict[str, float]]:
+    def validate(self, captions: list[Caption]) -> tuple[float, Numbers]:
         """The CIDEr of the validation split's captions, and that split's mean losses."""
         losses = Counter[str]()
         for sums in self._from_all_gpus(
@@ -1121,7 +1138,7 @@ class TrainingRun:
         pairs = metrics.pair_up([c.reference for c in captions], [c.caption for c in captions])
         return metrics.cider(pairs), {name: losses[name] / len(captions) for name in losses}
 
-    def finish_epoch(self, cider: float, val_loss: float | dict[str, float] | None = None) -> None:
+    def finish_epoch(self, cider: float, val_loss: float | Numbers | None = None) -> None:
         """Log the epoch. Keep its weights in best.pt if no earlier epoch had a higher CIDEr."""
         is_best = all(100 * cider >= epoch["cider"] for epoch in self.history)
         every = self._from_all_gpus([self._means()])
@@ -1224,7 +1241,7 @@ def add_flags(
         if len(distinct := set(values.values())) == 1:
             shown = "" if isinstance(spec.default, tuple) else str(*distinct)
         text = spec.metadata["help"] + (f" (default: {shown})" if shown else "")
-        settings: dict[str, Any] = {"type": type(spec.default)}
+        settings: Fields = {"type": type(spec.default)}
         if isinstance(spec.default, bool):
             settings = {"action": argparse.BooleanOptionalAction}
         elif isinstance(spec.default, tuple):
@@ -1236,7 +1253,7 @@ def add_flags(
         group.add_argument(flag(spec.name), help=text.replace("%", "%%"), **settings)
 
 
-def given(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
+def given(args: argparse.Namespace, kind: Any) -> Fields:
     """The fields of the dataclass `kind` that the user set."""
     values = {spec.name: getattr(args, spec.name, None) for spec in fields(kind)}
     return {name: value for name, value in values.items() if value is not None}
@@ -1261,7 +1278,7 @@ class Captioner(NamedTuple):
     caption: Callable[..., Caption]
     explains: bool = True  # whether `caption` takes `explain`
     also_uses: tuple[str, ...] = ()  # files of code besides data.py and the model's own
-    score: Callable[..., dict[str, Any]] = metrics.score
+    score: Callable[..., Fields] = metrics.score
     shipped: Path | None = None  # a checkpoint to use when there is no run
 
 
@@ -1286,7 +1303,7 @@ def decoding_for(model: Model, default: _T, changes: Mapping[str, Any]) -> _T:
     return type(default)(**vars(default) | getattr(model, "run_decoding", {}) | dict(changes))
 
 
-def load_model(captioner: Captioner, run: str | Path | None = None, device: str = "auto") -> Any:
+def load_model(captioner: Captioner, run: StrPath | None = None, device: str = "auto") -> Any:
     """The best epoch of a run folder, by default of the latest run."""
     if pipeline := from_support("app.pipeline"):  # the same, with checks
         return pipeline.load(captioner, run, device)
@@ -1301,7 +1318,7 @@ def load_model(captioner: Captioner, run: str | Path | None = None, device: str 
 
 
 def new_sample(
-    model: Model, article: str | Path, image: Photo | None, headline: str = "", **more: Any
+    model: Model, article: StrPath, image: Photo | None, headline: str = "", **more: Any
 ) -> Corpus:
     """A corpus of one new article, given as its text or a Path to it, with an empty caption."""
     if pipeline := from_support("app.pipeline", "That option" if any(more.values()) else ""):
@@ -1326,15 +1343,15 @@ def _plain_parser(captioner: Captioner, prog: str | None) -> metrics.Parser:
         command.add_argument("--resnet", help="a name or a file (default: resnet152)")
         command.add_json()
         add_flags(command, {"": captioner.decoding}, "decoding")
-    train.add_argument("--data", type=Path, metavar="FILE.jsonl", required=True)
+    train.add_path("--data", "FILE.jsonl", required=True)
     train.add_argument("--preset", choices=list(captioner.presets), default="paper")
-    train.add_argument("--out", type=Path, metavar="RUN", help="(default: a folder in runs/)")
+    train.add_path("--out", "RUN", "(default: a folder in runs/)")
     add_flags(train, captioner.presets, "model and training")
     for command in (evaluate, caption):
         command.add_argument("--run", help="a run folder (default: the latest)")
-    evaluate.add_argument("--data", type=Path, metavar="FILE.jsonl", help="(default: the run's)")
+    evaluate.add_path("--data", "FILE.jsonl", "(default: the run's)")
     evaluate.add_argument("--split", choices=[*SPLITS, "all"], default="test")
-    caption.add_argument("--article", type=Path, metavar="FILE", required=True)
+    caption.add_path("--article", "FILE", required=True)
     caption.add_argument("--image", metavar="FILE")
     return parser
 
@@ -1363,7 +1380,7 @@ def _plain_train(captioner: Captioner, args: argparse.Namespace) -> tuple[Path, 
     return folder, corpus
 
 
-def model_main(captioner: Captioner, argv: Sequence[str] | None, prog: str | None) -> None:
+def model_main(captioner: Captioner, argv: Argv, prog: str | None) -> None:
     """`train`, `eval` and `caption`: with every flag if support/ is here, else the plain ones."""
     if full := from_support("app.model_cli"):
         return full.main(captioner, argv, prog)
@@ -1399,12 +1416,12 @@ def format_examples(captions: Sequence[Caption]) -> str:
     return "\n\n".join(f"reference  {c.reference}\ngenerated  {c.caption}" for c in captions)
 
 
-def format_report(corpus: Corpus, split: str, scores: dict[str, Any], some: list[Caption]) -> str:
+def format_report(corpus: Corpus, split: str, scores: Fields, some: list[Caption]) -> str:
     heading = f"{metrics.printable(corpus.title)}, {split} split, {scores['n']:,} captions"
     return f"{heading}\n{metrics.format_scores(scores)}\n\n{format_examples(some[:3])}"
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Argv = None) -> None:
     from_support("app.data_cli", "The command line of data.py").main(argv)
 
 

@@ -22,7 +22,6 @@ K = 49, C = 2048, D = 300 and H = 512.
 import random
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import data  # first, as it sets how PyTorch's threads wait
@@ -45,12 +44,14 @@ from data import (
     Caption,
     Corpus,
     Entity,
+    Filled,
+    Indices,
     Tag,
     Text,
     Vocabulary,
     option,
 )
-from metrics import UserError, from_support
+from metrics import Argv, Fields, Numbers, StrPath, TextFields, UserError, from_support
 
 # ---- Configuration (§4.4) -------------------------------------------------------------------
 
@@ -177,12 +178,12 @@ class Fitted(NamedTuple):
     words: list[str]  # the vocabulary
     word_vectors: Tensor  # (V, D): its GloVe vectors, for `ctx`; zeros for tags
     image_dim: int  # C, or 0 without images
-    tf: dict[str, float]  # each word's relative frequency in the articles
+    tf: Numbers  # each word's relative frequency in the articles
     component: Tensor  # (D,): u for `tbb`, else zeros
     scale: float  # a factor on every sentence vector
 
 
-def _frequencies(tf: dict[str, float], lexicon: list[str]) -> Tensor:
+def _frequencies(tf: Numbers, lexicon: list[str]) -> Tensor:
     """tf for each word of a lexicon: 0 for one that no training article has."""
     return torch.tensor([tf.get(word, 0.0) for word in lexicon])
 
@@ -274,7 +275,7 @@ class Collate(data.OldMethods):
             self._kept[index] = sentences
         return sentences
 
-    def __call__(self, indices: np.ndarray) -> Batch:
+    def __call__(self, indices: Indices) -> Batch:
         targets = [self.target(index)[: self.config.max_length] for index in indices]
         caption = _caption_ids(targets, self.vocabulary)
         if self.config.encoding == "none":
@@ -451,7 +452,7 @@ class GoodNews(nn.Module, data.OldMethods):
 # ---- Named entity insertion (§4.3) ----------------------------------------------------------
 
 
-def insert(template: list[str], entities: Sequence[Entity], scores: Tensor) -> list[str | Entity]:
+def insert(template: list[str], entities: Sequence[Entity], scores: Tensor) -> Filled:
     """Fill the tag at step t with the entity of that tag whose scores[t] is highest.
 
     Scores are (T, entities), or (entities,) if the same at every step. Entities of one sentence
@@ -459,7 +460,7 @@ def insert(template: list[str], entities: Sequence[Entity], scores: Tensor) -> l
     """
     # Differs from the paper: a name repeats only when no other is left, and a tag that the article
     # cannot fill is dropped.
-    filled: list[str | Entity] = []
+    filled: Filled = []
     used: set[str] = set()
     for word, row in zip(template, scores.expand(len(template), -1).tolist(), strict=True):
         if not isinstance(word, Tag):
@@ -549,7 +550,7 @@ def _choose_insertion(decoding: Decoding, config: Config) -> Decoding:
 
 @torch.no_grad()
 def predict(
-    model: GoodNews, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
+    model: GoodNews, corpus: Corpus, indices: Indices, decoding: Decoding = Decoding()
 ) -> list[Caption]:
     """Both stages, for these samples of a corpus."""
     how = _choose_insertion(decoding, model.config)
@@ -615,35 +616,35 @@ def restore(checkpoint: data.Checkpoint) -> GoodNews:
     return model
 
 
-def learn(source: str | Path | None = None, **settings: Any) -> GoodNews:
+def learn(source: StrPath | None = None, **settings: Any) -> GoodNews:
     """The `train` command, on a corpus or else the demo, with its flags as keywords:
     learn(encoding="avg", epochs=3). Returns the best epoch's model."""
     return from_support("app.python_api", "learn").learn(CAPTIONER, source, settings)
 
 
 def evaluate(
-    model: GoodNews, source: str | Path | None = None, split: str = "test", **settings: Any
-) -> dict[str, Any]:
+    model: GoodNews, source: StrPath | None = None, split: str = "test", **settings: Any
+) -> Fields:
     """The scores of the `eval` command, on a corpus or else the model's own, with its flags as
     keywords: evaluate(model, insertion="ctx", shuffle_images=True)."""
     api = from_support("app.python_api", "evaluate")
     return api.evaluate(CAPTIONER, model, source, split, settings)
 
 
-def load(run: str | Path | None = None, device: str = "auto") -> GoodNews:
+def load(run: StrPath | None = None, device: str = "auto") -> GoodNews:
     """`restore` the best epoch of a run folder, by default of the latest run, ready to caption."""
     return data.load_model(CAPTIONER, run, device)
 
 
 def caption(
     model: GoodNews,
-    article: str | Path,
+    article: StrPath,
     image: data.Photo | None = None,
     *,
     headline: str = "",
-    explain: str | Path | None = None,
-    moved: dict[str, str] | None = None,
-    image_features: str | Path | None = None,
+    explain: StrPath | None = None,
+    moved: TextFields | None = None,
+    image_features: StrPath | None = None,
     **decoding: Any,
 ) -> Caption:
     """Caption an image file or a PIL image, given its article's text or a Path to it.
@@ -677,7 +678,7 @@ CAPTIONER = data.Captioner(  # what the commands train, eval and caption call
 )
 
 
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
+def main(argv: Argv = None, prog: str | None = None) -> None:
     data.model_main(CAPTIONER, argv, prog)
 
 

@@ -36,6 +36,13 @@ ORDERS = 4  # BLEU and CIDEr count n-grams of up to four words
 # "coco" splits words as COCO's scorer does; "tell" counts entities as Transform and Tell does.
 PROTOCOLS = ("ours", "coco", "tell")
 
+# Short names for types that all the files use.
+Fields = dict[str, Any]  # values by name, as in a JSON object
+TextFields = dict[str, str]
+Numbers = dict[str, float]
+StrPath = str | Path
+Argv = Sequence[str] | None  # a command's arguments, or None for those that Python was given
+
 
 class Sentence(NamedTuple):
     """A caption with its n-grams counted once, for every metric to share."""
@@ -270,7 +277,7 @@ def rouge_l(pairs: Sequence[Pair], beta: float = 1.2) -> float:
 class Idf(NamedTuple):
     """How rare each n-gram is. Most are in one image or none, and share one weight."""
 
-    common: list[dict[str, float]]  # common[n - 1] has the n-grams of two images or more
+    common: list[Numbers]  # common[n - 1] has the n-grams of two images or more
     rarest: float
 
 
@@ -391,7 +398,7 @@ def match_entities(generated: Sequence[str], wanted: Sequence[str], partial: boo
 
 def entity_scores(
     references: Sequence[Sequence[Mention]], generations: Sequence[Sequence[Mention]]
-) -> dict[str, Any]:
+) -> Fields:
     """Precision and recall × 100, pooled over the corpus."""
     exact: Counter[str] = Counter()
     wanted: Counter[str] = Counter()
@@ -415,18 +422,16 @@ def entity_scores(
 
 def _entity_scores_of_tell(
     references: Sequence[Sequence[Mention]], generations: Sequence[Sequence[Mention]]
-) -> dict[str, Any]:
+) -> Fields:
     """Transform and Tell's exact scores: a mention is right if the other caption has one with the
     same text and tag, however often it is repeated."""
     recalled: Counter[str] = Counter()
     wanted: Counter[str] = Counter()
     right = written = 0
     for reference, generation in zip(references, generations, strict=True):
-        in_reference = {(_straight(text), tag) for text, tag in reference}
-        in_generation = {(_straight(text), tag) for text, tag in generation}
-        recalled.update(tag for text, tag in reference if (_straight(text), tag) in in_generation)
+        recalled.update(tag for text, tag in reference if (text, tag) in generation)
         wanted.update(tag for _, tag in reference)
-        right += sum((_straight(text), tag) in in_reference for text, tag in generation)
+        right += sum(mention in reference for mention in generation)
         written += len(generation)
     return {
         "ne_precision": 100 * right / max(1, written),
@@ -458,7 +463,7 @@ def score(
     cased: bool = False,
     spacy: str | None = SPACY,
     protocol: str = "ours",
-) -> dict[str, Any]:
+) -> Fields:
     """Every score × 100. Entity scores are left out if `spacy` is None or cannot be had."""
     if protocol not in PROTOCOLS:
         raise ValueError(f"The protocol is {protocol!r}. Choose from {', '.join(PROTOCOLS)}.")
@@ -474,17 +479,19 @@ def score(
     if not spacy:
         return scores
     try:
-        found = iter(find_entities([text for ref in references for text in _several(ref)], spacy))
+        texts = [text for reference in references for text in _several(reference)]
+        found = find_entities([*generations, *texts], spacy)
     except NoSpacy as error:
         say(f"Entity scores are left out: {error}")
         return scores
+    each = ([(_straight(text), tag) for text, tag in one] for one in found)
+    written = [next(each) for _ in generations]
     wanted = []
     for reference in references:  # several references want each entity as often as any one has it
         mentions: Counter[Mention] = Counter()
         for _ in _several(reference):
-            mentions |= Counter((_straight(text), tag) for text, tag in next(found))
+            mentions |= Counter(next(each))
         wanted.append(list(mentions.elements()))
-    written = find_entities(generations, spacy)
     scores |= entity_scores(wanted, written)
     if protocol == "tell":
         scores |= _entity_scores_of_tell(wanted, written)
@@ -499,7 +506,7 @@ SCORE_NAMES = {
 }
 
 
-def format_scores(scores: dict[str, Any]) -> str:
+def format_scores(scores: Fields) -> str:
     lines = ["  ".join(f"{name} {scores[key]:.1f}" for key, name in SCORE_NAMES.items())]
     if "ne_recall" in scores:
         exact = "precision {ne_precision:.1f}, recall {ne_recall:.1f}"
@@ -514,7 +521,7 @@ def format_scores(scores: dict[str, Any]) -> str:
 # ---- METEOR's stemmer: Snowball English (Porter 2001) ----------------------------------------
 
 
-def _pairs(text: str) -> dict[str, str]:
+def _pairs(text: str) -> TextFields:
     return {old: new for old, _, new in (item.partition(">") for item in text.split())}
 
 
@@ -696,6 +703,9 @@ class Parser(argparse.ArgumentParser):
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(allow_abbrev=False, formatter_class=formatter, **settings)
 
+    def add_path(self, name: str, metavar: str, help: str = "", **more: Any) -> None:
+        self.add_argument(name, type=Path, metavar=metavar, help=help, **more)
+
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -703,7 +713,7 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def json_lines(path: Path) -> list[tuple[str, dict[str, Any]]]:
+def json_lines(path: Path) -> list[tuple[str, Fields]]:
     """Each object of a JSON Lines file, after its place in the file, such as 'line 3'."""
     rows = []
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
@@ -745,7 +755,7 @@ class NoSpacy(UserError):
     """spaCy or its pipeline cannot be had here. Work from a prepared folder goes on without."""
 
 
-def find_spacy(name: str) -> str | Path:
+def find_spacy(name: str) -> StrPath:
     """What spacy.load needs for this package name or folder."""
     if importlib.util.find_spec("spacy") is None:
         raise NoSpacy("spaCy is not installed. Run `pip install spacy`.")
@@ -805,10 +815,10 @@ def _read_pairs(path: Path) -> tuple[list[str], list[str]]:
     return [row["caption"] for _, row in rows], [row["generation"] for _, row in rows]
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Argv = None) -> None:
     parser = Parser(description=__doc__)
-    parser.add_argument("file", type=Path, help="a table of 'caption' and 'generation'")
-    parser.add_argument("--references", type=Path, metavar="FILE", help="apart, as COCO has them")
+    parser.add_path("file", "FILE", "a table of 'caption' and 'generation'")
+    parser.add_path("--references", "FILE", "apart, as COCO has them")
     parser.add_argument("--protocol", choices=PROTOCOLS, default="ours", help="see docs/metrics.md")
     parser.add_argument("--cased", action="store_true", help="keep the case, as GoodNews does")
     parser.add_argument("--spacy", default=SPACY, help="(default: %(default)s)")

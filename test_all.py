@@ -117,6 +117,26 @@ def build(paper, corpus=None, **changes):
     return model, one_batch(model, corpus, range(min(6, len(corpus.samples))))
 
 
+def learnable(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def assert_same(results, expected, *inputs):
+    """The same values, and the same gradients for these tensors and modules' weights."""
+    assert_close(results, expected)
+    leaves = [p for x in inputs for p in (x.parameters() if isinstance(x, nn.Module) else [x])]
+    pairs = (
+        [(results, expected)] if torch.is_tensor(results) else zip(results, expected, strict=True)
+    )
+    for ours, theirs in pairs:
+        assert ours.requires_grad, "a result is detached, so no gradient flows through it"
+        how = dict(grad_outputs=torch.randn_like(ours), retain_graph=True, materialize_grads=True)
+        got, wanted = (torch.autograd.grad(x, leaves, **how) for x in (ours, theirs))
+        assert_close(
+            got, wanted, atol=1e-4, rtol=1e-3, msg="the values are right, the gradient not"
+        )
+
+
 def marked(*tokens):
     """A text and its lexicon, from words and (tag, word, word, ...) entities."""
     lexicon, rows = {}, []
@@ -284,7 +304,7 @@ def test_nothing_is_fitted_on_validation_or_test(paper):
 
 def test_additive_attention_matches_its_formula():
     attention = goodnews.AdditiveAttention(5, 4)
-    features, h = torch.randn(2, 3, 5), torch.randn(2, 4)
+    features, h = learnable(2, 3, 5), learnable(2, 4)
     result, beta = attention(h, attention.source(features))
     for b in range(2):
         theta = [
@@ -292,16 +312,17 @@ def test_additive_attention_matches_its_formula():
             for f in features[b]
         ]
         expected = torch.stack(theta).exp() / torch.stack(theta).exp().sum()
-        assert_close(beta[b], expected)
-        assert_close(result[b], sum(w * f for w, f in zip(expected, features[b], strict=True)))
+        mean = sum(w * f for w, f in zip(expected, features[b], strict=True))
+        assert_same((result[b], beta[b]), (mean, expected), attention, features, h)
 
 
 def test_additive_attention_ignores_padding():
     attention = goodnews.AdditiveAttention(5, 4)
-    features, h = torch.randn(1, 3, 5), torch.randn(1, 4)
+    features, h = learnable(1, 3, 5), learnable(1, 4)
     result, beta = attention(h, attention.source(features, tensor([[True, True, False]])))
     assert beta[0, 2] == 0
-    assert_close((result, beta[:, :2]), attention(h, attention.source(features[:, :2])))
+    unpadded = attention(h, attention.source(features[:, :2]))
+    assert_same((result, beta[:, :2]), unpadded, features, h)
 
 
 def test_sentence_attention_sums_to_one_over_an_articles_own_sentences():
@@ -313,9 +334,9 @@ def test_sentence_attention_sums_to_one_over_an_articles_own_sentences():
 
 
 def test_lstm_step_equals_pytorchs_cell():
-    cell, x, h, c = nn.LSTMCell(3, 4), torch.randn(2, 3), torch.randn(2, 4), torch.randn(2, 4)
+    cell, x, h, c = nn.LSTMCell(3, 4), learnable(2, 3), learnable(2, 4), learnable(2, 4)
     gates = F.linear(x, cell.weight_ih, cell.bias_ih) + F.linear(h, cell.weight_hh, cell.bias_hh)
-    assert_close(goodnews.lstm_step(gates, c), cell(x, (h, c)))
+    assert_same(goodnews.lstm_step(gates, c), cell(x, (h, c)), x, h, c)
 
 
 def test_goodnews_loss_and_gradients_equal_the_equations_one_word_at_a_time():
@@ -365,6 +386,9 @@ def test_average_and_sif_match_a_worked_example():
     assert_close(goodnews.weighted_average(vectors, tf), tensor([0.5, 1.0]))
     three = tensor([[6.0, 6.0], [0.0, 12.0], [3.0, 0.0]])  # with weights of 1/2, 1/4 and 1
     assert_close(goodnews.weighted_average(three, tensor([1.0, 3.0, 0.0]), a=1), tensor([2.0, 2.0]))
+    vectors, tf = learnable(3, 2), torch.rand(3, requires_grad=True)
+    expected = sum(w / (1 + share) for w, share in zip(vectors, tf, strict=True)) / 3
+    assert_same(goodnews.weighted_average(vectors, tf, a=1), expected, vectors, tf)
 
 
 @pytest.mark.parametrize("encoding", ["avg", "wavg"])
@@ -392,6 +416,8 @@ def test_removing_the_first_component_matches_a_worked_example():
     result = goodnews.remove_first_component(tensor([[5.0, 0.0], [3.0, 4.0]]), tensor([0.6, 0.8]))
     assert_close(result, tensor([[3.2, -2.4], [0.0, 0.0]]))
     assert_close(goodnews.remove_first_component(tensor([5.0, 0.0]), tensor([0.6, 0.8])), result[0])
+    A, u = learnable(4, 3), learnable(3)
+    assert_same(goodnews.remove_first_component(A, u), A @ (torch.eye(3) - u.outer(u)), A, u)
 
 
 def training_sentences(**changes):
@@ -412,10 +438,12 @@ def test_each_encoding_is_scaled_to_unit_variance(encoding):
 
 
 def test_row_55_is_the_mean_of_the_rest():
-    sentences = torch.randn(60, 4)
+    sentences = learnable(60, 4)
     limited = goodnews.limit_sentences(sentences)
     assert limited.shape == (55, 4) and torch.equal(limited[:54], sentences[:54])
-    assert_close(limited[54], sum(sentences[54:]) / 6)
+    expected = torch.vstack([sentences[:54], sum(sentences[54:]) / 6])
+    assert_same(limited, expected, sentences)
+    assert_same(goodnews.limit_sentences(sentences[:3]), sentences[:3], sentences)
     assert torch.equal(goodnews.limit_sentences(sentences[:55]), sentences[:55])
     assert torch.equal(goodnews.limit_sentences(sentences[:3]), sentences[:3])
     assert_close(goodnews.limit_sentences(sentences[:3], rows=2)[1], sentences[1:3].mean(0))
@@ -445,6 +473,9 @@ def test_insertion_goes_in_order_then_to_the_next_sentence_and_repeats_only_at_l
     template = [PERSON, PERSON, PERSON, PERSON, GPE, DATE]
     scores = tensor([[0.1, 0.1, 0.9, 0.9]]).expand(6, -1)
     assert goodnews.insert(template, ENTITIES, scores) == [BO, CY, ANN, BO, ROME, ""]
+    twice = [ANN, ANN._replace(sentence=1), BO._replace(sentence=2)]  # one name, in two sentences
+    names = goodnews.insert([PERSON, PERSON], twice, tensor([3.0, 2.0, 1.0]))
+    assert [entity.text for entity in names] == [ANN.text, BO.text]
 
 
 def test_entities_past_the_last_row_share_its_attention():
@@ -498,11 +529,11 @@ def test_embedding_adds_the_lstm_of_the_positions():
 
 @pytest.mark.parametrize("mask", [None, torch.ones(3, 5).tril(2) > 0, torch.arange(5) < 2])
 def test_attention_equals_pytorchs_own_with_any_mask(mask):
-    q, k, v = torch.randn(2, 4, 3, 6), torch.randn(2, 4, 5, 6), torch.randn(2, 4, 5, 6)
+    q, k, v = learnable(2, 4, 3, 6), learnable(2, 4, 5, 6), learnable(2, 4, 5, 6)
     result, weights = visualnews.attention(q, visualnews.Source(k, v, mask))
     wide = None if mask is None else mask.expand(3, 5)
-    assert_close(result, F.scaled_dot_product_attention(q, k, v, wide))
-    assert_close(weights @ v, result)
+    expected = F.scaled_dot_product_attention(q, k, v, wide)
+    assert_same((result, weights @ v), (expected, expected), q, k, v)
 
 
 def test_multi_head_attention_equals_pytorchs_own():
@@ -510,32 +541,31 @@ def test_multi_head_attention_equals_pytorchs_own():
     theirs.in_proj_weight.data = torch.cat([ours.query.weight, ours.key.weight, ours.value.weight])
     theirs.in_proj_bias.data = torch.cat([ours.query.bias, torch.zeros(8), ours.value.bias])
     theirs.out_proj.load_state_dict(ours.out.state_dict())
-    q, x, real = torch.randn(2, 3, 8), torch.randn(2, 5, 8), torch.arange(5) < tensor([[5], [2]])
+    q, x, real = learnable(2, 3, 8), learnable(2, 5, 8), torch.arange(5) < tensor([[5], [2]])
     result, weights = ours(q, ours.source(x, real[:, None, None]), weigh=True)
     expected, expected_weights = theirs(q, x, x, key_padding_mask=~real)
-    assert_close(result, expected)
-    assert_close(weights, expected_weights)
+    assert_same((result, weights), (expected, expected_weights), q, x)
 
 
 def test_aoa_gates_the_information_vector():
-    aoa, q = visualnews.AoA(8, 2), torch.randn(2, 3, 8)
+    aoa, q = visualnews.AoA(8, 2), learnable(2, 3, 8)
     source = aoa.source(torch.randn(2, 4, 8))
     v, weights = aoa.attention(q, source, weigh=True)
     both = torch.cat([v[1, 2], q[1, 2]])
     gate = 1 / (1 + torch.exp(-(aoa.gate.weight @ both + aoa.gate.bias)))
     expected = gate * (aoa.information.weight @ both + aoa.information.bias)
-    assert_close(aoa(q, source)[0][1, 2], expected)
+    assert_same(aoa(q, source)[0][1, 2], expected, aoa, q)
     passed_on = aoa(q, source, weigh=True)[1]
     assert passed_on is not None and passed_on.requires_grad, "the pointer learns from the weights"
-    assert_close(passed_on, weights)
+    assert_same(passed_on, weights, aoa, q)
 
 
 def test_visual_gate_comes_from_the_mean_of_the_real_tokens():
-    layer, w = visualnews.VisualSelective(8, 2, 6), torch.randn(2, 3, 8)
+    layer, w = visualnews.VisualSelective(8, 2, 6), learnable(2, 3, 8)
     image = layer.aoa.source(torch.randn(2, 4, 6))
     means = torch.stack([w[0, :2].mean(0), w[1].mean(0)])[:, None]
     g = torch.tanh(layer.gate(layer.aoa(means, image)[0]))
-    assert_close(layer(w, torch.arange(3) < tensor([[2], [3]]), image), w * g)
+    assert_same(layer(w, torch.arange(3) < tensor([[2], [3]]), image), w * g, layer, w)
 
 
 def test_feed_forward_has_a_relu_a_residual_and_a_norm():
@@ -619,18 +649,20 @@ def test_pointer_mixture_matches_a_worked_example():
 
 
 def test_pointer_mixes_every_step_at_once():
-    switches = visualnews.switch(torch.randn(2, 3, 2), tensor([[[True, True]], [[True, False]]]))
-    log_p, a = (
-        torch.randn(2, 3, 9).log_softmax(-1),
-        [torch.rand(2, 3, n).softmax(-1) for n in (4, 5)],
-    )
+    logits, scores, places = learnable(2, 3, 2), learnable(2, 3, 9), learnable(2, 3, 9)
+    filled = tensor([[[True, True]], [[True, False]]])
+    switches = visualnews.switch(logits, filled)
+    odds = torch.cat([torch.ones(2, 3, 1), logits.exp() * filled], -1)
+    assert_same(switches.exp(), odds / odds.sum(-1, keepdim=True), logits)
+    log_p = scores.log_softmax(-1)
+    a = [part.softmax(-1) for part in places.split([4, 5], -1)]
     ids = [torch.randint(9, (2, 1, n)) for n in (4, 5)]  # the same at each of the 3 steps
     shares = switches.exp().split(1, -1)
     copied = [
         weights @ F.one_hot(words[:, 0], 9).float() for weights, words in zip(a, ids, strict=True)
     ]
     expected = shares[0] * log_p.exp() + shares[1] * copied[0] + shares[2] * copied[1]
-    assert_close(visualnews.mixture(log_p, switches, a, ids).exp(), expected)
+    assert_same(visualnews.mixture(log_p, switches, a, ids).exp(), expected, logits, scores, places)
     assert not shares[2][1].any()  # the second sample has no entities
 
 
@@ -644,7 +676,9 @@ def test_pointer_output_is_a_distribution_for_any_gates(logits):
     weights, tokens = [torch.rand(1, 4).softmax(-1)] * 2, [torch.randint(5, (1, 4)) for _ in "AE"]
     log_mixed = visualnews.mixture(log_p, switches, weights, tokens)
     assert log_mixed.isfinite().all() and log_mixed.exp().sum().item() == approx(1)
-    log_mixed[0, 8].backward()  # a word that neither text has
+    assert_close(log_mixed[0, 8], switches[0, 0] + log_p[0, 8])  # a word that neither text has
+    log_mixed[0, 8].backward()
+    assert_close(logits.grad[0], -switches[0, 1:].exp().detach())
     assert logits.grad.isfinite().all()
 
 

@@ -23,7 +23,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import data  # first, as it sets how PyTorch's threads wait
@@ -45,12 +44,14 @@ from data import (
     Caption,
     Corpus,
     Entity,
+    Filled,
+    Indices,
     Tag,
     Text,
     Vocabulary,
     option,
 )
-from metrics import UserError, from_support
+from metrics import Argv, Fields, StrPath, TextFields, UserError, from_support
 
 # ---- Configuration (§5.1) -------------------------------------------------------------------
 
@@ -213,7 +214,7 @@ class Collate(data.OldMethods):
         entities = data.entities(self.corpus.text(index, "article"), self.corpus.lexicon)
         return self.vocabulary.decode(ids), entities
 
-    def __call__(self, indices: np.ndarray) -> Batch:
+    def __call__(self, indices: Indices) -> Batch:
         articles = []
         entities = []
         captions = []
@@ -666,7 +667,7 @@ def start_weights(model: VisualNews) -> None:
 # ---- Tag-cleaning (§4.4) --------------------------------------------------------------------
 
 
-def clean_tags(words: Sequence[str], entities: Sequence[Entity]) -> list[str | Entity]:
+def clean_tags(words: Sequence[str], entities: Sequence[Entity]) -> Filled:
     """Replace each tag by the article's most frequent entity of that type. Ties go to the first
     mention, and a tag that the article cannot fill becomes ''."""
     counts = Counter((entity.text, entity.tag) for entity in entities)
@@ -678,7 +679,7 @@ def clean_tags(words: Sequence[str], entities: Sequence[Entity]) -> list[str | E
     return [commonest(word) if isinstance(word, Tag) else word for word in words]
 
 
-def clean_tags_in_turn(words: Sequence[str], entities: Sequence[Entity]) -> list[str | Entity]:
+def clean_tags_in_turn(words: Sequence[str], entities: Sequence[Entity]) -> Filled:
     """As `clean_tags`, but a tag takes the most frequent entity that the caption lacks so far."""
     # Differs from the paper, unless --no-repeat-ngram is 0: there every PERSON_ gets the same name.
     written = data.detokenize([word for word in words if not isinstance(word, Tag)])
@@ -696,7 +697,7 @@ def clean_tags_in_turn(words: Sequence[str], entities: Sequence[Entity]) -> list
 
 @torch.no_grad()
 def predict(
-    model: VisualNews, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
+    model: VisualNews, corpus: Corpus, indices: Indices, decoding: Decoding = Decoding()
 ) -> list[Caption]:
     """Write and tag-clean the captions of these samples of a corpus."""
     model.eval()
@@ -771,35 +772,35 @@ def restore(checkpoint: data.Checkpoint) -> VisualNews:
     return model
 
 
-def learn(source: str | Path | None = None, **settings: Any) -> VisualNews:
+def learn(source: StrPath | None = None, **settings: Any) -> VisualNews:
     """The `train` command, on a corpus or else the demo, with its flags as keywords:
     learn(pointer=False, epochs=3). Returns the best epoch's model."""
     return from_support("app.python_api", "learn").learn(CAPTIONER, source, settings)
 
 
 def evaluate(
-    model: VisualNews, source: str | Path | None = None, split: str = "test", **settings: Any
-) -> dict[str, Any]:
+    model: VisualNews, source: StrPath | None = None, split: str = "test", **settings: Any
+) -> Fields:
     """The scores of the `eval` command, on a corpus or else the model's own, with its flags as
     keywords: evaluate(model, beam=3, shuffle_images=True)."""
     api = from_support("app.python_api", "evaluate")
     return api.evaluate(CAPTIONER, model, source, split, settings)
 
 
-def load(run: str | Path | None = None, device: str = "auto") -> VisualNews:
+def load(run: StrPath | None = None, device: str = "auto") -> VisualNews:
     """`restore` the best epoch of a run folder, by default of the latest run, ready to caption."""
     return data.load_model(CAPTIONER, run, device)
 
 
 def caption(
     model: VisualNews,
-    article: str | Path,
+    article: StrPath,
     image: data.Photo | None = None,
     *,
     headline: str = "",
-    explain: str | Path | None = None,
-    moved: dict[str, str] | None = None,
-    image_features: str | Path | None = None,
+    explain: StrPath | None = None,
+    moved: TextFields | None = None,
+    image_features: StrPath | None = None,
     **decoding: Any,
 ) -> Caption:
     """Caption an image file or a PIL image, given its article's text or a Path to it.
@@ -831,7 +832,7 @@ CAPTIONER = data.Captioner(  # what the commands train, eval and caption call
 )
 
 
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
+def main(argv: Argv = None, prog: str | None = None) -> None:
     data.model_main(CAPTIONER, argv, prog)
 
 

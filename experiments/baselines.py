@@ -13,7 +13,7 @@ Shapes are those of goodnews.py.
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import torch
@@ -23,10 +23,10 @@ from torch import Tensor, nn
 import data
 import goodnews
 import metrics
-from data import Caption, Captioner, Checkpoint, Corpus, option
+from data import Caption, Captioner, Corpus, Indices, option
 from experiments import closest
 from goodnews import AdditiveAttention, Attention, Batch, Fitted, Memory, State, lstm_step
-from metrics import FUNCTION_WORDS, Parser, UserError, run_command, say, stem
+from metrics import FUNCTION_WORDS, Argv, Parser, UserError, run_command, say, stem
 from support import released
 from support.app import doubts, model_cli, outputs, pipeline
 from support.corpus.prepared import Preparation, is_prepared
@@ -69,7 +69,7 @@ class ShowAndTell(goodnews.GoodNews):
 
 
 class _WordCollate(goodnews.Collate):
-    def __call__(self, indices: np.ndarray) -> Batch:
+    def __call__(self, indices: Indices) -> Batch:
         """In place of sentences, GloVe (B, L, D) for the article's first 300 words."""
         words = [self.corpus.text(index, "article")["word"][:300] for index in indices]
         mask = data.pad([np.ones(len(some)) for some in words]).bool()
@@ -177,11 +177,7 @@ def _captioner(name: str, kind: type[goodnews.GoodNews]) -> Captioner:
     def build(config: Config, corpus: Corpus) -> goodnews.GoodNews:
         return data.made_from(kind(config, goodnews.fit(config, corpus)), corpus)
 
-    def restore(checkpoint: Checkpoint) -> goodnews.GoodNews:
-        model = kind(Config(**checkpoint["config"]), Fitted(**checkpoint["fitted"]))
-        model.load_state_dict(checkpoint["weights"])
-        return model
-
+    restore = partial(pipeline.restore, kind, Config, Fitted)
     return goodnews.CAPTIONER._replace(
         name=name, description=__doc__, presets=PRESETS, build=build, restore=restore
     )
@@ -213,7 +209,7 @@ def textrank(sentences: Sequence[Sequence[str]], damping: float = 0.85) -> Tenso
 EXTRACTS = ("textrank", "lead", "headline")
 
 
-def extract(name: str, corpus: Corpus, indices: np.ndarray) -> list[Caption]:
+def extract(name: str, corpus: Corpus, indices: Indices) -> list[Caption]:
     """The best sentence of the first 200 by TextRank, the first 18 words, or the headline."""
     if name == "headline" and not corpus.lengths("headline")[indices].any():
         raise UserError(f"{corpus.title} has no headlines. Give its records a 'headline' field.")
@@ -233,7 +229,7 @@ def extract(name: str, corpus: Corpus, indices: np.ndarray) -> list[Caption]:
 def _score_extract(name: str, argv: list[str], prog: str) -> None:
     parser = Parser(prog=prog, description="There is nothing to train: both commands score.")
     parser.add_argument("command", choices=("train", "eval"))
-    parser.add_argument("--data", type=Path, metavar="PATH", help="(default: the demo)")
+    parser.add_path("--data", "PATH", "(default: the demo)")
     outputs.add_scoring_flags(parser)
     parser.add_json()
     parser.add_argument("--preset", choices=list(PRESETS), help="makes no difference here")
@@ -258,7 +254,7 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
     model_cli.report(args, corpus, args.split, scores, captions)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Argv = None) -> None:
     prog = "python -m experiments.baselines"
     trained = CAPTIONERS | {"closest": closest.CAPTIONER}
     names = [*trained, *EXTRACTS]

@@ -23,7 +23,7 @@ from charset_normalizer.utils import any_specified_encoding
 from filelock import FileLock, Timeout
 
 from data import digest
-from metrics import UserError, keep_old_names, say, say_once
+from metrics import StrPath, UserError, keep_old_names, say, say_once
 
 _ENCODINGS = "utf_8 cp1252 utf_16 utf_16_le utf_16_be utf_32".split()
 _HEAD = 2**22  # bytes from which a file's encoding is told: the rest is only streamed
@@ -129,7 +129,7 @@ def check_ours(path: Path, flag: str, mark: bytes) -> None:
         raise UserError(f"{path} holds something else. Give {flag} another name.")
 
 
-def same_file(a: str | Path, b: str | Path) -> bool:
+def same_file(a: StrPath, b: StrPath) -> bool:
     """Under any name: through a link, or in another case where the disk ignores case."""
     return os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
 
@@ -154,6 +154,10 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     finally:
         if temporary.exists():
             temporary.unlink()
+
+
+def json_line(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"
 
 
 def write_json(path: Path, value: Any) -> None:

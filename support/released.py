@@ -12,7 +12,6 @@ import json
 import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache, partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -20,6 +19,7 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any, NamedTuple
 
+_Fields = dict[str, Any]
 # The Config fields of the first release, which are always part of a run folder's default name.
 FIRST_FIELDS = frozenset(
     """article_length batch_size continuation copy_unknown decay decay_after decay_every
@@ -32,7 +32,7 @@ FIRST_FIELDS = frozenset(
 # The digest that a prepared folder records of the code that made it. Today's code gives the same
 # results as the releases', unless it is edited, so its digest is replaced by theirs.
 FIRST_CODE = "1b21d062033b5349"
-SAME_CODE = {"65965bad960ae595": FIRST_CODE}
+SAME_CODE = {"3e4e5b82916e96e1": FIRST_CODE}
 
 
 def _now(name: str) -> Any:
@@ -306,14 +306,14 @@ def _read_back_by_words(self: Any, index: int, ids: Any) -> Any:
     return self.words(index, ids), _todays(self, "read_back")(self, index, [])[1]
 
 
-_METHODS: dict[str, dict[str, Any]] = {
+_METHODS: dict[str, _Fields] = {
     "GoodNews": dict(encode=_encode, embed=_embed, step=_step, follow=_follow),
     "VisualNews": dict(distribution=_distribution),
     "Collate": dict(weights=property(_weights), words=_words),
 }
 
 
-def _old_methods(kind: type) -> dict[str, Any]:
+def _old_methods(kind: type) -> _Fields:
     return next((_METHODS[c.__name__] for c in kind.__mro__[::-1] if c.__name__ in _METHODS), {})
 
 
@@ -347,7 +347,7 @@ def _adopt(kind: type) -> None:
     if _now("data:OldMethods") in kind.__bases__:  # a class of the papers' files
         return
     old = {name for name, was in _old_methods(kind).items() if _overrides(own.get(name), name, was)}
-    added: dict[str, Any] = {}
+    added: _Fields = {}
     if old & _METHODS["GoodNews"].keys() and not own.keys() & {"start", "advance", "unroll"}:
         added |= dict(start=_start_by_encode, advance=_advance_by_step, unroll=_unroll_by_follow)
         added |= dict(next_word=_next_word_by_embed) if "embed" in old else {}
@@ -368,7 +368,7 @@ class Method(NamedTuple):
 
     name: str
     description: str
-    presets: dict[str, Any]
+    presets: _Fields
     decoding: Any
     fit: Callable[..., Any]
     fitted: Any
@@ -376,7 +376,7 @@ class Method(NamedTuple):
     train: Callable[..., None]
     predict: Callable[..., Any]
     data: ModuleType
-    score: Callable[..., dict[str, Any]]
+    score: Callable[..., _Fields]
     explain: Callable[..., Any] | None
 
     @property
@@ -399,37 +399,16 @@ class Method(NamedTuple):
         build.__module__ = self.fit.__module__  # whose code a run records
         return build
 
-    def restore(self, checkpoint: dict[str, Any]) -> Any:
-        config = type(self.presets["paper"])(**checkpoint["config"])
-        model = self.model(config, self.fitted(**checkpoint["fitted"]))
-        model.load_state_dict(checkpoint["weights"])
-        return model
+    def restore(self, checkpoint: _Fields) -> Any:
+        restore = _now(".app.pipeline:restore")
+        return restore(self.model, type(self.presets["paper"]), self.fitted, checkpoint)
 
     def load(self, run: str | Path | None = None, device: str = "auto") -> Any:
         return _now(".app.pipeline:load")(self, run, device)
 
-    def caption(
-        self,
-        model: Any,
-        article: str,
-        image: str | Path | None = None,
-        *,
-        headline: str = "",
-        explain: str | Path | None = None,
-        moved: dict[str, str] | None = None,
-        image_features: str | Path | None = None,
-        **decoding: Any,
-    ) -> Any:
-        commands = _now(".app.pipeline:")
-        if explain and not self.explain:
-            raise commands.UserError(f"Cannot write {explain}. This model has no such page.")
-        corpus = commands.one_sample(model, article, image, headline, moved, image_features)
-        how = replace(self.decoding, **decoding)
-        [result] = self.predict(model, corpus, _now("numpy:arange")(1), how)
-        if explain and self.explain:
-            explanation = self.explain(self.data, model, corpus, result)
-            commands.write_explanation(explain, explanation, image)
-        return result
+    def caption(self, model: Any, article: str, image: Any = None, **rest: Any) -> Any:
+        steps = self.predict, self.decoding, self.explain and partial(self.explain, self.data)
+        return _now(".app.pipeline:caption")(*steps, model, article, image, **rest)
 
 
 def _by_sentence(data: ModuleType, model: Any, corpus: Any, result: Any) -> Any:
@@ -592,7 +571,7 @@ support.training.loading     data                 similar_batches
 """
 _MOVED = {old: new for new, *olds in _rows(_RENAMED_MODULES) for old in olds}
 _MOVED |= {f"{a}.{name}": f"{b}.{name}" for a, b, *names in _rows(_MOVED_MODULES) for name in names}
-_GONE: dict[str, dict[str, Any]] = {  # the names that now have another form, and then those above
+_GONE: dict[str, _Fields] = {  # the names that now have another form, and then those above
     "data": {
         "pack": _pack,
         "unpack": _unpack,

@@ -16,7 +16,7 @@ import tempfile
 import time
 import timeit
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -30,9 +30,9 @@ import data
 import goodnews
 import metrics
 import visualnews
-from data import Captioner, Model, one_batch, similar_batches
-from experiments.bench import generated, memory, textbook, timed_commands
-from metrics import Parser, UserError, say
+from data import Captioner, Indices, Model, one_batch, similar_batches
+from experiments.bench import generated, textbook, timed_commands
+from metrics import Argv, Fields, Parser, UserError, say
 from support.corpus.prepared import Corpus
 from support.corpus.web_pages import read_page
 from support.training import devices, runs
@@ -41,8 +41,8 @@ from support.training.loading import Batches, spare_workers
 WORDS = timed_commands.WORDS
 IMAGE_DIM = 2048
 CAPTION = 20
-PARTS = ("goodnews", "visualnews", "metrics", "prepare", "scale", "threads", "memory", "collect")
-Figures = dict[str, Any]
+PARTS = ("goodnews", "visualnews", "metrics", "prepare", "scale", "threads", "collect")
+Figures = Fields
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -147,7 +147,7 @@ def _training(model: Model, corpus: Corpus, steps: int, execution: runs.Executio
     workers = spare_workers(device, len(corpus.samples) // size)
     load = Batches(corpus, collate, device, True, workers)
 
-    def take(network: Model, optimizer: torch.optim.Optimizer, order: list[np.ndarray]) -> None:
+    def take(network: Model, optimizer: torch.optim.Optimizer, order: list[Indices]) -> None:
         for batch in load(order, (0,)):
             with data.autocast(device):
                 loss = network(batch) / size
@@ -229,8 +229,12 @@ def time_captioner(
     torch.manual_seed(0)
     model = captioner.build(config, corpus)  # so few captions have few words, so give it them all
     model = type(model)(config, model.fitted._replace(words=corpus.lexicon)).to(device)
-    figures = {"parameters": sum(p.numel() for p in model.parameters())}
+    figures: Figures = {"parameters": sum(p.numel() for p in model.parameters())}
+    on_cuda = device.type == "cuda"
+    if on_cuda:
+        torch.cuda.reset_peak_memory_stats()
     figures |= _training(model, corpus, steps, runs.Execution(compile=compile, graphs=graphs))
+    figures["train_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if on_cuda else None
     figures |= _decoding(captioner.name, model, corpus)
     return {f"{captioner.name}_{key}": value for key, value in figures.items()}
 
@@ -286,7 +290,7 @@ def time_figures() -> Figures:
     return figures
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Argv = None) -> None:
     parser = Parser(prog="python -m experiments.bench", description=__doc__)
     parser.add_argument("--device", default="auto", help="(default: auto)")
     parser.add_argument(
@@ -323,9 +327,6 @@ def main(argv: Sequence[str] | None = None) -> None:
                 )
             elif part == "metrics":
                 figures |= time_metrics()
-            elif part == "memory":
-                corpus = generated.write_corpus(folder, 256, WORDS, IMAGE_DIM)
-                figures |= memory.peak_memory(corpus, device)
             elif part == "collect":
                 figures |= time_figures()
             elif part == "threads":

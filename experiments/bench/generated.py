@@ -1,6 +1,5 @@
 """Random corpora at the papers' sizes, for timing. Nothing can be learnt from them."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from PIL import Image
 from data import FORMAT, SAMPLE, TOKEN, Parts, Text, digest
 from support.corpus.prepared import Corpus, open_prepared
 from support.corpus.shards import write_header
-from support.files import write_json, writing
+from support.files import json_line, write_json, writing
 
 
 def _texts(rng: np.random.Generator, lengths: np.ndarray, words: int, named: float) -> Text:
@@ -59,7 +58,7 @@ def write_corpus(
         for i in range(samples):
             start = file.tell()
             record = {"id": str(i), "caption": f"w{i % 99}", "image": ""}
-            table["record"][i] = start, start + file.write(json.dumps(record).encode() + b"\n")
+            table["record"][i] = start, start + file.write(json_line(record))
     np.save(folder / "samples.npy", table)
     np.save(folder / "vectors.npy", rng.standard_normal((words, 300), np.float32))
     if image_dim:

@@ -10,25 +10,23 @@ then trains both `paper` presets.
 
 import subprocess
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
-from metrics import Parser, UserError, run_command, say
+from metrics import Argv, Parser, UserError, run_command, say
 
-_BENCH = "experiments.bench --device cuda --json --steps 30 --only"
+_BENCH = "experiments.bench --device cuda --json --steps 30 --only goodnews visualnews"
 _STEPS = {
-    "bench": f"{_BENCH} goodnews visualnews",
-    "memory": f"{_BENCH} memory",
+    "bench": _BENCH,
     "tests": "pytest -v experiments/tests/test_gpu.py",
-    "bench-graphs": f"{_BENCH} goodnews visualnews --graphs",
-    "bench-live": f"{_BENCH} goodnews visualnews --features live",
+    "bench-graphs": f"{_BENCH} --graphs",
+    "bench-live": f"{_BENCH} --features live",
 }
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Argv = None) -> None:
     parser = Parser(prog="python -m experiments.gpu", description=__doc__)
-    parser.add_argument("data", type=Path, nargs="?", metavar="DATA")
-    parser.add_argument("out", type=Path, metavar="OUT")
+    parser.add_path("data", "DATA", nargs="?")
+    parser.add_path("out", "OUT")
     parser.add_argument("--epochs", type=int, default=30, help="(default: %(default)s)")
     args = parser.parse_args(argv)
     out = args.out.resolve()

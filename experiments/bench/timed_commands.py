@@ -15,12 +15,12 @@ import data
 import goodnews
 import visualnews
 from experiments.bench import generated
-from metrics import UserError
+from metrics import Fields, UserError
 from support.corpus import demo
 from support.training import devices
 
 WORDS = 35_000
-Figures = dict[str, Any]
+Figures = Fields
 
 
 def _watch(

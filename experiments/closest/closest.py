@@ -11,6 +11,7 @@ the photo. The weights make softmax(score) proportional to the CIDEr that a cand
 import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,11 +23,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 import data
 import metrics
-from data import Caption, Captioner, Checked, Checkpoint, Corpus, Photo, option
+from data import Caption, Captioner, Checked, Checkpoint, Corpus, Indices, option
 from experiments.closest import matching
 from experiments.closest.candidates import Candidates, Clues
 from experiments.closest.salience import Salience, WordClues
-from metrics import FUNCTION_WORDS, progress, say
+from metrics import FUNCTION_WORDS, Fields, StrPath, progress, say
 from support.app import pipeline
 from support.app.explaining import Explanation, Step
 from support.training import devices
@@ -53,7 +54,7 @@ class Fitted(NamedTuple):
     words: list[str]  # the captions' commonest, to say what it sees in
     word_vectors: Tensor  # (words, D): their meanings
     image_dim: int
-    match: dict[str, Any]  # the fields of a matching.Match
+    match: Fields  # the fields of a matching.Match
     length: float  # the median caption's, in tokens
 
 
@@ -123,7 +124,7 @@ def _learn_words(model: Closest, corpus: Corpus, photos: dict[int, matching.Seen
     _minimise(loss, model.word_weights, len(samples))
 
 
-def learn(model: Closest, corpus: Corpus, indices: np.ndarray) -> Tensor:
+def learn(model: Closest, corpus: Corpus, indices: Indices) -> Tensor:
     """Fit the words' weights, then minimise -Σ_j CIDEr_j log softmax(score)_j over these samples.
     Returns its mean."""
     indices = indices[:10_000]  # plenty for so few weights
@@ -156,10 +157,6 @@ def _repeats(text: str, n: int) -> bool:
     return n > 0 and len(set(grams)) < len(grams)
 
 
-def _scores(model: Closest, spelt: list[str], clues: Tensor, no_repeat_ngram: int) -> Tensor:
-    return model(clues) - 100 * torch.tensor([_repeats(text, no_repeat_ngram) for text in spelt])
-
-
 def _with_both_quotes(text: str) -> str:
     """A sentence may begin or end inside a quotation."""
     for opening, closing in ("“”", '""'):
@@ -172,14 +169,15 @@ def _with_both_quotes(text: str) -> str:
 
 @torch.no_grad()
 def predict(
-    model: Closest, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
+    model: Closest, corpus: Corpus, indices: Indices, decoding: Decoding = Decoding()
 ) -> list[Caption]:
     candidates = model.candidates(corpus)
     results = []
     for index, seen in zip(indices, matching.see(model.match, corpus, indices), strict=True):
         texts, clues = candidates(index, seen)
         spelt = [data.spell(text, corpus.lexicon) for text in texts]
-        best = int(_scores(model, spelt, clues, decoding.no_repeat_ngram).argmax())
+        repeats = torch.tensor([_repeats(text, decoding.no_repeat_ngram) for text in spelt])
+        best = int((model(clues) - 100 * repeats).argmax())
         names = [{"text": e.text, "tag": e.tag} for e in data.entities(texts[best], corpus.lexicon)]
         reference = corpus.record(index)["caption"]
         results.append(Caption(_with_both_quotes(spelt[best]), spelt[best], names, reference))
@@ -208,23 +206,26 @@ def as_checkpoint(model: Closest) -> Checkpoint:
     }
 
 
-def restore(checkpoint: Checkpoint) -> Closest:
-    model = Closest(Config(**checkpoint["config"]), Fitted(**checkpoint["fitted"]))
-    model.load_state_dict(checkpoint["weights"])
-    return model
+restore = partial(pipeline.restore, Closest, Config, Fitted)
 
 
-def load(run: str | Path | None = None, device: str = "cpu") -> Closest:
+def load(run: StrPath | None = None, device: str = "cpu") -> Closest:
     """A run folder's model, or the latest run's, or without any the weights that come with it."""
     return data.load_model(CAPTIONER, run, device)
 
 
-def _explain(
-    model: Closest, corpus: Corpus, result: Caption, seen: matching.Seen, words: list[int], n: int
-) -> Explanation:
+def _look(model: Closest, corpus: Corpus) -> list[int]:
+    """The five words that are most like the first photo."""
+    [seen] = matching.see(model.match, corpus, np.array([0]))
+    likeness = model.fitted.word_vectors.float() @ seen.meaning
+    return likeness.argsort(descending=True)[:5].tolist() if seen.meaning.any() else []
+
+
+@torch.no_grad()
+def _explain(model: Closest, corpus: Corpus, result: Caption) -> Explanation:
     """For the caption, each candidate's score; for each word that it sees, the candidates like it.
     For all, the regions of the photo that are like them."""
-    texts, clues = model.candidates(corpus)(0, seen)
+    texts, clues = model.candidates(corpus)(0, *matching.see(model.match, corpus, np.array([0])))
     pieces = [data.spell(text, corpus.lexicon) for text in texts]
     meanings = matching.meanings(model.match, texts, corpus)
     regions = matching.regions(model.match, corpus)
@@ -233,41 +234,24 @@ def _explain(
         over_photo = (3 * regions @ vector).softmax(0).tolist()  # sharpened, to be visible
         return Step(word, None, over_photo, [scores.softmax(0).tolist()], [])
 
-    scores = _scores(model, pieces, clues, n)
-    best = int(scores.argmax())
+    best = pieces.index(result.template)
+    scores = model(clues)
+    scores[scores > scores[best]] = -torch.inf  # these were passed over, as they repeat words
     steps = [step("the caption", meanings[best], scores)._replace(sentence=best)]
-    for i in words:
+    for i in _look(model, corpus):
         vector = model.fitted.word_vectors[i].float()
         steps.append(step(model.fitted.words[i], vector, 10 * meanings @ vector))
     return Explanation(result, steps, [pieces], True, corpus.photo(0))
 
 
-@torch.no_grad()
-def caption(
-    model: Closest,
-    article: str | Path,
-    image: Photo | None = None,
-    *,
-    headline: str = "",
-    explain: str | Path | None = None,
-    moved: dict[str, str] | None = None,
-    image_features: str | Path | None = None,
-    no_repeat_ngram: int = Decoding.no_repeat_ngram,
-) -> Caption:
-    """As `goodnews.caption`, but the image may be left out. It says which words it sees there."""
-    corpus = pipeline.one_sample(model, article, image, headline, moved, image_features)
-    [result] = predict(model, corpus, np.array([0]), Decoding(no_repeat_ngram))
-    [seen] = matching.see(model.match, corpus, np.array([0]))
-    likeness = model.fitted.word_vectors.float() @ seen.meaning
-    words = likeness.argsort(descending=True)[:5].tolist() if seen.meaning.any() else []
-    if words:
+def _predict_aloud(model: Closest, corpus: Corpus, *rest: Any) -> list[Caption]:
+    if words := _look(model, corpus):
         say(f"In the photo it sees: {', '.join(model.fitted.words[i] for i in words)}")
-    if explain:
-        explanation = _explain(model, corpus, result, seen, words, no_repeat_ngram)
-        pipeline.write_explanation(explain, explanation, image)
-    return result
+    return predict(model, corpus, *rest)
 
 
+# As `goodnews.caption`, but the image may be left out.
+caption = partial(pipeline.caption, _predict_aloud, Decoding(), _explain)
 _HELPER_FILES = [
     str(Path(__file__).with_name(f"{name}.py"))
     for name in ("candidates", "matching", "passages", "salience")

@@ -16,14 +16,15 @@ from torch import Tensor
 
 import data
 import goodnews
-from data import Corpus, Text, batches_of
+from data import Corpus, Indices, Text, batches_of
+from metrics import Numbers
 
 _MOST = 50_000  # training samples that are fitted on
 _FOLDS = 5
 
 
 class Match(NamedTuple):
-    tf: dict[str, float]  # of the commonest words; the SIF weight of any other is nearly 1
+    tf: Numbers  # of the commonest words; the SIF weight of any other is nearly 1
     centre: Tensor  # (D,)
     whitening: Tensor  # (D, D)
     weight: Tensor  # (C, D + 2), with C = 0 if there were no photos
@@ -38,7 +39,7 @@ class Seen(NamedTuple):
     length: float
 
 
-def _sif(text: Text, corpus: Corpus, tf: dict[str, float]) -> Tensor:
+def _sif(text: Text, corpus: Corpus, tf: Numbers) -> Tensor:
     shares = torch.tensor([tf.get(corpus.lexicon[word], 0.0) for word in text["word"]])
     return goodnews.weighted_average(torch.from_numpy(corpus.vectors[text["word"]]), shares)
 
@@ -59,7 +60,7 @@ def names_person(text: Text) -> bool:
     return data.TAGS.index("PERSON") + 1 in text["tag"]
 
 
-def pooled(corpus: Corpus, indices: np.ndarray) -> Tensor:
+def pooled(corpus: Corpus, indices: Indices) -> Tensor:
     """Each photo's mean feature: (samples, C). A ResNet's work is kept, so that it runs once."""
     kept = vars(corpus).setdefault("_pooled", {}) if corpus.features is None else {}
     photos = indices if corpus.image_of is None else corpus.image_of[indices]
@@ -75,7 +76,7 @@ def _seen(rows: Tensor) -> list[Seen]:
     return [Seen(F.normalize(row[:-2], dim=0), float(row[-2]), float(row[-1])) for row in rows]
 
 
-def see(match: Match, corpus: Corpus, indices: np.ndarray) -> list[Seen]:
+def see(match: Match, corpus: Corpus, indices: Indices) -> list[Seen]:
     """For each sample's photo; all zeros where there is none."""
     rows = torch.zeros(len(indices), len(match.bias))
     has_photo = np.array([corpus.features is not None or corpus.photo(i) != "" for i in indices])

@@ -6,26 +6,24 @@ that concern text alone, and the caption's length, come from the validation spli
     python -m experiments.ship PHOTOS NEWS experiments/closest/closest.pt
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from experiments import closest
 from experiments.closest.candidates import Clues
 from experiments.closest.salience import WordClues
-from metrics import Parser, run_command
+from metrics import Argv, Parser, run_command
 from support.app.preparing import prepare
 from support.corpus.prepared import Preparation
 from support.files import check_ours
 from support.training import checkpoints
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Argv = None) -> None:
     parser = Parser(prog="python -m experiments.ship", description=__doc__)
     for name in ("photos", "news", "out"):
-        parser.add_argument(name, type=Path, metavar=name.upper())
+        parser.add_path(name, name.upper())
     args = parser.parse_args(argv)
     check_ours(args.out, "OUT", b"(?s)^PK.*word_weights")
     photos = prepare(args.photos, how=Preparation(resnet="resnet18", image_size=160))

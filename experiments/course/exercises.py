@@ -8,7 +8,6 @@ python -m experiments.exercises grade class --tasks week2 --csv marks.csv   # ru
 
 import argparse
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 from experiments.course import check, grading, tasks
@@ -18,7 +17,7 @@ from experiments.course.tasks import EXERCISES as EXERCISES
 from experiments.course.tasks import MODULES as MODULES
 from experiments.course.tasks import ROOT as ROOT
 from experiments.course.tasks import Exercise as Exercise
-from metrics import Parser, UserError, printable, run_command, say
+from metrics import Argv, Parser, UserError, printable, run_command, say
 
 
 def _parser() -> Parser:
@@ -26,7 +25,7 @@ def _parser() -> Parser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="name the exercises")
     maker = commands.add_parser("make", help="write a student's copy")
-    maker.add_argument("folder", type=Path, metavar="DIR")
+    maker.add_path("folder", "DIR")
     maker.add_argument("names", nargs="*", metavar="NAME", help="(default: every function, no bug)")
     grader = commands.add_parser("grade", help="run our tests on students' copies")
     grader.add_argument("places", nargs="+", metavar="DIR", help="a copy, or a folder of them")
@@ -40,7 +39,7 @@ def _parser() -> Parser:
         metavar="SECONDS",
         help="for one task (default: %(default)s)",
     )
-    grader.add_argument("--csv", type=Path, metavar="OUT.csv", help="a row for each submission")
+    grader.add_path("--csv", "OUT.csv", "a row for each submission")
     grader.add_json()
     return parser
 
@@ -75,7 +74,7 @@ def _grade(args: argparse.Namespace) -> None:
         print("".join(f"  {printable(row)}\n" for row in check.rows(marks)))
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Argv = None) -> None:
     args = _parser().parse_args(argv)
     if args.command == "list":
         for name, one in EXERCISES.items():

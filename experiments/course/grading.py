@@ -18,12 +18,16 @@ from pathlib import Path
 from experiments.course import check, handouts, tasks
 from experiments.course.check import Marks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
-from metrics import UserError, say
+from metrics import TextFields, UserError, say
 from support.files import check_ours, replacing
 from support.training.devices import cores
 
 TIMEOUT = 120.0  # seconds for one task's tests
 _UNREADABLE = SyntaxError, ValueError, KeyError, RecursionError, MemoryError  # from `tasks.find`
+_FUNCTIONS = {  # of all tasks
+    file: {name for one in EXERCISES.values() if one.file == file for name in one.functions.split()}
+    for file in MODULES
+}
 _NO_HAND_IN = re.compile(r"\.|__|.*\.csv$")
 # From a def to the next one that is not inside it, or to two blank lines and an unindented line.
 _FUNCTION = re.compile(r"(?ms)^( *)def (\w+).*?(?=\n(?!\1 ) *(def|class) |\n\n\n\S|\Z)")
@@ -38,26 +42,23 @@ def listed_in(folder: Path) -> list[str]:
     raise UserError(f"{folder} has no readable exercises.json. Name the exercises with --tasks.")
 
 
-def _guess_tasks(folder: Path, listed: list[str], sources: dict[str, str]) -> list[str]:
+def _guess_tasks(folder: Path, listed: list[str], sources: TextFields) -> list[str]:
     """Those listed, and any other that is still blank or still has its bug."""
     names = []
     for name, one in EXERCISES.items():
         sign = one.fault[1] if one.fault else f'NotImplementedError("exercise {name}")'
-        with suppress(*_UNREADABLE):
-            texts = [tasks.text_of(sources[one.file], part) for part in one.functions.split()]
-            mended = one.fault and one.fault[0] in texts[0]
-            if not mended and any(sign in text for text in texts):
-                names.append(name)
+        if sign in sources[one.file] and not (one.fault and one.fault[0] in sources[one.file]):
+            names.append(name)
     say(f"Warning: these tasks are read from {folder} itself. For marks that count, give --tasks.")
     return tasks.chosen([*listed, *names])
 
 
-def _alone(sources: dict[str, str], name: str) -> tuple[str, ...]:
+def _alone(sources: TextFields, name: str) -> tuple[str, ...]:
     """The student's modules with our answers to every other task, so that a mistake costs once."""
     sources = dict(sources)
-    for file, functions, *_ in EXERCISES.values():
+    for file, functions in _FUNCTIONS.items():
         ours = tasks.read(ROOT / file)
-        for function in set(functions.split()) - set(EXERCISES[name].functions.split()):
+        for function in functions - set(EXERCISES[name].functions.split()):
             with suppress(*_UNREADABLE):  # the tests will show what is broken
                 mended = tasks.replaced(sources[file], function, tasks.text_of(ours, function))
                 tasks.find(mended, function)  # it may not fit a class that was indented anew
@@ -65,7 +66,7 @@ def _alone(sources: dict[str, str], name: str) -> tuple[str, ...]:
     return tuple(sources.values())
 
 
-def _run(sources: Sequence[str], tests: list[str], timeout: float) -> dict[str, str]:
+def _run(sources: Sequence[str], tests: list[str], timeout: float) -> TextFields:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
         handouts.copy_code(folder)
@@ -79,9 +80,7 @@ def _moved_over(source: str, file: str) -> str:
     and imports that today's module lacks, are put into today's module."""
     moved = tasks.read(ROOT / file)
     try:
-        for function in {
-            f for one in EXERCISES.values() if one.file == file for f in one.functions.split()
-        }:
+        for function in _FUNCTIONS[file]:
             answer = ast.unparse(tasks.find(source, function))
             indent = " " * tasks.find(moved, function).col_offset
             moved = tasks.replaced(moved, function, textwrap.indent(answer, indent))
@@ -112,7 +111,7 @@ def _compiling(source: str, file: str) -> str:
     return source
 
 
-def _modules(folder: Path) -> dict[str, str]:
+def _modules(folder: Path) -> TextFields:
     for file in MODULES:
         if not (folder / file).is_file() or (folder / file).is_symlink():
             raise UserError(f"{folder} has no {file}. Give a folder that `make` wrote, unzipped.")
@@ -124,7 +123,7 @@ def _modules(folder: Path) -> dict[str, str]:
 
 def grade(
     folder: Path, names: Sequence[str] = (), timeout: float = TIMEOUT
-) -> dict[str, dict[str, str]]:
+) -> dict[str, TextFields]:
     """For each task, its tests with the reason for each failure, or '' for a pass."""
     if not importlib.util.find_spec("pytest"):
         raise UserError("Grading needs pytest. Run `pip install pytest`.")
@@ -138,7 +137,7 @@ def grade(
         wanted.setdefault(alone[name], set()).update(tests[name])
     hung = False
 
-    def run(modules: tuple[str, ...]) -> dict[str, str]:
+    def run(modules: tuple[str, ...]) -> TextFields:
         nonlocal hung
         if hung:  # once is enough to know
             return dict.fromkeys(wanted[modules], check.HANGS_AT_IMPORT)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from experiments.course import check, tasks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
-from metrics import UserError
+from metrics import TextFields, UserError
 from support.files import is_taken, write_json
 
 _WITH_ANSWERS = "course", "teaching.md", "test_*.py", "fixtures", "__pycache__"
@@ -65,7 +65,7 @@ def _emptied(source: str, function: str, name: str) -> str:
     return "\n".join([*lines[node.lineno - 1 : end], *(indent + line for line in body)])
 
 
-def _with_tasks(names: Sequence[str]) -> dict[str, str]:
+def _with_tasks(names: Sequence[str]) -> TextFields:
     sources = {file: tasks.read(ROOT / file) for file in MODULES}
     taken: dict[tuple[str, str], str] = {}
     for name in names:

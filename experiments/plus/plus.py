@@ -34,6 +34,7 @@ from data import (
     Caption,
     Checkpoint,
     Corpus,
+    Indices,
     Text,
     Vocabulary,
     option,
@@ -49,7 +50,7 @@ from experiments.closest.passages import (
     splices,
 )
 from experiments.plus import reranking
-from metrics import FUNCTION_WORDS, UserError
+from metrics import FUNCTION_WORDS, Argv, Numbers, UserError
 from support.app import model_cli, pipeline
 from support.training.beam import beam_search, select
 from support.training.runs import Run
@@ -210,7 +211,7 @@ class Collate(visualnews.Collate):
             return self._chooser.held_out[index]
         return matching.see(self._chooser.match, self.corpus, np.array([index]))[0]
 
-    def _expected(self, indices: np.ndarray) -> list[reranking.Expected]:
+    def _expected(self, indices: Indices) -> list[reranking.Expected]:
         if not self._candidates or not self._caption_lengths:
             return []
         return [
@@ -300,7 +301,7 @@ class Collate(visualnews.Collate):
         _, entities = super().read_back(index, [])
         return self.words(index, ids), entities
 
-    def __call__(self, indices: np.ndarray) -> Batch:  # type: ignore[override]
+    def __call__(self, indices: Indices) -> Batch:  # type: ignore[override]
         samples, spellings = zip(*map(self._read, indices), strict=True)
         article, entities, caption, breaks, *about = map(data.pad, zip(*samples, strict=True))
         return Batch(
@@ -355,7 +356,7 @@ class Plus(visualnews.VisualNews):
         H = config.hidden
         D = fitted.word_vectors.shape[1]
         self.decoding = Decoding()
-        self.history: list[dict[str, float]] = []  # `train` sets these three
+        self.history: list[Numbers] = []  # `train` sets these three
         self.held_out: dict[int, matching.Seen] = {}  # see matching.fit
         self.rarity: metrics.Idf | None = None
         self.glove = nn.Linear(D, H, bias=False) if config.glove else None
@@ -569,7 +570,7 @@ def build(config: Config, corpus: Corpus) -> Plus:
 
 
 def predict(
-    model: Plus, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
+    model: Plus, corpus: Corpus, indices: Indices, decoding: Decoding = Decoding()
 ) -> list[Caption]:
     model.decoding = decoding
     if model.fitted.chooser:
@@ -590,13 +591,8 @@ def train(model: Plus, corpus: Corpus, run: Run) -> None:
     visualnews.train(model, corpus, run, model.decoding)
 
 
-def restore(checkpoint: Checkpoint) -> Plus:
-    model = Plus(Config(**checkpoint["config"]), Fitted(**checkpoint["fitted"]))
-    model.load_state_dict(checkpoint["weights"])
-    return model
-
-
-caption = partial(pipeline.caption, predict, Decoding())
+restore = partial(pipeline.restore, Plus, Config, Fitted)
+caption = partial(pipeline.caption, predict, Decoding(), None)
 CAPTIONER = data.Captioner(
     name="plus",
     description=__doc__,
@@ -618,5 +614,5 @@ CAPTIONER = data.Captioner(
 load = partial(pipeline.load, CAPTIONER)
 
 
-def main(argv: Sequence[str] | None = None, prog: str = "python -m experiments.plus") -> None:
+def main(argv: Argv = None, prog: str = "python -m experiments.plus") -> None:
     model_cli.main(CAPTIONER, argv, prog)

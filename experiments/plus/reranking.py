@@ -20,13 +20,14 @@ import metrics
 from data import Corpus
 from experiments.closest import matching
 from experiments.closest.candidates import Candidates
+from metrics import Numbers
 
 
 class Expected(NamedTuple):
     """Of one sample's reference. Words are the article's, in lower case."""
 
-    chance: dict[str, float]  # p, that it has the word
-    rarity: dict[str, float]  # r
+    chance: Numbers  # p, that it has the word
+    rarity: Numbers  # r
     lengths: np.ndarray  # that it may have, all as likely
 
     def _norm(self, counts: Mapping[str, float]) -> float:

@@ -36,7 +36,7 @@ from experiments import baselines, plus, tell
 from experiments.tables import consensus, planning, published, study
 from experiments.tables.study import Score, Study
 from experiments.tell import roberta
-from metrics import PROTOCOLS, Parser, UserError, say
+from metrics import PROTOCOLS, Argv, Fields, Parser, TextFields, UserError, say
 from support.app import pipeline
 from support.app.comparing import HEADINGS, Table
 from support.app.python_api import point_to_a_smaller_preset
@@ -95,7 +95,7 @@ def _table(
     keys: Sequence[str],
     paper: published.Figures,
     paper_data: str = "GoodNews",
-    gains_over: dict[str, str] | None = None,
+    gains_over: TextFields | None = None,
 ) -> Table:
     rows = {name: row() for name, row in how.pick(wanted).items()}
     for name, below in (gains_over or {}).items():
@@ -156,7 +156,7 @@ def goodnews_2(how: Study) -> Table:
 
 
 def goodnews_3(how: Study) -> Table:
-    words: dict[str, Any] = {"templates": False, "encoding": "none"}
+    words: Fields = {"templates": False, "encoding": "none"}
     rows: Rows = {f"{_PLAIN}, no templates": partial(how.trained, goodnews.CAPTIONER, words)}
     rows |= _filled(how, _visual(how), ("rand", "ctx"))
     rows["BreakingNews, no templates"] = partial(
@@ -253,7 +253,7 @@ def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
     cells = []
     fitted = fitted or visualnews.Fitted([str(n) for n in range(config.max_words)], 2048)
     for switch, millions in published.VISUALNEWS_5.items():
-        changes: dict[str, Any] = {switch: False} if switch else {}
+        changes: Fields = {switch: False} if switch else {}
         with torch.device("meta"):
             model = visualnews.VisualNews(replace(config, **changes), fitted)
         name = f"`--no-{switch.replace('_', '-')}`" if switch else "the whole model"
@@ -411,7 +411,7 @@ def _trained_table(args: argparse.Namespace, corpus: Corpus, preset: str, settin
     return planning.plan_table(plan, preset, args.device) if args.dry_run else make(how)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Argv = None) -> None:
     args = _parser().parse_args(argv)
     if args.seeds < 1 or args.epochs < 0:
         raise UserError("Give --seeds and --epochs of 1 or more.")

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 import data
 from experiments.tables.study import Planned
+from metrics import Numbers
 from support.app import listing
 from support.app.comparing import Table
 from support.training import devices
@@ -29,7 +30,7 @@ def _seconds_for_a_sample(run: Planned, device: torch.device) -> float:
 
 
 def plan_table(plan: dict[Path, Planned], preset: str, device: str) -> Table:
-    rates: dict[str, float] = {}  # for each kind of model
+    rates: Numbers = {}  # for each kind of model
     cells = []
     total = 0.0
     for folder, run in plan.items():

@@ -11,11 +11,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import metrics
-from metrics import Parser, progress, run_command
+from metrics import Argv, Parser, progress, run_command
 from support.corpus import pretrained
 from support.corpus.predictions import read_predictions
 
@@ -67,9 +66,9 @@ def spice_each(
     return [f_score(of[text], set().union(*map(of.__getitem__, some))) for some, text in pairs]
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Argv = None) -> None:
     parser = Parser(prog="python -m experiments.spice", description=__doc__)
-    parser.add_argument("file", type=Path, help="a table of 'caption' and 'generation'")
+    parser.add_path("file", "FILE", "a table of 'caption' and 'generation'")
     parser.add_argument("--spacy", default=metrics.SPACY, help="(default: %(default)s)")
     parser.add_json()
     args = parser.parse_args(argv)

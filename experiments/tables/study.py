@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data import Captioner, digest, flag
+from data import Captioner, Indices, digest, flag
 from experiments import baselines
 from experiments.tables import spice
-from metrics import UserError
+from metrics import Fields, UserError
 from support.app import listing, pipeline
 from support.app.resampling import Sheet, score_sheet, scorer
 from support.corpus.prepared import Corpus
@@ -53,7 +53,7 @@ def summarise(sheets: list[Sheet], cased: bool = False, protocol: str = "ours") 
     }
 
 
-def only(corpus: Corpus, indices: np.ndarray) -> Corpus:
+def only(corpus: Corpus, indices: Indices) -> Corpus:
     """A view in which the other samples belong to no split."""
     view = copy.copy(corpus)
     view.samples = np.array(corpus.samples)
@@ -89,11 +89,11 @@ class Study:
     cased: bool = False
     no_repeat_ngram: int | None = None  # in place of each model's default, in validation too
     protocol: str = "ours"
-    settings: dict[str, Any] = field(default_factory=dict)  # for each model that has the field
+    settings: Fields = field(default_factory=dict)  # for each model that has the field
     rows: Sequence[str] = ()  # the names or numbers of the only rows to work out
     plan: dict[Path, "Planned"] | None = None  # if there is one, runs are noted in it, not trained
 
-    def pick(self, rows: dict[str, Any]) -> dict[str, Any]:
+    def pick(self, rows: Fields) -> Fields:
         names = {str(number): name for number, name in enumerate(rows, 1)}
         wanted = [names.get(row, row) for row in self.rows or rows]
         if unknown := [row for row in wanted if row not in rows]:
@@ -122,8 +122,8 @@ class Study:
     def trained(
         self,
         method: Captioner,
-        changes: dict[str, Any],
-        decoding: dict[str, Any] | None = None,
+        changes: Fields,
+        decoding: Fields | None = None,
         train_on: Corpus | None = None,
         test_on: Corpus | None = None,
     ) -> dict[str, Score]:

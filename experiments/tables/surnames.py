@@ -5,18 +5,16 @@ python -m experiments.surnames mine.jsonl
 """
 
 import re
-from collections.abc import Sequence
-from pathlib import Path
 
-from metrics import Parser, UserError, run_command
+from metrics import Argv, Parser, UserError, run_command
 from support.corpus.predictions import read_predictions
 
 _UNKNOWN = r"\b[A-Z][a-z]{5}(?:sen|ski)\b"  # how the demo's val and test invent theirs
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Argv = None) -> None:
     parser = Parser(prog="python -m experiments.surnames", description=__doc__)
-    parser.add_argument("file", type=Path, help="from `eval --predictions`, on the demo")
+    parser.add_path("file", "FILE", "from `eval --predictions`, on the demo")
     path = parser.parse_args(argv).file
     right = [
         name in re.findall(r"\w+", generation)

@@ -30,10 +30,10 @@ from torch import Tensor, nn
 
 import data
 import visualnews
-from data import Caption, Checked, Checkpoint, Corpus, option
+from data import Caption, Checked, Corpus, Indices, option
 from experiments.tell import roberta
 from experiments.tell.roberta import BOS, EOS, PAD, UNK
-from metrics import UserError
+from metrics import Argv, UserError
 from support.app import model_cli, pipeline
 from support.training import devices
 from support.training.beam import beam_search
@@ -140,7 +140,7 @@ class Collate:
         spelt = "\n\n".join(data.spell(text, self.corpus.lexicon) for text in texts)
         return roberta.encode(self.config.roberta, spelt.strip(), length)
 
-    def __call__(self, indices: np.ndarray) -> Batch:
+    def __call__(self, indices: Indices) -> Batch:
         name = self.config.roberta
         articles = [self.article(index) for index in indices]
         length = self.config.max_length + 2
@@ -358,7 +358,7 @@ class Tell(nn.Module):
 
 @torch.no_grad()
 def predict(
-    model: Tell, corpus: Corpus, indices: np.ndarray, decoding: Decoding = Decoding()
+    model: Tell, corpus: Corpus, indices: Indices, decoding: Decoding = Decoding()
 ) -> list[Caption]:
     model.eval()
     collate = model.collate(corpus)
@@ -426,13 +426,8 @@ def train(model: Tell, corpus: Corpus, run: Run) -> None:
 # ---- From Python, and from the command line -------------------------------------------------
 
 
-def restore(checkpoint: Checkpoint) -> Tell:
-    model = Tell(Config(**checkpoint["config"]), Fitted(**checkpoint["fitted"]))
-    model.load_state_dict(checkpoint["weights"])
-    return model
-
-
-caption = partial(pipeline.caption, predict, Decoding())
+restore = partial(pipeline.restore, Tell, Config, Fitted)
+caption = partial(pipeline.caption, predict, Decoding(), None)
 CAPTIONER = data.Captioner(
     name="tell",
     description=__doc__,
@@ -449,5 +444,5 @@ CAPTIONER = data.Captioner(
 load = partial(pipeline.load, CAPTIONER)
 
 
-def main(argv: Sequence[str] | None = None, prog: str = "python -m experiments.tell") -> None:
+def main(argv: Argv = None, prog: str = "python -m experiments.tell") -> None:
     model_cli.main(CAPTIONER, argv, prog)

@@ -1,6 +1,7 @@
 """Students' copies give nothing away, and the grader gives marks only for work that is right."""
 
 import ast
+import copy
 import csv
 import itertools
 import re
@@ -10,9 +11,11 @@ import textwrap
 from functools import reduce
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+import metrics
 import test_all
 from experiments.course import exercises, grading, tasks
 from experiments.course.exercises import EXERCISES, MODULES
@@ -96,7 +99,7 @@ WRONG = {  # plausible answers, as changes to ours
     "sif": [("a / (a + tf)", "1e-3 / (1e-3 + tf)"), ("[:, None] * vectors", " * vectors")],
     "row-55": [(".mean(0,", ".sum(0,"), ("rows - 1", "54"), ("[rows - 1 :]", "[rows:]")],
     "component": [("[:, -1]", "[:, 0]"), ("[:, -1]", "[-1]"), ("[..., None]", "[:, None]")],
-    "lstm": [("write, keep,", "keep, write,"), ("c.tanh()", "c")],
+    "lstm": [("write, keep,", "keep, write,"), ("c.tanh()", "c"), ("(), c", "(), c.detach()")],
     "additive-attention": [("-torch.inf", "0"), ("torch.tanh", ""), ("is not None", "is None")],
     "tag-cleaning": [
         ("counts[entity.text, entity.tag]", "entities.count(entity)"),
@@ -117,6 +120,10 @@ WRONG = {  # plausible answers, as changes to ours
     ],
     "insertion": [
         ("if mean:", "if False:"),
+        (  # no repeats by position, where it should be by name
+            "if entities[j].text not in used]",
+            "if not any(entities[j] is earlier for earlier in filled)]",
+        ),
         ("unused or candidates", "candidates"),
         (".expand(len(template), -1)", ""),
         ("min(entity.sentence, last_row)", "entity.sentence"),
@@ -187,6 +194,93 @@ def test_our_answer_passes_and_plausible_wrong_ones_fail(monkeypatch, name):
             assert not passes(name), new
 
 
+def changes_to(node):
+    """Other code for one node: a term dropped, a value detached, an axis or an index moved."""
+    if isinstance(node, ast.BinOp):
+        yield from (node.left, node.right)
+        swapped = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.Mult}
+        if type(node.op) in swapped:
+            yield ast.BinOp(node.left, swapped[type(node.op)](), node.right)
+    if isinstance(node, ast.BoolOp):
+        yield from node.values
+    if isinstance(node, ast.Constant) and type(node.value) is int:
+        yield from (ast.Constant(node.value + 1), ast.Constant(node.value - 1))
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and not node.args:
+        yield node.func.value  # x.tanh() becomes x
+    is_value = isinstance(node, ast.Call | ast.BinOp | ast.Name | ast.Attribute | ast.Subscript)
+    if is_value and not isinstance(getattr(node, "ctx", None), ast.Store):
+        yield ast.Call(ast.Name("detached"), [node], [])
+
+
+def mutants(text):
+    """Each version of a function with one such change in its body."""
+    for place in range(len(list(ast.walk(ast.parse(text))))):
+        tree = ast.parse(text)
+        [function] = tree.body
+        old = list(ast.walk(tree))[place]
+        annotations = [n.annotation for n in ast.walk(tree) if isinstance(n, ast.AnnAssign)]
+        if old not in [n for line in function.body for n in ast.walk(line)] or any(
+            old in ast.walk(annotation) for annotation in annotations
+        ):
+            continue
+        for new in changes_to(old):
+            yield ast.unparse(Swap(old, new).visit(copy.deepcopy(tree, {id(old): old})))
+
+
+class Swap(ast.NodeTransformer):
+    def __init__(self, old, new):
+        self.old, self.new = old, new
+
+    def visit(self, node):
+        return self.new if node is self.old else self.generic_visit(node)
+
+
+def behaviour(name):
+    """What the task's file computes on a batch: the loss, its gradient and captions, or scores."""
+    torch.manual_seed(0)
+    corpus = test_all.random_corpus()
+    if EXERCISES[name].file == "metrics.py":
+        words = np.random.default_rng(0).choice(list("abcdef"), (3, 30, 9))
+        texts = [[" ".join(row[: 1 + n % 9]) for n, row in enumerate(some[::-1])] for some in words]
+        pairs = metrics.pair_up(list(zip(texts[0], texts[1][::-1], strict=True)), texts[2])
+        return [torch.tensor(metrics.cider_each(pairs))], []
+    paper = sys.modules[EXERCISES[name].file.removesuffix(".py")]
+    sizes = dict(sentences=3) if paper.__name__ == "goodnews" else {}
+    model, batch = test_all.build(paper, corpus, min_count=1, max_length=6, **sizes)
+    loss = model(batch)
+    gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    model.output.bias.data[4:7] += 30  # so that it writes tags
+    ways = [{"no_repeat_ngram": 0}, {"insertion": "att-mean"} if sizes else {}]
+    captions = [paper.predict(model, corpus, np.arange(6), paper.Decoding(**way)) for way in ways]
+    return [loss, *gradients], [result.caption for some in captions for result in some]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TO_WRITE)
+def test_no_mutant_of_our_answer_that_behaves_otherwise_passes(monkeypatch, name):
+    file, functions, *_ = EXERCISES[name]
+    detached = lambda x: x.detach() if torch.is_tensor(x) else x  # noqa: E731
+    monkeypatch.setattr(sys.modules[file[:-3]], "detached", detached, raising=False)
+    numbers, captions = behaviour(name)
+    missed, caught = [], 0
+    for function in functions.split():
+        ours = textwrap.dedent(tasks.text_of(tasks.read(ROOT / file), function))
+        for mutant in mutants(ours):
+            with monkeypatch.context() as patch:
+                put_in(patch, name, lambda text, a=ours, b=mutant: b if text == a else text)
+                if not passes(name):
+                    caught += 1
+                    continue
+                try:
+                    theirs, their_captions = behaviour(name)
+                    torch.testing.assert_close(theirs, numbers, atol=1e-4, rtol=1e-3)
+                    assert their_captions == captions
+                except Exception:
+                    lines = set(mutant.split("\n")) - set(ast.unparse(ast.parse(ours)).split("\n"))
+                    missed += lines
+    assert not missed and (caught or name == "tag-cleaning")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXERCISES)
 def test_a_task_passes_while_all_but_those_said_to_come_first_are_undone(monkeypatch, name):
@@ -254,3 +348,57 @@ def test_a_class_is_marked_rightly_by_one_command(capsys):
     assert (rows["'=manifest"]["solved"], rows["'=manifest"]["of"]) == ("1", "2")
     assert rows["hanging"]["notes"] == "aoa: took over 60 s"
     assert run_json(capsys, exercises, "grade", "class/half done", "visual-gate")["solved"]
+
+
+@pytest.mark.slow
+def test_hand_ins_are_marked_as_course_sites_deliver_them(capsys):
+    run(exercises, "make", "handout", "lstm", "row-55")
+    changes = {
+        "right": lambda text: text,
+        "class/typo": lambda text: text.replace("c.tanh(), c", "c.tanh(, c"),
+        "class/detached": lambda text: text.replace("c.tanh(), c", "c.tanh(), c.detach()"),
+    }
+    for folder, change in changes.items():
+        shutil.copytree("handout", folder)
+        answer(folder, "row-55")
+        answer(folder, "lstm", change)
+    shutil.copytree("right", "class/right")
+    shutil.copytree("right", "class/nested/week 1/handout")
+    Path(shutil.make_archive("class/zipped", "zip", ".", "right")).rename("class/zipped.ZIP")
+    shutil.make_archive("class/tarred", "gztar", ".", "right")
+    Path("class/empty").mkdir()
+    Path("class/damaged.zip").write_bytes(b"PK")
+    shutil.copy("right/goodnews.py", "class")
+    flags = "grade", "class", "--tasks", "handout", "--csv", "marks.csv"
+    sheets = run_json(capsys, exercises, *flags)["submissions"]
+    assert {student: len(sheet["solved"]) for student, sheet in sheets.items()} == {
+        **dict.fromkeys(["right", "nested", "zipped.ZIP", "tarred.tar.gz"], 2),
+        **dict.fromkeys(["typo", "detached"], 1),
+        **dict.fromkeys(["empty", "damaged.zip", "goodnews.py"], 0),
+    }
+    lines = Path("class/typo/goodnews.py").read_text("utf-8").split("\n")
+    [line] = [number for number, text in enumerate(lines, 1) if "c.tanh(, c" in text]
+    marks = Path("marks.csv").read_text("utf-8-sig")
+    assert f"lstm: SyntaxError: goodnews.py, line {line}:" in marks and "0 copies" in marks
+
+
+def test_the_marks_replace_only_those_for_the_same_tasks():
+    marks = {"Ann": {"sif": {"test": ""}}}
+    grading.write_csv(Path("marks.csv"), marks)
+    grading.write_csv(Path("marks.csv"), marks | {"Bo": marks["Ann"]})
+    Path("roster.csv").write_text("name,email")
+    for path, others in (("roster.csv", marks), ("marks.csv", {"Ann": {"aoa": {"test": ""}}})):
+        with pytest.raises(metrics.UserError, match="holds something else"):
+            grading.write_csv(Path(path), others)
+    assert "Bo" in Path("marks.csv").read_text("utf-8-sig")
+
+
+def test_a_handout_of_an_earlier_release_has_its_answers_moved_over():
+    old = "from support.console import say\n"
+    for function in grading._FUNCTIONS["visualnews.py"]:
+        *owner, name = function.split(".")
+        head = f"class {owner[0]}:\n    " if owner else ""
+        old += f"{head}def {name}(*_): return helper()\n"
+    moved = grading._moved_over(f"{old}def helper(): return 1\n", "visualnews.py")
+    assert "return helper()" in tasks.text_of(moved, "AoA.forward")
+    assert "def helper" in moved and "def clean_tags_in_turn" in moved and "console" not in moved

@@ -183,3 +183,25 @@ def test_the_visual_news_sampling_keeps_equal_numbers_of_usable_records(capsys):
     kept = Path(result["out"], "records.jsonl").read_text().splitlines()
     assert sorted(json.loads(line)["source"] for line in kept) == [*"aaaabbbb"]
     assert run_json(capsys, data, *how)["kept"] == 18
+
+
+def test_a_dry_run_lists_what_is_left_and_flags_reach_the_models(capsys):
+    how = "--rows", "avg + att", "--seeds", 2, "--hidden", 8
+    assert len(table(capsys, "goodnews-4", *how, "--dry-run")) == 2 and not Path("runs").exists()
+    assert list(table(capsys, "goodnews-4", *how, "--seeds", 1)) == ["avg + att"]
+    done, waiting = table(capsys, "goodnews-4", *how, "--dry-run").values()
+    assert (done["left"], done["epochs"], waiting["epochs"]) == ("finished", "1 of 1", "0 of 1")
+    assert goodnews.load(done["run"]).config.hidden == 8
+    command = "goodnews-4", "--data", demo_corpus().folder, "--preset", "demo"
+    assert "no row 99" in refusal(capsys, tables, *command, "--rows", 99)
+    assert "has --heads" in refusal(capsys, tables, *command, "--heads", 2)
+    assert "set --encoding themselves" in refusal(capsys, tables, *command, "--encoding", "avg")
+
+
+def test_scaling_trains_at_each_size_and_draws_one_picture(capsys, monkeypatch):
+    monkeypatch.setattr(tables.paper_tables, "_SIZES", (20, 100))
+    rows = table(capsys, "scaling", "--hidden", 8, "--max-length", 4, "--plot", "curve.png")
+    assert len(rows) == 4 and list(rows["GoodNews"]) == ["", "20", "48"]
+    runs = [json.loads(path.read_text())["settings"] for path in Path("runs").glob("*/run.json")]
+    assert sorted(run["train_size"] for run in runs) == [0, 0, 0, 20, 20, 20]
+    assert Image.open("curve.png").width > 500

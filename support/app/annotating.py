@@ -19,7 +19,7 @@ import numpy as np
 import data
 import metrics
 from data import FORMAT, SPLITS, Parts, Text, digest
-from metrics import UserError, progress, say
+from metrics import TextFields, UserError, progress, say
 from support.corpus import features, shards
 from support.corpus.images import BadImage, allow_heic, open_image
 from support.corpus.readers import Record
@@ -102,7 +102,7 @@ def screen_sample(record: Record) -> Record:
     return record._replace(problem=problem, detail=record.image)
 
 
-def balanced(folder: Path) -> dict[str, str]:
+def balanced(folder: Path) -> TextFields:
     """The ids that `data.balance_sources` keeps, with their splits."""
     groups: dict[str, dict[int, list[str]]] = {split: {} for split in SPLITS}
     with open(folder / "records.jsonl", "rb") as file:
@@ -125,7 +125,7 @@ def write_prepared(
     seen: shards.Survey,
     annotate: Annotate,
     parts: Parts,
-    info: dict[str, str],
+    info: TextFields,
     sample: bool = False,
     own: np.ndarray | None = None,
     captioned: bool = True,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from data import Caption, flag
-from metrics import SCORE_NAMES, UserError, json_lines, printable, say
+from metrics import SCORE_NAMES, Fields, UserError, json_lines, printable, say
 from support.app import listing
 from support.app.resampling import Sheet, score_sheet, scorer
 from support.training import curves
@@ -25,7 +25,7 @@ HEADINGS = SCORE_NAMES | {
     "gain": "CIDEr gain",
 }
 _SHOWN = "bleu4", "rouge_l", "cider", "ne_precision", "ne_recall"
-Group = dict[str, Any]  # see docs/runs.md
+Group = Fields  # see docs/runs.md
 
 
 class Table(NamedTuple):
@@ -41,7 +41,7 @@ class Table(NamedTuple):
         return f"{self.title}\n\n{body}\n\n{self.note}".rstrip()
 
 
-def _scored(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _scored(runs: list[Fields]) -> list[Fields]:
     """Those that have test scores, with the settings that only a checkpoint has."""
     for run in runs:
         if not run["test"]:
@@ -56,11 +56,11 @@ def _scored(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return scored
 
 
-def _grouped(runs: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+def _grouped(runs: list[Fields]) -> dict[str, list[Fields]]:
     """By the flags that set each group apart. A seed that comes twice is not counted twice."""
     seeds = [run["settings"].pop("seed") for run in runs]
     listing.keep_differences(runs)
-    groups: dict[str, dict[int, dict[str, Any]]] = {}
+    groups: dict[str, dict[int, Fields]] = {}
     for run, seed in zip(runs, seeds, strict=True):
         settings = run["settings"].items()
         name = " ".join(f"{k} {v}" if "." in k else f"{flag(k)} {v}" for k, v in settings) or "all"
@@ -70,7 +70,7 @@ def _grouped(runs: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
     return {name: list(group.values()) for name, group in groups.items()}
 
 
-def _sheet(run: dict[str, Any]) -> Sheet:
+def _sheet(run: Fields) -> Sheet:
     rows = [row for _, row in json_lines(Path(run["run"], "test.jsonl"))]
     return score_sheet([Caption(r["generation"], "", [], r["caption"]) for r in rows], run["spacy"])
 
@@ -85,7 +85,7 @@ def _resampled(sheets: list[Sheet], keys: list[str]) -> dict[str, np.ndarray]:
     return {key: np.mean([[scores[key] for scores in run] for run in runs], 0) for key in keys}
 
 
-def compare_groups(runs: list[dict[str, Any]], plot: Path | None) -> list[Group]:
+def compare_groups(runs: list[Fields], plot: Path | None) -> list[Group]:
     groups: list[Group] = []
     histories = {}
     first = None

@@ -2,13 +2,11 @@
 
 import argparse
 import json
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import data
-from metrics import Parser, UserError
+from metrics import Argv, Parser, UserError
 from support import options
 from support.app import preparing, showing, stats
 from support.corpus import collecting, demo
@@ -20,21 +18,21 @@ def _parser() -> Parser:
     command = partial(options.add_command, parser.add_subparsers(dest="command", required=True))
     example = "news.jsonl --out prepared --resnet resnet50"
     prepare = command("prepare", "annotate a source and cache its image features", example)
-    prepare.add_argument("data", type=Path, metavar="SOURCE", help="a file, or the folder with it")
-    prepare.add_argument("--out", type=Path, metavar="DIR", help="(default: in the cache)")
+    prepare.add_path("data", "SOURCE", "a file, or the folder with it")
+    prepare.add_path("--out", "DIR", "(default: in the cache)")
     prepare.add_argument("--device", default="auto", help="for the ResNet (default: auto)")
     table = command("stats", "describe a corpus, as the papers' Table 1 does", "--data prepared")
     what = "a raw source or a prepared folder (default: the demo)"
     show = command("show", "follow one sample from its text to ids", "story00002_0")
     show.add_argument("id", nargs="?", metavar="ID", help="(default: the first sample's)")
     for sub in (table, show):
-        sub.add_argument("--data", type=Path, metavar="PATH", help=what)
+        sub.add_path("--data", "PATH", what)
     prepare.add_json()
     table.add_json()
     for sub in (prepare, table, show):
         data.add_flags(sub, {"": Preparation()}, "preparing a raw source")
     write = command("demo", "write the synthetic demo corpus", "my-demo --size 100")
-    write.add_argument("out", type=Path, metavar="OUT", help="a new folder")
+    write.add_path("out", "OUT", "a new folder")
     write.add_argument("--size", type=int, default=demo.SIZE, help="(default: %(default)s)")
     write.add_argument("--seed", type=int, default=0, help="(default: 0)")
     collect = command("collect", "make a corpus from news pages", "addresses.txt --out news")
@@ -44,7 +42,7 @@ def _parser() -> Parser:
     )
     pages.add_argument("source", nargs="?", metavar="URLS|FOLDER", help=what)
     pages.add_argument("--nyt", metavar="FROM:TO", help="or the Times's months, with NYT_API_KEY")
-    collect.add_argument("--out", type=Path, required=True, metavar="DIR")
+    collect.add_path("--out", "DIR", required=True)
     collect.add_argument(
         "--delay", type=float, default=1.0, metavar="SECONDS", help="for each host (default: 1)"
     )
@@ -63,7 +61,7 @@ def _collect(args: argparse.Namespace) -> None:
     print(json.dumps(result) if args.json else text)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Argv = None) -> None:
     args = _parser().parse_args(argv)
     if args.command == "collect":
         return _collect(args)

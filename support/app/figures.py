@@ -1,6 +1,7 @@
 """An explanation as a picture for a slide."""
 
 import math
+import textwrap
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
@@ -16,16 +17,8 @@ _GAP = 18
 
 def _wrap(text: str, size: int, width: int, lines: int) -> str:
     """At most this many lines of this width."""
-    rows = [""]
-    for word in text.split():
-        while font(size).getlength(word) > width:
-            word = word[: min(200, len(word) - 4)] + "..."
-        if rows[-1] and font(size).getlength(f"{rows[-1]} {word}") > width:
-            if len(rows) == lines:
-                return "\n".join(rows)[:-2] + "..."
-            rows.append("")
-        rows[-1] = f"{rows[-1]} {word}".strip()
-    return "\n".join(rows)
+    letters = width * len(text) // max(1, int(1.1 * font(size).getlength(text)))  # in a line
+    return textwrap.fill(text, max(4, letters), max_lines=lines, placeholder="...")
 
 
 def _lit(photo: Image.Image, weights: list[float]) -> Image.Image:

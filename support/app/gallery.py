@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import metrics
-from data import Caption
+from data import Caption, Indices
 from metrics import NoSpacy, progress
 from support.app.attention_page import TEMPLATES, jpeg
 from support.corpus.images import BadImage
@@ -42,7 +42,7 @@ def is_gallery(path: Path) -> bool:
 
 
 def write(
-    path: Path, title: str, corpus: Corpus, indices: np.ndarray, captions: list[Caption], spacy: str
+    path: Path, title: str, corpus: Corpus, indices: Indices, captions: list[Caption], spacy: str
 ) -> None:
     references = [caption.reference for caption in captions]
     generations = [caption.caption for caption in captions]

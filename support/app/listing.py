@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from metrics import UserError
+from metrics import Fields, UserError
 from support.training import curves, folders
 from support.training.checkpoints import RUNS
 
@@ -17,7 +17,7 @@ def stored(path: Path) -> Any:
         return {}  # the run has not got so far
 
 
-def _summary(folder: Path, defaults: dict[str, Any]) -> dict[str, Any]:
+def _summary(folder: Path, defaults: Fields) -> Fields:
     if not (folder / "run.json").is_file():
         raise UserError(f"{folder} is no run folder. Name ones that `train` wrote.")
     about = folders.describe(folder)
@@ -33,7 +33,7 @@ def _summary(folder: Path, defaults: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def summaries(model: str, chosen: list[Path], defaults: dict[str, Any]) -> list[dict[str, Any]]:
+def summaries(model: str, chosen: list[Path], defaults: Fields) -> list[Fields]:
     """The `chosen` runs, or all of this model's, oldest first. A run that does not record one of
     the `defaults` had that value."""
     found = [path.parent for path in sorted(RUNS.glob("*/run.json"), key=os.path.getmtime)]
@@ -44,7 +44,7 @@ def summaries(model: str, chosen: list[Path], defaults: dict[str, Any]) -> list[
     return runs
 
 
-def keep_differences(runs: list[dict[str, Any]]) -> None:
+def keep_differences(runs: list[Fields]) -> None:
     """Leave out of each run's settings those that all runs share."""
     shared = set.intersection(*(set(run["settings"].items()) for run in runs))
     for run in runs:
@@ -52,8 +52,8 @@ def keep_differences(runs: list[dict[str, Any]]) -> None:
 
 
 def compare(
-    model: str, chosen: list[Path], plot: Path | None, defaults: dict[str, Any] | None = None
-) -> list[dict[str, Any]]:
+    model: str, chosen: list[Path], plot: Path | None, defaults: Fields | None = None
+) -> list[Fields]:
     runs = summaries(model, chosen, defaults or {})
     keep_differences(runs)
     if plot:
@@ -62,11 +62,11 @@ def compare(
     return runs
 
 
-def _settings(run: dict[str, Any]) -> str:
+def _settings(run: Fields) -> str:
     return " ".join(f"{name}={value}" for name, value in run["settings"].items())
 
 
-def as_text(runs: list[dict[str, Any]]) -> str:
+def as_text(runs: list[Fields]) -> str:
     width = max(len(run["run"]) for run in runs)
     lines = [f"{'run':<{width}}  epochs  val CIDEr  test CIDEr  test recall  differs in"]
     for run in runs:

@@ -1,8 +1,7 @@
 """The command line that every model shares."""
 
-import argparse
 import json
-from collections.abc import Sequence
+from argparse import Namespace
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from data import Caption, Captioner, Model, add_flags, decoding_for, format_report, given
-from metrics import Parser, UserError, printable, say
+from metrics import Argv, Parser, TextFields, UserError, printable, say
 from support import options
 from support.app import comparing, listing, pipeline, python_api
 from support.app.outputs import add_outputs, add_scoring_flags, check_outputs, write_outputs
@@ -43,19 +42,17 @@ def _parser(captioner: Captioner, prog: str | None) -> Parser:
     train = command(
         "train", "train, then score on the test split", "--data news.jsonl --preset small"
     )
-    train.add_argument("--data", type=Path, metavar="PATH", help=f"{data} (default: the demo)")
+    train.add_path("--data", "PATH", f"{data} (default: the demo)")
     train.add_argument(
         "--preset", choices=list(captioner.presets), help="(default: paper with --data, else demo)"
     )
-    train.add_argument(
-        "--out", type=Path, metavar="RUN", help="(default: runs/ and a name for the settings)"
-    )
+    train.add_path("--out", "RUN", "(default: runs/ and a name for the settings)")
     train.add_argument("--fresh", action="store_true", help="set the run aside and start again")
     add_flags(train, captioner.presets, "model and training")
     add_flags(train, {"": Preparation()}, "preparing a raw source")
 
     evaluate = command("eval", "score a run on a split", "--split val --beam 3")
-    evaluate.add_argument("--data", type=Path, metavar="PATH", help=f"{data} (default: the run's)")
+    evaluate.add_path("--data", "PATH", f"{data} (default: the run's)")
     add_scoring_flags(evaluate)
     evaluate.add_argument(
         "--shuffle-images", action="store_true", help="give each article another's image"
@@ -87,10 +84,8 @@ def _parser(captioner: Captioner, prog: str | None) -> Parser:
         caption.add_argument(f"--{part}", metavar="NAME", help="where the run's own has moved to")
 
     compare = options.add_command(choices, "runs", "compare runs", "--plot curves.png")
-    compare.add_argument(
-        "runs", type=Path, nargs="*", metavar="RUN", help="(default: all in runs/)"
-    )
-    compare.add_argument("--plot", type=Path, metavar="OUT.png", help="overlay their curves")
+    compare.add_path("runs", "RUN", "(default: all in runs/)", nargs="*")
+    compare.add_path("--plot", "OUT.png", "overlay their curves")
     compare.add_argument(
         "--compare",
         action="store_true",
@@ -102,12 +97,12 @@ def _parser(captioner: Captioner, prog: str | None) -> Parser:
 
 
 def report(
-    args: argparse.Namespace, corpus: Corpus, split: str, scores: Scores, captions: list[Caption]
+    args: Namespace, corpus: Corpus, split: str, scores: Scores, captions: list[Caption]
 ) -> None:
     print(json.dumps(scores) if args.json else format_report(corpus, split, scores, captions))
 
 
-def _train(captioner: Captioner, args: argparse.Namespace) -> None:
+def _train(captioner: Captioner, args: Namespace) -> None:
     kinds = captioner.presets["paper"], captioner.decoding, runs.Execution, Preparation
     settings = {name: value for kind in kinds for name, value in given(args, kind).items()}
     folder, corpus, first = python_api.train_run(
@@ -128,7 +123,7 @@ def _warn_if_changed(checkpoint: Path, digests: folders.Digests) -> None:
         say(f"Warning: {files} changed since this run began.")
 
 
-def _evaluate(captioner: Captioner, model: Model, decoding: Any, args: argparse.Namespace) -> None:
+def _evaluate(captioner: Captioner, model: Model, decoding: Any, args: Namespace) -> None:
     parts = model.parts | _moved(args)
     corpus = pipeline.corpus_for(model, args.data, given(args, Preparation), parts)
     if not args.data:
@@ -155,9 +150,7 @@ def _fields(result: Caption) -> dict[str, object]:
     return {name: getattr(result, name) for name in ("caption", "template", "entities")}
 
 
-def _caption_table(
-    captioner: Captioner, model: Model, decoding: Any, args: argparse.Namespace
-) -> None:
+def _caption_table(captioner: Captioner, model: Model, decoding: Any, args: Namespace) -> None:
     if args.image or args.headline or getattr(args, "explain", None):
         raise UserError("--image, --headline and --explain are for one --article. Drop them.")
     parts = model.parts | _moved(args)
@@ -175,7 +168,7 @@ def _caption_table(
     print(json.dumps({"captions": rows}) if args.json else text)
 
 
-def _caption(captioner: Captioner, model: Model, decoding: Any, args: argparse.Namespace) -> None:
+def _caption(captioner: Captioner, model: Model, decoding: Any, args: Namespace) -> None:
     if args.predictions or args.gallery or args.images:
         raise UserError("--predictions, --gallery and --images are for a table. Give --data.")
     result = captioner.caption(
@@ -191,11 +184,11 @@ def _caption(captioner: Captioner, model: Model, decoding: Any, args: argparse.N
     print(json.dumps(_fields(result)) if args.json else result.caption)
 
 
-def _moved(args: argparse.Namespace) -> dict[str, str]:
+def _moved(args: Namespace) -> TextFields:
     return {name: path for name in ("resnet", "spacy", "vectors") if (path := getattr(args, name))}
 
 
-def _runs(captioner: Captioner, args: argparse.Namespace) -> None:
+def _runs(captioner: Captioner, args: Namespace) -> None:
     if args.csv and (args.json or not args.compare):
         raise UserError("--csv goes with --compare, and in place of --json.")
     defaults = vars(type(captioner.presets["paper"])()) | vars(captioner.decoding)
@@ -208,7 +201,7 @@ def _runs(captioner: Captioner, args: argparse.Namespace) -> None:
     print(json.dumps({"groups": groups}) if args.json else as_text(groups))
 
 
-def main(captioner: Captioner, argv: Sequence[str] | None = None, prog: str | None = None) -> None:
+def main(captioner: Captioner, argv: Argv = None, prog: str | None = None) -> None:
     args = _parser(captioner, prog).parse_args(argv)
     if args.command == "train":
         return _train(captioner, args)

@@ -1,8 +1,7 @@
 """--predictions and --gallery: the files that `eval` and `caption` write."""
 
-import argparse
 import re
-from pathlib import Path
+from argparse import Namespace
 
 from data import SPLITS, Caption
 from metrics import PROTOCOLS, Parser, UserError
@@ -12,8 +11,8 @@ from support.files import check_ours
 
 
 def add_outputs(parser: Parser) -> None:
-    parser.add_argument("--predictions", type=Path, metavar="FILE", help="write the captions here")
-    parser.add_argument("--gallery", type=Path, metavar="OUT.html", help="show them on one page")
+    parser.add_path("--predictions", "FILE", "write the captions here")
+    parser.add_path("--gallery", "OUT.html", "show them on one page")
 
 
 def add_scoring_flags(parser: Parser) -> None:
@@ -23,7 +22,7 @@ def add_scoring_flags(parser: Parser) -> None:
     add_outputs(parser)
 
 
-def check_outputs(args: argparse.Namespace) -> None:
+def check_outputs(args: Namespace) -> None:
     """Before the slow work."""
     if args.gallery:
         if args.gallery.suffix.lower() not in (".html", ".htm"):
@@ -36,7 +35,7 @@ def check_outputs(args: argparse.Namespace) -> None:
 
 
 def write_outputs(
-    args: argparse.Namespace, corpus: Corpus, split: str, captions: list[Caption], spacy: str
+    args: Namespace, corpus: Corpus, split: str, captions: list[Caption], spacy: str
 ) -> None:
     if args.predictions:
         pipeline.write_predictions(args.predictions, corpus, split, captions)

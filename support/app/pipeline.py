@@ -13,18 +13,18 @@ import torch
 
 import data
 import metrics
-from data import Caption, Captioner, Checkpoint, Model, Parts, Photo, device_of
-from metrics import UserError, say
+from data import Caption, Captioner, Checkpoint, Indices, Model, Parts, Photo, device_of
+from metrics import Fields, StrPath, TextFields, UserError, say
 from support.app import attention_page, doubts, figures, preparing
 from support.app.explaining import Explanation
 from support.corpus import features
 from support.corpus.articles import names_a_file, read_article, story_of, tidy
 from support.corpus.prepared import OWN_FEATURES, Corpus, Preparation, is_prepared, open_prepared
-from support.files import check_ours, code_digest, replacing, same_file, write_json
+from support.files import check_ours, code_digest, json_line, replacing, same_file, write_json
 from support.training import checkpoints, devices, folders, runs
 from support.training.checkpoints import Config
 
-Scores = dict[str, Any]  # see docs/metrics.md
+Scores = Fields  # see docs/metrics.md
 _DRAW = {".html": attention_page.render, ".htm": attention_page.render, ".png": figures.attention}
 
 
@@ -53,7 +53,14 @@ def _restore(captioner: Captioner, checkpoint: Checkpoint, place: Path) -> Model
         ) from None
 
 
-def load(captioner: Captioner, run: str | Path | None = None, device: str = "auto") -> Model:
+def restore(kind: Any, config: Any, fitted: Any, checkpoint: Checkpoint) -> Any:
+    """As `goodnews.restore`, given the classes of a model, its Config and its Fitted."""
+    model = kind(config(**checkpoint["config"]), fitted(**checkpoint["fitted"]))
+    model.load_state_dict(checkpoint["weights"])
+    return model
+
+
+def load(captioner: Captioner, run: StrPath | None = None, device: str = "auto") -> Model:
     """The best model of a run folder; by default, of the latest run. It knows the pretrained
     `parts` and the prepared folder, `data`, that it learnt from."""
     chosen = devices.choose_device(device)
@@ -66,7 +73,7 @@ def load(captioner: Captioner, run: str | Path | None = None, device: str = "aut
 
 def open_corpus(
     data: Path | None,
-    given: dict[str, Any],
+    given: Fields,
     device: str = "auto",
     vectors: str = "",
     prefer_live: bool = False,
@@ -97,7 +104,7 @@ def open_corpus(
     return corpus
 
 
-def decoding_changes(captioner: Captioner) -> dict[str, Any]:
+def decoding_changes(captioner: Captioner) -> Fields:
     """The fields of its decoding that are not the defaults."""
     default = type(captioner.decoding)()
     return dict(vars(captioner.decoding).items() - vars(default).items())
@@ -158,7 +165,7 @@ def _check_parts(model: Model, corpus: Corpus) -> None:
 
 
 def corpus_for(
-    model: Model, data: Path | None, given: dict[str, Any], parts: Parts, captioned: bool = True
+    model: Model, data: Path | None, given: Fields, parts: Parts, captioned: bool = True
 ) -> Corpus:
     """The corpus to evaluate on. A raw source is prepared with the model's own pretrained parts."""
     if not data and model.data and not (is_prepared(model.data) or model.data.is_file()):
@@ -182,7 +189,7 @@ def corpus_for(
 
 
 def predict(
-    captioner: Captioner, model: Model, corpus: Corpus, indices: np.ndarray, decoding: Any
+    captioner: Captioner, model: Model, corpus: Corpus, indices: Indices, decoding: Any
 ) -> list[Caption]:
     """The captioner's own, once the corpus is seen to suit the model."""
     _check_parts(model, corpus)
@@ -226,7 +233,7 @@ def write_predictions(path: Path, corpus: Corpus, split: str, captions: list[Cap
         for index, one in zip(corpus.split(split), captions, strict=True):
             row = {"id": corpus.record(index)["id"], "caption": one.reference}
             row |= {"generation": one.caption, "template": one.template}
-            file.write(json.dumps(row).encode() + b"\n")
+            file.write(json_line(row))
 
 
 def results(
@@ -260,11 +267,11 @@ def _is_a_file(article: str) -> bool:
 
 def one_sample(
     model: Model,
-    article: str | Path,
+    article: StrPath,
     image: Photo | None,
     headline: str = "",
-    moved: dict[str, str] | None = None,
-    image_features: str | Path | None = None,
+    moved: TextFields | None = None,
+    image_features: StrPath | None = None,
 ) -> Corpus:
     """`preparing.prepare_one`, checked against what the model was trained on."""
     own = model.parts["resnet"] == OWN_FEATURES
@@ -299,29 +306,33 @@ def one_sample(
 def caption(
     predict: Callable[..., list[Caption]],
     default: Any,
+    explainer: Any,
     model: Model,
-    article: str | Path,
+    article: StrPath,
     image: Photo | None = None,
     *,
     headline: str = "",
-    explain: None = None,
-    moved: dict[str, str] | None = None,
-    image_features: str | Path | None = None,
+    explain: StrPath | None = None,
+    moved: TextFields | None = None,
+    image_features: StrPath | None = None,
     **decoding: Any,
 ) -> Caption:
-    """As `goodnews.caption`, for a model that has no attention page. The first two arguments are
-    its `predict` and its default Decoding."""
-    if explain:
+    """As `goodnews.caption`. The first three arguments are the model's `predict`, its default
+    Decoding, and what makes its attention page, or None."""
+    if explain and not explainer:
         raise UserError(f"Cannot write the explanation to {explain}. This model has no such page.")
     corpus = one_sample(model, article, image, headline, moved, image_features)
-    return predict(model, corpus, np.array([0]), data.decoding_for(model, default, decoding))[0]
+    [result] = predict(model, corpus, np.array([0]), data.decoding_for(model, default, decoding))
+    if explain:
+        write_explanation(explain, explainer(model, corpus, result), image)
+    return result
 
 
-def write_explanation(path: str | Path, explanation: Explanation, image: Photo | None) -> None:
+def write_explanation(path: StrPath, explanation: Explanation, image: Photo | None) -> None:
     path = Path(path)
     if path.suffix.lower() not in _DRAW:
         raise UserError(f"Cannot write the explanation to {path}. Name an .html or a .png file.")
-    if isinstance(image, str | Path) and same_file(path, image):
+    if isinstance(image, StrPath) and same_file(path, image):
         raise UserError(f"{path} is the photo itself. Give --explain another name.")
     check_ours(path, "--explain", b'Software\0news-captioning|"application/json" id="steps"')
     with replacing(path) as file:

@@ -7,13 +7,12 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
 from torch import Tensor
 
 import data
 import metrics
-from data import FORMAT, Parts, Photo, Text, describe_parts, digest
-from metrics import UserError, cache_folder, say
+from data import FORMAT, Indices, Parts, Photo, Text, describe_parts, digest
+from metrics import StrPath, UserError, cache_folder, say
 from support import released
 from support.app.annotating import write_prepared
 from support.corpus import cleaning, demo, features
@@ -149,8 +148,8 @@ def prepare_text(
 
 
 def prepare(
-    source: str | Path,
-    out: str | Path | None = None,
+    source: StrPath,
+    out: StrPath | None = None,
     how: Preparation | None = None,
     device: str = "auto",
     captioned: bool = True,
@@ -179,7 +178,7 @@ def prepare(
         corpus.features = None
     elif corpus.parts["resnet"] and corpus.features is None:
 
-        def compute(batches: list[np.ndarray]) -> Iterator[Tensor]:
+        def compute(batches: list[Indices]) -> Iterator[Tensor]:
             return (batch.image for batch in data.batches_of(corpus, batches, None, hardware))
 
         corpus.features = features.cache_features(corpus, compute)
@@ -195,7 +194,7 @@ def prepare_one(article: str, image: Photo | None, parts: Parts, headline: str =
     if image:
         open_image(image)  # a bad file is reported before the slow loading below
     found = describe_parts(parts["spacy"], parts["resnet"] if image else "", parts["image_size"])
-    path = str(image) if isinstance(image, str | Path) else ""
+    path = str(image) if isinstance(image, StrPath) else ""
     record = {"id": "", "caption": "", "image": path, "split": "test"}
     record |= {"article": article, "headline": cleaning.clean(headline)}
     corpus = Corpus(**vars(data.make_corpus([record], found, "the article")))

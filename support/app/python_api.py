@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from data import SPLITS, Captioner, Model, decoding_for
-from metrics import UserError, say
+from metrics import Fields, StrPath, UserError, say
 from support.app import pipeline
 from support.app.pipeline import Scores
 from support.corpus.prepared import OWN_FEATURES, Corpus, Preparation
@@ -14,7 +14,7 @@ from support.training import devices, folders
 from support.training.runs import Execution
 
 
-def _share_out(settings: dict[str, Any], *kinds: Any) -> list[dict[str, Any]]:
+def _share_out(settings: Fields, *kinds: Any) -> list[Fields]:
     """For each dataclass, the settings that are its fields."""
     names = [[field.name for field in fields(kind)] for kind in kinds]
     known = [name for own in names for name in own]
@@ -37,7 +37,7 @@ def train_run(
     out: Path | None,
     fresh: bool,
     vectors: str,
-    settings: dict[str, Any],
+    settings: Fields,
 ) -> tuple[Path, Corpus, bool]:
     """Returns the run's folder, its corpus, and whether this is torchrun's first process."""
     preset = preset or ("paper" if data else "demo")
@@ -77,7 +77,7 @@ def train_run(
         return folder, corpus, devices.rank() == 0
 
 
-def learn(captioner: Captioner, data: str | Path | None, settings: dict[str, Any]) -> Model:
+def learn(captioner: Captioner, data: StrPath | None, settings: Fields) -> Model:
     out = settings.pop("out", None)
     folder, _, _ = train_run(
         captioner,
@@ -94,9 +94,9 @@ def learn(captioner: Captioner, data: str | Path | None, settings: dict[str, Any
 def evaluate(
     captioner: Captioner,
     model: Model,
-    data: str | Path | None,
+    data: StrPath | None,
     split: str,
-    settings: dict[str, Any],
+    settings: Fields,
 ) -> Scores:
     if split not in (*SPLITS, "all"):
         raise UserError(f"There is no split {split}. Choose from {', '.join(SPLITS)}, all.")

@@ -1,17 +1,16 @@
 """Scores of any selection of a split's samples, quickly enough for a bootstrap."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 import metrics
-from data import Caption
-from metrics import say
+from data import Caption, Indices
+from metrics import Fields, Numbers, say
 
-Sheet = dict[str, Any]  # references and generations, and perhaps their entities and spice
+Sheet = Fields  # references and generations, and perhaps their entities and spice
 _Mentions = list[list[metrics.Mention]]  # of each caption
 
 
@@ -33,23 +32,21 @@ def score_sheet(captions: list[Caption], spacy: str | None) -> Sheet:
 
 def _entity_counts(references: _Mentions, generations: _Mentions) -> dict[str, np.ndarray]:
     """For each entity score, each sample's numerator and denominator."""
-    tags = [tag for tag, _ in Counter(tag for some in references for _, tag in some).most_common()]
-    counts: dict[str, list[tuple[int, int]]] = {}
+    tags = metrics.entity_scores(references, generations)["ne_recall_by_tag"]
+    counts = defaultdict(list)
     for wanted, written in zip(references, generations, strict=True):
-        names = [text for text, _ in written], [text for text, _ in wanted]
-        exact, partial = (metrics.match_entities(*names, partial) for partial in (False, True))
-        for prefix, found in (("ne", len(exact)), ("ne_partial", len(partial))):
-            counts.setdefault(f"{prefix}_precision", []).append((found, len(written)))
-            counts.setdefault(f"{prefix}_recall", []).append((found, len(wanted)))
+        scores = metrics.entity_scores([wanted], [written])
+        by_tag = scores.pop("ne_recall_by_tag")
+        for key, score in scores.items():
+            whole = len(written if "precision" in key else wanted)
+            counts[key].append((score * whole / 100, whole))
         for tag in tags:
-            places = {j for j, mention in enumerate(wanted) if mention[1] == tag}
-            counts.setdefault(tag, []).append((len(places & exact), len(places)))
+            whole = sum(kind == tag for _, kind in wanted)
+            counts[tag].append((by_tag.get(tag, 0) * whole / 100, whole))
     return {key: np.array(rows) for key, rows in counts.items()}
 
 
-def scorer(
-    sheet: Sheet, cased: bool, protocol: str = "ours"
-) -> Callable[[np.ndarray], dict[str, float]]:
+def scorer(sheet: Sheet, cased: bool, protocol: str = "ours") -> Callable[[np.ndarray], Numbers]:
     """Every score of any selection of the samples. CIDEr keeps the idf of the whole split."""
     pairs = metrics.pair_up(sheet["references"], sheet["generations"], cased, protocol)
     bleu = np.array([metrics.bleu_counts([pair]) for pair in pairs])
@@ -59,7 +56,7 @@ def scorer(
     ratios = {key: np.array([(x, 1) for x in values]) for key, values in each.items()}
     ratios |= _entity_counts(*sheet["entities"]) if "entities" in sheet else {}
 
-    def scores(chosen: np.ndarray) -> dict[str, float]:
+    def scores(chosen: Indices) -> Numbers:
         orders = metrics.bleu_score(bleu[chosen].sum(0).tolist())
         result = {f"bleu{n}": value for n, value in enumerate(orders, 1)}
         result["meteor"] = metrics.meteor_score(meteor[chosen].sum(0).tolist())

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
 import data
 import metrics
-from metrics import printable, progress, say
+from data import Indices
+from metrics import Fields, Numbers, printable, progress, say
 from support.corpus import pretrained
 from support.corpus.prepared import Corpus
 
@@ -22,7 +22,7 @@ _PARTS_OF_SPEECH = {
 }
 
 
-def _parts_of_speech(corpus: Corpus, indices: np.ndarray) -> dict[str, float]:
+def _parts_of_speech(corpus: Corpus, indices: Indices) -> Numbers:
     captions = corpus.captions(indices[:: math.ceil(len(indices) / TAGGED)])
     try:
         docs = pretrained.load_parser(corpus.parts["spacy"]).pipe(captions, disable=["parser"])
@@ -36,8 +36,8 @@ def _parts_of_speech(corpus: Corpus, indices: np.ndarray) -> dict[str, float]:
     }
 
 
-def _column(corpus: Corpus, indices: np.ndarray) -> dict[str, Any]:
-    stats: dict[str, Any] = {"samples": len(indices)}
+def _column(corpus: Corpus, indices: Indices) -> Fields:
+    stats: Fields = {"samples": len(indices)}
     is_word = np.array([any(map(str.isalnum, word)) for word in corpus.lexicon])
     for field in ("caption", "article"):
         spans = np.unique(corpus.samples[field][indices], axis=0)
@@ -61,7 +61,7 @@ def _column(corpus: Corpus, indices: np.ndarray) -> dict[str, Any]:
     return stats | _parts_of_speech(corpus, indices)
 
 
-def describe(corpus: Corpus) -> dict[str, Any]:
+def describe(corpus: Corpus) -> Fields:
     """The figures of the whole corpus and, if it has 2 to 8 sources, of each.
     Lengths are in words, and shares in percent."""
     stats = _column(corpus, np.arange(len(corpus.samples)))
@@ -71,7 +71,7 @@ def describe(corpus: Corpus) -> dict[str, Any]:
     return stats | {"splits": corpus.info["splits"], "sources": by_source}
 
 
-def as_text(stats: dict[str, Any]) -> str:
+def as_text(stats: Fields) -> str:
     sources = {printable(name) or "(none)": one for name, one in stats["sources"].items()}
     columns = {"all": stats} | sources
     width = max(10, 2 + max(map(len, columns)))

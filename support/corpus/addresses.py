@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from urllib.parse import quote
 
-from metrics import UserError, keep_old_names, progress
+from metrics import TextFields, UserError, keep_old_names, progress
 from support.corpus.visiting import Later, Skip, Visitor
 from support.files import write_json
 
@@ -17,7 +17,7 @@ MAX_LIST = 2**28  # characters
 _LIST = r"\s*(<[?!][^>]*>\s*)*<(urlset|sitemapindex|rss|feed|rdf:RDF)\b"
 _LINK = r"""(?xs) (?: <loc> | <item\b (?:(?!</item).)*? <link> ) \s* (?:<!\[CDATA\[)? ([^<>\s\]]+)
     | <entry\b (?:(?!</entry).)*? <link\b (?![^>]*rel=.(?!alternate)) [^>]* href=.([^"']+)"""
-Known = dict[str, dict[str, str]]  # address -> fields that its page need not be asked for
+Known = dict[str, TextFields]  # address -> fields that its page need not be asked for
 
 
 def listed_in(text: str) -> list[str]:

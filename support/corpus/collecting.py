@@ -10,16 +10,24 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from data import digest
-from metrics import UserError, printable, progress, say
+from metrics import Fields, TextFields, UserError, printable, progress, say
 from support.corpus import addresses, web_pages
 from support.corpus.images import BadImage, decode_image, is_address
 from support.corpus.scraping import Figure
 from support.corpus.visiting import MAX_BYTES, Later, Skip, Visitor, joined
-from support.files import as_text, extra, is_taken, locked, read_text, replacing, write_json
+from support.files import (
+    as_text,
+    extra,
+    is_taken,
+    json_line,
+    locked,
+    read_text,
+    replacing,
+    write_json,
+)
 
 SIDE = 256  # pixels, on a picture's short side
 _STATE = ".collected"  # a file for each page that is done
@@ -91,9 +99,9 @@ def _photo(figure: Figure, base: str, site: Visitor | Saved, out: Path) -> str:
     raise reasons[0] if reasons else Skip("logo or icon")
 
 
-def _visit(url: str, known: dict[str, str], site: Visitor | Saved, out: Path) -> dict[str, Any]:
+def _visit(url: str, known: TextFields, site: Visitor | Saved, out: Path) -> Fields:
     """A page's article, its photos, and what was skipped. Or what a sitemap or feed lists."""
-    result: dict[str, Any] = {"url": url, "photos": [], "skipped": [], "again": False}
+    result: Fields = {"url": url, "photos": [], "skipped": [], "again": False}
 
     def skip(what: str, reason: Exception) -> None:
         result["skipped"].append(f"{what}: {reason if isinstance(reason, Skip) else 'not text'}")
@@ -129,11 +137,11 @@ def _visit(url: str, known: dict[str, str], site: Visitor | Saved, out: Path) ->
     return result
 
 
-def _write_table(out: Path) -> dict[str, Any]:
+def _write_table(out: Path) -> Fields:
     """Add new photos to news.jsonl, whose rows may have been corrected or deleted by hand.
     A photo is added once, unless it is in so many stories as to be the site's own."""
 
-    def visited() -> Iterator[dict[str, Any]]:
+    def visited() -> Iterator[Fields]:
         return (json.loads(path.read_bytes()) for path in paths)
 
     paths = sorted((out / _STATE).glob("*.json"))
@@ -158,7 +166,7 @@ def _write_table(out: Path) -> dict[str, Any]:
                 kept.add(photo["image"])
                 if photo["image"] not in earlier:
                     record = {"id": Path(photo["image"]).stem} | photo | page["article"]
-                    table.write(json.dumps(record).encode() + b"\n")
+                    table.write(json_line(record))
             skipped.update(page["skipped"])
             for reason in page["skipped"]:
                 listed.write(f"{reason}\t{printable(page['url'])}\n".encode(errors="replace"))
@@ -181,7 +189,7 @@ def _plan(
     return Visitor(delay, listed), {url.partition("#")[0]: {} for url in listed}
 
 
-def collect(source: str, out: Path, delay: float = 1.0, nyt: str = "") -> dict[str, Any]:
+def collect(source: str, out: Path, delay: float = 1.0, nyt: str = "") -> Fields:
     """Go on from wherever an earlier run into `out` stopped. Returns counts of all so far."""
     extra("trafilatura", "trafilatura protego", "Collecting")
     out = out.resolve()

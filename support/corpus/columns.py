@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from metrics import UserError
+from metrics import Fields, TextFields, UserError
 from support.corpus.images import is_address
 from support.corpus.table_files import column, listed
 
@@ -49,11 +49,11 @@ class Columns:
                     f"ours is one of {', '.join(_NAMES)}."
                 )
             self._given[ours] = column(theirs)
-        self._used: dict[str, str] = {}  # theirs -> ours
+        self._used: TextFields = {}  # theirs -> ours
         self._seen: dict[str, None] = {}
         self._pictures: dict[str, None] = {}  # columns that look like image files
 
-    def _choose(self, names: Collection[str], pictures: Collection[str] = ()) -> dict[str, str]:
+    def _choose(self, names: Collection[str], pictures: Collection[str] = ()) -> TextFields:
         """Ours -> theirs."""
         chosen = {ours: theirs for ours, theirs in self._given.items() if theirs in names}
         free = set(names) - set(self._given.values())
@@ -83,7 +83,7 @@ class Columns:
         is_nytimes = "parsed_section" in names
         return is_nytimes or (has_article and ("caption" in chosen or not self._captioned))
 
-    def __call__(self, fields: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, fields: Fields) -> Fields:
         pictures = [name for name, value in fields.items() if _is_picture(value)]
         self._pictures.update(dict.fromkeys(pictures))
         chosen = self._choose(fields, [n for n in pictures if not is_address(str(fields[n]))])

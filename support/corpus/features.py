@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from data import FEATURE_BATCH, Parts
-from metrics import UserError, progress
+from metrics import StrPath, UserError, progress
 from support.corpus.prepared import OWN_FEATURES, Corpus, map_file
 from support.corpus.shards import write_header
 from support.files import locked, rename, writing
@@ -49,7 +49,7 @@ def cache_features(
     return map_file(path)
 
 
-def read_own(path: str | Path, records: int | None = None) -> np.ndarray:
+def read_own(path: StrPath, records: int | None = None) -> np.ndarray:
     """A user's .npy file as (records, K, C). Without a number of `records`, it is one image's."""
     try:
         array = np.lib.format.open_memmap(path, "r")

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from data import SPLITS
-from metrics import UserError, say_once
+from metrics import Fields, UserError, say_once
 from support.corpus.table_files import Row, read_json
 
 _SPLIT_NAMES = dict(
@@ -77,7 +76,7 @@ def find_tables(source: Path) -> dict[Path, str]:
     return found if len(set(found.values())) > 1 else dict.fromkeys(found, "")
 
 
-def read_splits(folder: Path) -> dict[str, Any] | None:
+def read_splits(folder: Path) -> Fields | None:
     """GoodNews's img_splits.json, if there is one."""
     path = folder / "img_splits.json"
     splits = read_json(path) if path.is_file() else None
@@ -86,7 +85,7 @@ def read_splits(folder: Path) -> dict[str, Any] | None:
     return splits
 
 
-def goodnews_samples(row: Row, splits: dict[str, Any] | None) -> Iterator[Row]:
+def goodnews_samples(row: Row, splits: Fields | None) -> Iterator[Row]:
     key = row.key or row.fields["id"]  # the second in a MongoDB export
     article = {name: value for name, value in row.fields.items() if name != "images"}
     for number, caption in row.fields["images"].items():

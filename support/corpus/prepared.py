@@ -15,7 +15,7 @@ from PIL import Image
 
 import data
 from data import FORMAT, SAMPLE, TOKEN, option
-from metrics import SPACY, UserError, keep_old_names
+from metrics import SPACY, Fields, TextFields, UserError, keep_old_names
 from support.corpus import pretrained
 from support.corpus.images import open_image
 from support.training.loading import load_ahead
@@ -58,7 +58,7 @@ class Corpus(data.Corpus):
     _images_moved: tuple[int, str] | None = None  # each path's folders to drop, and the new one
     _device: torch.device = torch.device("cpu")  # for a ResNet that runs outside any model
 
-    def record(self, index: int) -> dict[str, str]:
+    def record(self, index: int) -> TextFields:
         record = super().record(index)
         if self._images_moved:
             depth, folder = self._images_moved
@@ -92,7 +92,7 @@ class Corpus(data.Corpus):
         self.vectors, self.parts["vectors_id"] = pretrained.file_vectors(path, self.lexicon)
         self.parts["vectors"] = str(path.resolve())
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Fields:
         """A loader process maps the files again; pickling them would copy the whole corpus."""
         return {
             name: Path(str(value.base.filename))
@@ -101,7 +101,7 @@ class Corpus(data.Corpus):
             for name, value in vars(self).items()
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Fields) -> None:
         for name, value in state.items():
             is_file = isinstance(value, Path) and name != "folder"
             setattr(self, name, map_file(value) if is_file else value)

@@ -132,7 +132,8 @@ def _marked(caption: Element) -> Element | None:
             break
         if box.tag == "figure" and not box.xpath(".//figure//figcaption"):
             return box if images else None
-        if len(images) == 1 and len(text_of(box)) < len(text_of(caption)) + 150:
+        one = images and len(box.xpath(".//img[not(ancestor::noscript)]")) < 2
+        if one and len(text_of(box)) < len(text_of(caption)) + 150:
             return box
         if images:
             break

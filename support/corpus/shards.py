@@ -7,17 +7,17 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from data import SAMPLE, SPLITS, TOKEN, Text, article_groups, assign_splits, digest
-from metrics import UserError, progress
+from metrics import Fields, TextFields, UserError, progress
 from support.corpus.readers import Record
-from support.files import file_digest, replacing, write_json, writing
+from support.files import file_digest, json_line, replacing, write_json, writing
 
 SHARD = 256  # records
-Rows = list[dict[str, Any]]  # the fields of Records, with numbers in the place of their texts
+Rows = list[Fields]  # the fields of Records, with numbers in the place of their texts
 
 
 class Survey(NamedTuple):
@@ -92,7 +92,7 @@ def write(path: Path, rows: Rows, lexicon: list[str], annotated: list[Text]) -> 
         np.savez(file, notes=notes.encode(), tokens=tokens)
 
 
-def _read_shard(path: Path) -> tuple[dict[str, Any], Text]:
+def _read_shard(path: Path) -> tuple[Fields, Text]:
     try:
         with np.load(path, allow_pickle=False) as shard:
             return json.loads(shard["notes"].tobytes()), shard["tokens"]
@@ -121,8 +121,8 @@ _CURES = {
 
 
 def join_records(
-    shards: list[Path], folder: Path, source: Path, chosen: dict[str, str] | None = None
-) -> tuple[int, list[int], dict[str, Any]]:
+    shards: list[Path], folder: Path, source: Path, chosen: TextFields | None = None
+) -> tuple[int, list[int], Fields]:
     """Write samples.npy, records.jsonl and skipped.jsonl. Returns the token count, the places in
     the source of the records kept, and a summary. If there is a `chosen`, it has the only ids to
     keep, and their splits."""
@@ -130,7 +130,7 @@ def join_records(
     samples, places, given = [], [], []
     keys = []
     skipped: Counter[str] = Counter()
-    example: dict[str, str] = {}
+    example: TextFields = {}
     sources: dict[str, int] = {}
     ids: set[str] = set()
     with writing(folder / "records.jsonl") as kept, writing(folder / "skipped.jsonl") as listed:
@@ -148,14 +148,14 @@ def join_records(
                     skipped[reason] += 1
                     example.setdefault(reason, f"{row['where']} {row['detail'][:300]}".strip())
                     entry = {name: row[name] for name in ("where", "id", "detail")}
-                    listed.write(json.dumps({"reason": reason} | entry).encode() + b"\n")
+                    listed.write(json_line({"reason": reason} | entry))
                     continue
                 entry = {n: row[n] for n in ("id", "caption", "image", "article_id", "source")}
                 entry["image"] = row["image"] or row["detail"]  # see `preparing.prepare_text`
                 places.append(len(ids) + skipped.total())
                 ids.add(row["id"])
                 start = kept.tell()
-                kept.write(json.dumps(entry).encode() + b"\n")
+                kept.write(json_line(entry))
                 spans = [ends[number : number + 2] for number in row["texts"]]
                 outlet = sources.setdefault(row["source"], len(sources))
                 part.append((*spans, (start, kept.tell()), 0, outlet))

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from metrics import UserError
+from metrics import Fields, UserError
 from support.files import extra
 
 
@@ -35,7 +35,7 @@ def _value(cell: Any) -> Any:
     return value
 
 
-def parquet(path: Path) -> Iterator[dict[str, Any]]:
+def parquet(path: Path) -> Iterator[Fields]:
     library = extra("pyarrow.parquet", "pyarrow", f"Reading {path}")
     try:
         with library.ParquetFile(path) as file:

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from metrics import UserError, say_once
+from metrics import Fields, UserError, say_once
 from support.corpus import sheets
 from support.files import open_text
 
@@ -26,7 +26,7 @@ Fits = Callable[[list[str]], bool]  # whether these columns are the ones wanted
 
 class Row(NamedTuple):
     where: str  # "line 7", for messages
-    fields: dict[str, Any]
+    fields: Fields
     problem: str = ""  # why the row could not be read; it then has no fields
     key: str = ""  # its key, where the file is one JSON object of rows
 
@@ -123,7 +123,7 @@ def read_json(path: Path) -> Any:
     raise UserError(f"{path} {cause}. Save it as JSON Lines.")
 
 
-def _by_columns(document: dict[str, Any], path: Path) -> list[dict[str, Any]] | None:
+def _by_columns(document: Fields, path: Path) -> list[Fields] | None:
     """The rows of {"caption": {"0": ...}, ...}, as pandas saves them, or of {"caption": [...]}."""
     columns = list(document.values())
     if all(isinstance(cells, dict) for cells in columns):

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urljoin
 
+from metrics import Fields, Numbers
 from support.files import extra
 
 AGENT = "news-captioning/0.1 (collects captions for research and teaching)"
@@ -51,8 +52,8 @@ class Visitor:
         certificates = extra("certifi", "trafilatura", "Collecting from the web").where()
         self._pools = self._http.PoolManager(ca_certs=certificates)
         self._delay = delay
-        self._robots: dict[str, Any] = {}
-        self._ready: dict[str, float] = {}  # when each host may next be asked
+        self._robots: Fields = {}
+        self._ready: Numbers = {}  # when each host may next be asked
         self._listed: set[tuple[str, int]] = set()
         for url in listed:
             with suppress(Skip):

@@ -1,5 +1,6 @@
 """`data.py collect`, on pages that the tests write and servers that they start."""
 
+import contextlib
 import gzip
 import io
 import json
@@ -144,6 +145,45 @@ def test_a_paragraph_a_teaser_or_a_bare_credit_is_no_caption(markup):
     assert web_pages.read_page(page(markup), "").figures == []
 
 
+def paired(markup):
+    figures = web_pages.read_page(page(markup), "").figures
+    return [(figure.addresses[0], figure.caption) for figure in figures]
+
+
+@pytest.mark.parametrize(
+    "caption",
+    ["Ana Ruiz meets Michael R. Bloomberg", "Pictures by schoolchildren line the new pier."],
+)
+def test_a_caption_that_only_looks_like_a_credit_is_whole(caption):
+    assert paired(figure("a.jpg", caption)) == [("a.jpg", caption)]
+
+
+@pytest.mark.parametrize(
+    "markup",
+    [
+        figure("a.jpg", f'<span class="caption-and-credit">{CAPTION}</span>'),
+        figure("a.jpg", f"{CAPTION} <b>hide caption</b> <b>toggle caption</b>"),
+        f'<div class="entry has-related">{figure("a.jpg")}</div>',
+        figure('data:image/gif;base64,R0" data-actualsrc="a.jpg'),
+        f"""<div><p><img data-src="a.jpg"><noscript><img src="a.jpg"></noscript></p>
+        <div><b class="credit">Bo</b><p class="caption">{CAPTION}</p></div></div>""",
+    ],
+)
+def test_a_sites_own_markup_does_not_hide_the_caption(markup):
+    assert paired(markup) == [("a.jpg", CAPTION)]
+
+
+def test_each_photo_gets_its_own_caption_or_none():
+    images = [f'<img src="{n}.jpg">' for n in "ab"]
+    captions = [f'<p class="caption">Pier {n}.</p>' for n in "ab"]
+    below = f"<div>{images[0]}{captions[0]}{images[1]}{captions[1]}</div>"
+    above = f"<div>{captions[0]}{images[0]}{captions[1]}{images[1]}</div>"
+    video = "<figure><iframe></iframe><figcaption>Watch it.</figcaption></figure>"
+    assert paired(below) == [("a.jpg", "Pier a."), ("b.jpg", "Pier b.")]
+    assert paired(above) == [("", "Pier a."), ("", "Pier b.")]
+    assert paired(f"<div><figure>{images[0]}</figure>{video}</div>") == [("", "Watch it.")]
+
+
 def test_no_caption_remains_in_the_story():
     repeats = f"<p>{CAPTION}</p><p>It was a day of rain for all. We met {CAPTION} Then we left.</p>"
     story = web_pages.read_page(page(figure("a.jpg") + repeats), "").story
@@ -166,6 +206,74 @@ def test_collect_train_and_caption_run_in_a_row(capsys, site):
     Path("page.html").write_text(site.files["/0"])
     flags = "--article", "page.html", "--image", f"out/{first['image']}"
     assert "caption" in run_json(capsys, goodnews, "caption", *flags)
+
+
+def test_a_sitemap_or_a_feed_is_known_by_its_content(capsys, site):
+    publish(site, 4)
+    site.files["/story.xml"] = site.files["/3"]
+    site.files["/index"] = (
+        f'<?xml version="1.0"?><urlset><url><loc>{site.url}/0</loc></url></urlset>'
+    )
+    site.files["/rss"] = (
+        "<rss><channel><link>/home</link><item><link>/1</link></item></channel></rss>"
+    )
+    site.files["/atom"] = (
+        '<feed><entry><link rel="edit" href="/e"/><link href="/2"/></entry></feed>'
+    )
+    result = collect(capsys, site, "/index", "/rss", "/atom", "/story.xml")
+    assert (result["pages"], result["kept"], result["skipped"]) == (4, 4, {})
+
+
+@pytest.mark.parametrize(
+    "robots, allowed",
+    [
+        ("User-agent: news\nDisallow: /", True),
+        ("User-agent: *\nDisallow: /\n\nUser-agent: news\nAllow: /", False),
+        ("User-agent: other\rUser-Agent: News-Captioning/1.0\rDisallow: /", False),
+        ([(403, {})], True),
+        ([(500, {"cf-mitigated": "challenge"})], False),
+    ],
+)
+def test_robots_is_read_as_rfc_9309_says(capsys, site, robots, allowed):
+    site.files |= {"/robots.txt": robots, "/0": "A page"}
+    with contextlib.suppress(visiting.Skip):
+        visiting.Visitor(0, [site.url]).get(f"{site.url}/0")
+    assert ("/0" in asked(site)) == allowed
+
+
+def test_robots_expires_and_the_user_can_give_a_contact(monkeypatch, site):
+    monkeypatch.setenv("NEWS_CAPTIONING_CONTACT", "me@post.test")
+    site.files |= {"/robots.txt": ["", "User-agent: *\nDisallow: /"], "/0": "A page"}
+    visitor, now = visiting.Visitor(0, [site.url]), time.monotonic
+    visitor.get(f"{site.url}/0"), visitor.get(f"{site.url}/0")
+    monkeypatch.setattr(time, "monotonic", lambda: now() + 86_400)
+    with pytest.raises(visiting.Skip, match="forbidden"):
+        visitor.get(f"{site.url}/0")
+    assert all("(me@post.test; " in agent for _, _, agent in site.log)
+
+
+def test_a_second_run_loses_no_record_and_no_correction(capsys, site):
+    publish(site, 3)
+    site.files["/0"] = [page(figure("0.png") + figure("bad.png")), (404, {})]
+    site.files |= {"/bad.png": [(500, {})], "/2": [(403, {}), (408, {}), site.files["/2"]]}
+    assert collect(capsys, site, "/0", "/1", "/2")["kept"] == 2
+    [gone] = [record for record in records() if record["url"].endswith("/0")]
+    corrected = gone | {"caption": "Corrected."}
+    Path("out/news.jsonl").write_text(json.dumps(corrected))  # and the other row is deleted
+    for _ in range(2):
+        collect(capsys, site, "/0", "/1", "/2")
+    assert records()[0] == corrected and [r["url"][-1] for r in records()] == ["0", "2"]
+
+
+def test_saved_pages_with_one_name_or_one_story_and_a_declared_charset(capsys):
+    for n, (charset, more) in enumerate([("iso-8859-2", b""), ("utf-8", b"\xa9")]):
+        Path(f"{n}/pages").mkdir(parents=True)
+        Path(f"{n}/pages/a.png").write_bytes(picture(n))
+        text = page(figure("a.png", "Jiří Dvořák in Plzeň."), n, f'<meta charset="{charset}">')
+        for name in ("story", "print", "amp"):
+            Path(f"{n}/pages/{name}.html").write_bytes(text.encode(charset) + more)
+        run(data, "collect", f"{n}/pages", "--out", "out")
+    assert [record["caption"] for record in records()] == ["Jiří Dvořák in Plzeň."] * 2
 
 
 def test_it_obeys_robots_names_itself_and_waits(capsys, site):

@@ -36,6 +36,7 @@ from support.tests.helpers import (
     demo_source,
     finish,
     in_scratch_folder,  # noqa: F401
+    needs,
     refusal,
     run,
     run_json,
@@ -385,17 +386,20 @@ def test_half_a_download_is_never_kept(monkeypatch):
             server.shutdown()
 
 
-def test_a_failed_spacy_download_gives_the_commands_to_run(capfd, monkeypatch):
+def test_spacys_pipeline_is_fetched_without_pip_or_the_cure_is_given(capfd, monkeypatch):
     monkeypatch.setenv("NEWS_CAPTIONING_MODELS", "models")
-    fails = "import os, sys; os.makedirs(sys.argv[1] + '/config.cfg'); print('40%'); 1 / 0"
-    monkeypatch.setattr(
-        pretrained, "_spacy_commands", lambda _, folder: [[sys.executable, "-c", fails, folder]]
-    )
-    with pytest.raises(UserError, match="python -m spacy download en_absent"):
-        metrics.load_spacy("en_absent")
-    assert not Path("models/en_absent").exists()
-    out, err = capfd.readouterr()
-    assert not out and "40%" in err and "division by zero" in err and "Traceback" not in err
+    monkeypatch.setattr(pretrained, "_WHEEL", Path("site").resolve().as_uri() + "/{0}.zip")
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    with pytest.raises(UserError, match="python -m spacy download en_tiny"):
+        metrics.load_spacy("en_tiny")
+    assert not Path("models/en_tiny").exists()
+    spacy = needs("spacy")
+    Path("wheel/en_tiny").mkdir(parents=True)
+    spacy.blank("en").to_disk("wheel/en_tiny/en_tiny-1")
+    shutil.make_archive(f"site/en_tiny-{spacy.__version__.rpartition('.')[0]}.0", "zip", "wheel")
+    capfd.readouterr()
+    assert len(metrics.load_spacy("en_tiny")("Ann sailed")) == 2
+    assert capfd.readouterr() == ("", "Fetching spaCy's en_tiny\n")
 
 
 @both_models

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from data import FORMAT, Checkpoint, Parts
-from metrics import UserError, keep_old_names
+from metrics import StrPath, UserError, keep_old_names
 from support.corpus.prepared import OWN_FEATURES
 from support.files import replacing
 
@@ -58,7 +58,7 @@ def remember_latest(run: Path, model: str) -> None:
             file.write(os.fsencode(name))
 
 
-def find(run: str | Path | None, model: str, shipped: Path | None = None) -> Path:
+def find(run: StrPath | None, model: str, shipped: Path | None = None) -> Path:
     """The checkpoint to use, given one, or a run folder, or nothing for the latest run.
     Where there is no run, any weights that are `shipped` with the model serve."""
     if run is None:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngInfo
 
-from metrics import UserError
+from metrics import Numbers, UserError
 from support.files import check_ours, replacing
 
 COLOURS = ("#999999", "#e69f00", "#0072b2")  # told apart with any colour vision
@@ -48,7 +48,7 @@ def write_plot(path: Path, picture: bytes) -> None:
 
 
 Lines = Mapping[str, Sequence[tuple[float, float]]]  # each named line's points
-History = Sequence[dict[str, float]]  # an entry for each epoch
+History = Sequence[Numbers]  # an entry for each epoch
 _PANELS = {"loss": "Training loss", "val_loss": "Validation loss", "cider": "Validation CIDEr"}
 _LINES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#999999")
 

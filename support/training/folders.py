@@ -10,18 +10,17 @@ from dataclasses import asdict, fields
 from importlib import metadata
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import data
 from data import FORMAT, digest
-from metrics import UserError, say
+from metrics import Fields, TextFields, UserError, say
 from support import released
 from support.corpus.prepared import Corpus
 from support.files import code_digest, is_taken, rename, replacing, write_json
 from support.training.checkpoints import RUNS, Config
 
 _MAY_CHANGE = ("epochs", "patience")  # they say when to stop, not how to train
-Digests = dict[str, str]  # of each file of code, and of features.npy
+Digests = TextFields  # of each file of code, and of features.npy
 
 
 def _settings(config: Config, corpus: Corpus) -> dict[str, object]:
@@ -37,7 +36,7 @@ def _settings(config: Config, corpus: Corpus) -> dict[str, object]:
 
 
 def default_folder(
-    model: str, config: Config, corpus: Corpus, decoding: dict[str, Any] | None = None
+    model: str, config: Config, corpus: Corpus, decoding: Fields | None = None
 ) -> Path:
     """The same settings give the same folder, so that the same command goes on."""
     stem = f"{model}-{corpus.info['name']}"
@@ -57,7 +56,7 @@ def features_digest(config: Config, corpus: Corpus) -> Digests:
     return {"features.npy": digest(rows.shape, hashlib.sha256(rows.tobytes()).hexdigest())}
 
 
-def describe(folder: Path) -> dict[str, Any]:
+def describe(folder: Path) -> Fields:
     """run.json."""
     path = folder / "run.json"
     try:
@@ -122,7 +121,7 @@ def set_aside(folder: Path) -> None:
 
 
 def claim(
-    folder: Path, model: str, config: Config, corpus: Corpus, decoding: dict[str, Any] | None = None
+    folder: Path, model: str, config: Config, corpus: Corpus, decoding: Fields | None = None
 ) -> None:
     """Make `folder` this run's, unless it holds anything else."""
     description = folder / "run.json"

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import data
-from data import Corpus, Load
+from data import Corpus, Indices, Load
 from metrics import UserError, keep_old_names
 from support.training.devices import cores
 
@@ -107,7 +107,7 @@ class Batches:
         self._read = Loader(partial(data.read_batch, corpus, collate, with_images), device, workers)
 
     def __call__(
-        self, batches: Sequence[np.ndarray], crop_seed: tuple[int, ...] = ()
+        self, batches: Sequence[Indices], crop_seed: tuple[int, ...] = ()
     ) -> Iterator[Any]:
         return map(self._send, self._read([(indices, crop_seed) for indices in batches]))
 

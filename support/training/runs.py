@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import data
-from data import Checkpoint, Model, option
-from metrics import say
+from data import Checkpoint, Indices, Model, option
+from metrics import Fields, Numbers, say
 from support.corpus.prepared import Corpus
 from support.files import locked, replacing, write_json
 from support.training import checkpoints, devices, folders
@@ -58,7 +58,7 @@ def open_run(
     execution: Execution,
     remember: bool,
     fresh: bool = False,
-    decoding: dict[str, Any] | None = None,
+    decoding: Fields | None = None,
 ) -> Iterator["Run"]:
     """Start or resume a run. Under torchrun only the first process touches the folder.
     `decoding` has the fields of the model's Decoding that validation changes."""
@@ -130,14 +130,14 @@ class Run(data.TrainingRun):
             self.checkpoint = None
         return speed_up(super().resume(model, optimizer), self._execution)
 
-    def remaining(self, batches: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def remaining(self, batches: Sequence[Indices]) -> list[np.ndarray]:
         """This process's share of each batch of the epoch that is not done yet."""
         self._sizes = [len(batch) for batch in batches]
         # With more processes than samples, a spare one works on a copy that counts for nothing.
         world = devices.world_size()
         return [batch[self._rank % len(batch) :: world] for batch in batches[self._batch :]]
 
-    def _load(self, corpus: data.Corpus, order: list[np.ndarray], seed: tuple[int, int]) -> Any:
+    def _load(self, corpus: data.Corpus, order: list[Indices], seed: tuple[int, int]) -> Any:
         if not self.batches:
             device = data.device_of(self._model)
             images = self._model.fitted.image_dim > 0
@@ -177,7 +177,7 @@ class Run(data.TrainingRun):
     def _from_all_gpus(self, values: list[Any]) -> list[Any]:
         return devices.joined(values)
 
-    def finish_epoch(self, cider: float, val_loss: float | dict[str, float] | None = None) -> None:
+    def finish_epoch(self, cider: float, val_loss: float | Numbers | None = None) -> None:
         with self._signals.held():
             self._unsaved = False
             super().finish_epoch(cider, val_loss)

@@ -1,0 +1,150 @@
+"""From an idea to a table: named terms, `runs --compare`, and what a run keeps of its making."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import goodnews
+import metrics
+import visualnews
+from support.app import comparing
+from support.tests.helpers import (
+    ROOT,
+    edited,
+    in_scratch_folder,  # noqa: F401
+    refusal,
+    run,
+    run_json,
+    train_arguments,
+    trained,
+    write_rows,
+)
+
+LOSS = 'return F.cross_entropy(logits, targets, ignore_index=PAD, reduction="sum")'
+
+
+def stored(path):
+    return json.loads(Path(path).read_text())
+
+
+def test_named_terms_are_logged_and_do_not_change_training(capsys):
+    returned = LOSS + ', {"two": torch.tensor(2.0 * len(batch.caption))}'
+    run(edited(goodnews, (LOSS, returned)), *train_arguments("run"))
+    assert "two 2.00" in capsys.readouterr().err
+    ours, plain = stored("run/history.json")[-1], stored(trained(goodnews) / "history.json")[-1]
+    assert (ours["two"], ours["val_two"], ours["loss"]) == (2, 2, plain["loss"])
+
+
+@pytest.mark.parametrize("returned", [f"{LOSS}, logits.sum()", "return logits", "return None"])
+def test_a_wrong_return_value_is_refused_at_the_first_step(capsys, returned):
+    wrong = edited(goodnews, (LOSS, returned))
+    assert "forward must return" in refusal(capsys, wrong, *train_arguments("run"))
+    assert not list(Path("run").glob("*.pt"))
+
+
+def test_a_run_keeps_its_code_its_command_and_the_versions():
+    folder = trained(goodnews)
+    for name in ("goodnews.py", "data.py", "metrics.py"):
+        assert (folder / name).read_bytes() == (ROOT / name).read_bytes()
+    about = stored(folder / "run.json")
+    assert about["versions"]["torch"] in torch.__version__ and "python" in about["command"]
+
+
+def test_validation_takes_the_decoding_flags_and_eval_then_does_too(capsys, monkeypatch):
+    used, generate = set(), goodnews.GoodNews.generate
+
+    def noting(model, batch, *how):
+        used.add(how)
+        return generate(model, batch, *how)
+
+    monkeypatch.setattr(goodnews.GoodNews, "generate", noting)
+    run(goodnews, *train_arguments("run", "--no-repeat-ngram", 0, "--beam", 2, epochs=1))
+    scores = run_json(capsys, goodnews, "eval", "--protocol", "coco", "--predictions", "p.jsonl")
+    assert used == {(2, 0)}
+    assert scores == run_json(capsys, metrics, "p.jsonl", "--protocol", "coco")
+    assert "--beam was 2" in refusal(capsys, goodnews, *train_arguments("run"))
+
+
+def test_out_of_memory_is_one_line_before_the_first_epoch_and_costs_no_step(capsys, monkeypatch):
+    def failing(after):
+        calls, generate = iter(range(after)), goodnews.GoodNews.generate
+
+        def fail(*arguments):
+            if next(calls, None) is None:
+                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+            return generate(*arguments)
+
+        return fail
+
+    for after, size in ((0, 16), (1, 8)):  # in the trial batch, and then after an epoch
+        with monkeypatch.context() as patch:
+            patch.setattr(goodnews.GoodNews, "generate", failing(after))
+            arguments = train_arguments("run", "--batch-size", size)
+            assert "Lower --batch-size" in refusal(capsys, goodnews, *arguments)
+        assert Path("run/last.pt").exists() == bool(after)
+    run(goodnews, *arguments)
+    assert "Resuming at step 6" in capsys.readouterr().err
+
+
+def with_captions(name, seed, hidden, generations):
+    """A copy of a finished run, as if it had other settings and had written these captions."""
+    shutil.copytree(trained(goodnews), name)
+    references = ["red boat", "old pier", "big dog", "new road"]
+    rows = [dict(caption=r, generation=g) for r, g in zip(references, generations, strict=True)]
+    write_rows(f"{name}/test.jsonl", rows)
+    scores = metrics.score(references, generations, spacy=None)
+    Path(name, "results.json").write_text(json.dumps({"scores": scores}))
+    about = stored(f"{name}/run.json")
+    about["settings"] |= dict(seed=seed, hidden=hidden)
+    Path(name, "run.json").write_text(json.dumps(about))
+    return name
+
+
+def test_the_paired_interval_matches_a_case_worked_by_hand(capsys):
+    # ROUGE-L is 100 for a right caption and 0 for "x". Both of the second group's seeds get the
+    # second sample right, which the first group does not, and they split the third. So the
+    # samples' differences are 0, 100, 50, 0, and a resample's is the mean of four drawn from those.
+    # It is 0 in (1/2)^4 = 6.3% of resamples. It is 87.5 or more in (1 + 4) / 256 = 2.0%, and 75 or
+    # more in (1 + 4 + 6 + 8) / 256 = 7.4%. So the 95% interval is from 0 to 75.
+    runs = [
+        with_captions("a", 0, 16, ["red boat", "x", "x", "x"]),
+        with_captions("b", 0, 32, ["red boat", "old pier", "big dog", "x"]),
+        with_captions("c", 1, 32, ["red boat", "old pier", "x", "x"]),
+    ]
+    comparing.RESAMPLES, usual = 6000, comparing.RESAMPLES
+    try:
+        first, second = run_json(capsys, goodnews, "runs", *runs, "--compare")["groups"]
+    finally:
+        comparing.RESAMPLES = usual
+    assert (first["name"], second["name"], second["runs"]) == (
+        "--hidden 16",
+        "--hidden 32",
+        runs[1:],
+    )
+    expected = dict(mean=62.5, std=25 / np.sqrt(2), difference=37.5, low=0, high=75)
+    assert {key: second["scores"]["rouge_l"][key] for key in expected} == pytest.approx(expected)
+    run(goodnews, "runs", *runs, "--compare", "--plot", "curves.png")
+    assert "62.5 ± 17.7" in capsys.readouterr().out and Path("curves.png").exists()
+    run(goodnews, "runs", *runs, "--compare", "--csv")
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert {"hidden 32,62.5"} < {f"{row['group']},{row['mean']}" for row in rows}
+
+
+def test_two_copies_of_one_run_differ_by_exactly_zero(capsys):
+    shutil.copytree(trained(visualnews), "copy")
+    _, again = run_json(capsys, visualnews, "runs", trained(visualnews), "copy", "--compare")[
+        "groups"
+    ]
+    for key in ("cider", "bleu4", "ne_recall"):
+        assert [again["scores"][key][part] for part in ("difference", "low", "high")] == [0, 0, 0]
+
+
+def test_runs_of_eeb0ae2_are_compared(capsys):
+    folders = sorted((ROOT / "support/tests/fixtures/v1-eeb0ae2/runs").glob("*/"))
+    groups = run_json(capsys, goodnews, "runs", *folders, "--compare")["groups"]
+    assert len(groups) > 1 and "low" in groups[1]["scores"]["cider"]
