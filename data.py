@@ -6,7 +6,7 @@
 
 In order, this file has: entities; the Corpus and its splits; templates and the vocabulary; the way
 from written words back to a caption; image features; batches; and the record of a training run.
-Its last section is the command line, which you can skip.
+Its last section is the command line, where `_plain_train` and `model_main` join the steps.
 
     python data.py demo my-demo                 # a small synthetic corpus in the GoodNews layout
     python data.py prepare my-demo --out prepared --resnet resnet18
@@ -34,7 +34,7 @@ from typing import Any, NamedTuple, Protocol, TypedDict, TypeVar
 if not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"} & os.environ.keys():
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     os.environ["GOMP_SPINCOUNT"] = "3000"  # on Linux, a short spin first, as waking is slow too
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's: spaCy gets a process on each core
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's; support/ runs a spaCy on each core
 
 import numpy as np
 import torch
@@ -219,7 +219,7 @@ class Corpus:
         """The training split's texts, each cut to `limit` tokens, joined into long arrays.
         An article comes once, however many images it has."""
         spans = np.unique(self.samples[field][self.split("train")], axis=0).tolist()
-        packed = self.tokens.view(np.int64)  # plain integers copy several times faster
+        packed = self.tokens.view(np.int64)  # a TOKEN is 8 bytes, and copies faster as one integer
         for first in progress(range(0, len(spans), 256), label):
             texts = [packed[start:end][:limit] for start, end in spans[first : first + 256]]
             yield np.concatenate(texts).view(TOKEN)
@@ -316,7 +316,7 @@ def assign_splits(groups: list[str], given: list[str]) -> list[str]:
     fractions = [int(group, 16) / 16 ** len(group) for group in free]  # each hash, from 0 to 1
     test = sum(fraction >= 0.95 for fraction in fractions)
     val = sum(fraction >= 0.91 for fraction in fractions) - test
-    if len(free) >= 3:  # leave none of the three splits empty
+    if len(free) >= 3:  # at least one group each for test and val, unless the file gives some
         test = min(max(test, "test" not in given), len(free) - 2)
         val = min(max(val, "val" not in given), len(free) - 1 - test)
     else:
@@ -506,8 +506,8 @@ def tag_unknown_entities(text: Text, ids: np.ndarray) -> np.ndarray:
 
 
 def entity_set(text: Text, ids: np.ndarray) -> np.ndarray:
-    """Visual News §4.2: the article's distinct entities, in order of first mention. `ids` has any
-    number for each token, such as its place in the text. Returns those of the entities' words."""
+    """Visual News §4.2: the article's distinct entities, in order of first mention. `ids` has a
+    number for each token: its id, or its place. Returns the numbers at each first mention."""
     # Differs from the paper: it has one vector for each entity, but the pointer copies words.
     first_mentions: dict[bytes, np.ndarray] = {}
     for start, end in entity_spans(text):
@@ -612,6 +612,7 @@ def with_full_names(mentions: Sequence[Entity]) -> list[Entity]:
     [('Ann Lee', 'PERSON', 0), ('Ann Lee', 'PERSON', 3)]
     """
     # Differs from the paper, unless --no-repeat-ngram is 0: both put in a mention as it stands.
+    # It is a rule of thumb: "McDonald’s" loses its ’s, and beside Paris Hilton, "Paris" is her.
     mentions = [e._replace(text=re.sub(r"(?<=\w)['’]s?$", "", e.text)) for e in mentions]
     full_names: TextFields = {}  # for a first or last name, the first person who has it
     for entity in mentions:
@@ -682,7 +683,8 @@ def close_holes(template: Sequence[str], filled: Filled) -> Filled:
         elif previous and previous[-1] in _POSSESSIVE:  # Leeds’s PERSON_ wins -> Leeds wins
             words[before[-1]] = ""
         elif previous[::2] == [",", "and"] and isinstance(previous[1], Entity):
-            words[before[-3]] = "and"  # Ann, Bo and PERSON_ -> Ann and Bo
+            # The last three words are a comma, a name and "and": Ann, Bo and PERSON_ -> Ann and Bo
+            words[before[-3]] = "and"
             words[before[-1]] = ""
         elif not following or following in _FOLLOWS_A_PHRASE:  # Ann in the ORG_. -> Ann.
             while before and words[before[-1]] in _LEADS_TO_A_NAME:
@@ -744,8 +746,8 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 def crop(image: Image.Image, size: int = 224, rng: np.random.Generator | None = None) -> Tensor:
     """Resize to 256 × 256 and crop to 224 × 224: at random given `rng`, else in the centre."""
-    # Differs from the paper: only `--features live` trains on random crops. Features that are
-    # cached on the disk are those of the centre.
+    # Differs from the paper: crops are random only if the ResNet runs on each batch, as it does for
+    # the paper preset on a GPU. Features that are worked out once are those of the centre.
     side = size * 256 // 224
     top = left = (side - size) // 2
     if rng:
@@ -756,8 +758,8 @@ def crop(image: Image.Image, size: int = 224, rng: np.random.Generator | None = 
 
 @torch.no_grad()
 def image_features(pixels: Tensor, resnet: str) -> Tensor:
-    """I_f = CNN(I): a frozen ResNet's last convolutional map, as K = 7 × 7 regions. It is the
-    papers' ResNet-152 with C = 2048, but for the demo a ResNet-18 on small pictures."""
+    """I_f = CNN(I): a frozen ResNet's last convolutional map, as K = 7 × 7 regions. The papers'
+    ResNet-152 has C = 2048. The generated demo corpus takes a ResNet-18, on small pictures."""
     mean = (0.485, 0.456, 0.406)  # ImageNet's, for red, green and blue
     deviation = (0.229, 0.224, 0.225)
     channels = [(pixels[..., c] / 255 - mean[c]) / deviation[c] for c in range(3)]
@@ -1051,7 +1053,8 @@ class TrainingRun:
         self.collate: Any = None
 
     def resume(self, model: Model, optimizer: torch.optim.Optimizer) -> Model:
-        """Start training. Returns the model to call, which support/ may wrap for speed."""
+        """Remember the model and the optimizer. Only support/ can resume from a checkpoint.
+        Returns the model to call, which support/ may wrap for speed."""
         self._model = model
         self._optimizer = optimizer
         return model
@@ -1183,7 +1186,6 @@ class TrainingRun:
         self.folder.mkdir(parents=True, exist_ok=True)
         torch.save(self._checkpoint(), self.folder / "unfinished.tmp")
         os.replace(self.folder / "unfinished.tmp", self.folder / name)
-        (self.folder / "history.json").write_text(json.dumps(self.history, indent=1))
 
 
 # ---- Settings and the command line: nothing below is from the papers -------------------------
@@ -1359,7 +1361,9 @@ def _plain_parser(captioner: Captioner, prog: str | None) -> metrics.Parser:
 def _plain_train(captioner: Captioner, args: argparse.Namespace) -> tuple[Path, Corpus]:
     config = captioner.presets[args.preset]
     config = replace(config, **given(args, config))
-    decoding = given(args, replace(captioner.decoding, **given(args, captioner.decoding)))
+    decoding = given(args, captioner.decoding)  # the flags that the user typed
+    if replace(captioner.decoding, **decoding).beam > 1:  # refuse now what validation would
+        from_support("training.beam", "--beam")
     folder = args.out or Path("runs", f"{captioner.name}-{digest(str(args))[:6]}")
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} exists, and going on with a run needs support/. Change --out.")
@@ -1374,9 +1378,10 @@ def _plain_train(captioner: Captioner, args: argparse.Namespace) -> tuple[Path, 
     run = TrainingRun(folder, captioner.name, config, corpus)
     run.decoding = decoding
     say(f"Training in {folder}, on {device}")
-    captioner.train(model, corpus, run)
     Path("runs").mkdir(exist_ok=True)
     Path("runs", f"latest-{captioner.name}.txt").write_text(str(folder), "utf-8")
+    captioner.train(model, corpus, run)
+    (folder / "history.json").write_text(json.dumps(run.history, indent=1))
     return folder, corpus
 
 

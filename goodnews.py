@@ -17,6 +17,8 @@ K = 49, C = 2048, D = 300 and H = 512.
     python goodnews.py train --encoding tbb
     python goodnews.py eval --insertion att-mean
     python goodnews.py caption --image photo.jpg --article story.txt
+
+The first trains on a generated demo, from support/. For your own corpus, add --data news.jsonl.
 """
 
 import random
@@ -86,7 +88,7 @@ class Config(data.Checked):
     train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
 
 
-PRESETS = {  # `train` starts from demo, or with --data from paper. A flag overrides its field.
+PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overrides its field.
     "demo": Config(hidden=96, batch_size=16, epochs=14),
     "small": Config(hidden=192, decay=0.7, decay_after=3, decay_every=1, epochs=9),
     "medium": Config(hidden=192, max_words=8000, decay=0.4, decay_after=0, decay_every=1, epochs=2),
@@ -106,7 +108,8 @@ class Decoding(data.Checked):
     gold_templates: bool = option(False, "fill the reference's own template")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     _: KW_ONLY
-    # Differs from the paper, unless 0: trained on little data, the model writes in loops.
+    # Differs from the paper, unless this is 0. The model otherwise writes in loops. Any other value
+    # also turns on our rules for names, such as `data.with_full_names`, so 0 undoes them all.
     no_repeat_ngram: int = option(2, "repeat no N words, and no name; 0 is the paper's", low=0)
 
 
@@ -202,7 +205,8 @@ def _fit_encoding(config: Config, corpus: Corpus, tf: Tensor) -> tuple[Tensor, f
     u = first_component(second_moment) if config.encoding == "tbb" else torch.zeros_like(total)
 
     # Differs from the paper: tbb vectors are so short that attention learns slowly, so every
-    # encoding is scaled to unit variance. Removing u takes |Au|² from A's sum of squares.
+    # encoding is scaled to unit variance. That is the mean square less the squared mean, over all
+    # entries of A once u is removed. Removing u takes |Au|² from A's sum of squares.
     sum_of_squares = second_moment.trace() - u @ second_moment @ u
     mean = remove_first_component(total / count, u).mean()
     variance = float(sum_of_squares / (count * len(u)) - mean**2)
@@ -212,7 +216,7 @@ def _fit_encoding(config: Config, corpus: Corpus, tf: Tensor) -> tuple[Tensor, f
 
 def fit(config: Config, corpus: Corpus) -> Fitted:
     if not corpus.vectors.size:
-        raise UserError(f"{corpus.parts['spacy']} has no word vectors. Give some with --vectors.")
+        raise UserError(f"{corpus.parts['spacy']} has no word vectors. Give --vectors or --spacy.")
     in_captions = data.count_words(corpus, "caption", in_entities=not config.templates)
     words = data.common_words(corpus.lexicon, in_captions, config.min_count, config.max_words)
 

@@ -275,9 +275,10 @@ def rouge_l(pairs: Sequence[Pair], beta: float = 1.2) -> float:
 
 
 class Idf(NamedTuple):
-    """How rare each n-gram is. Most are in one image or none, and share one weight."""
+    """How rare each n-gram is. Most are in the references of one image or none, and share one
+    weight."""
 
-    common: list[Numbers]  # common[n - 1] has the n-grams of two images or more
+    common: list[Numbers]  # common[n - 1] has the n-grams in the references of two images or more
     rarest: float
 
 

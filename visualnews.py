@@ -12,11 +12,13 @@ outside the vocabulary is written as its tag, which tag-cleaning then replaces.
 
 Shapes: B samples, K image regions of C channels, L article tokens, M entity tokens, S for any of
 K, L and M, T caption tokens, H hidden units, W words in the vocabulary. In the paper's setting
-K = 49, C = 2048, L = 300 and H = 512.
+K = 49, C = 2048, L = 300 and H = 512. As in the paper, V is the image here, not the vocabulary.
 
     python visualnews.py train
     python visualnews.py eval --beam 3
     python visualnews.py caption --image photo.jpg --article story.txt
+
+The first trains on a generated demo, from support/. For your own corpus, add --data news.jsonl.
 """
 
 import math
@@ -99,7 +101,7 @@ class Config:
             raise UserError(f"--heads {self.heads} must divide --hidden {self.hidden}.")
 
 
-PRESETS = {  # `train` starts from demo, or with --data from paper. A flag overrides its field.
+PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overrides its field.
     "demo": Config(
         hidden=64,
         heads=4,
@@ -155,7 +157,8 @@ class Decoding(data.Checked):
     tag_cleaning: bool = option(True, "fill written tags; the TC ablation is --no-entity-tags")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     _: KW_ONLY
-    # Differs from the paper, unless 0: trained on little data, the model writes in loops.
+    # Differs from the paper, unless this is 0. The model otherwise writes in loops. Any other value
+    # also turns on our rules for names, such as `data.with_full_names`, so 0 undoes them all.
     no_repeat_ngram: int = option(2, "repeat no N words, and no name; 0 is the paper's", low=0)
 
 
@@ -423,7 +426,8 @@ class DecoderLayer(nn.Module):
         self, x: Tensor, past: Source | None, sources: Sequence[Source], filled: Tensor, last: bool
     ) -> tuple[Tensor, Source, list[Attended]]:
         """x (B, T, H) is a whole caption, or one new token after the cached `past`. Returns x*,
-        the next `past`, and A', E' and V', with their weights if this is the `last` layer."""
+        the next `past`, and A', E' and V', with their weights if this is the `last` layer.
+        `filled` (B, sources) says which sources have any tokens."""
         keys, values, _ = self.masked.source(x)
         if past:
             keys = torch.cat([past.keys, keys], 2)
@@ -447,7 +451,11 @@ class DecoderLayer(nn.Module):
 
 
 def switch(logits: Tensor, filled: Tensor) -> Tensor:
-    """log of (1 - p - q, p, q), from the logits (..., 2) of Eq. 16 and 17."""
+    """log of (1 - p - q, p, q), from the logits (..., 2) of Eq. 16 and 17.
+
+    p is the chance of copying from the article, and q from the entity set. `filled` says which of
+    those two have any tokens.
+    """
     # Differs from the paper: with two sigmoids p + q can pass 1, and Eq. 18 then goes negative.
     # A softmax with 0 for the vocabulary cannot, and with one source it is the paper's sigmoid.
     logits = logits.float().masked_fill(~filled, -torch.inf)  # an empty source gets nothing
@@ -626,6 +634,7 @@ def _init_embedding(embedding: Embedding) -> None:
     if embedding.lstm:  # its four blocks are the input, forget, cell and output gates
         lstm = dict(embedding.lstm.named_parameters())
         lstm["weight_ih_l0"].view(4, H, H)[2] = torch.eye(H)  # the candidate is the input
+        # The input and output gates start open, and the forget gate shut.
         lstm["bias_ih_l0"].view(4, H).copy_(torch.tensor([[3.0], [-3.0], [0.0], [3.0]]))
 
 
@@ -738,10 +747,10 @@ def train(
     epochs = min(config.epochs, config.patience or config.epochs)
     if config.warmup > epochs * len(corpus.split("train")) / config.batch_size:
         metrics.say("Training may stop before the warm-up ends on so few samples. Lower --warmup.")
-    # Differs from the paper, unless 0: weight decay, against memorising a small corpus.
+    # Differs from the paper, unless --weight-decay is 0: it keeps a model from memorising captions.
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=config.weight_decay, fused=True)
     network = run.resume(model, optimizer)  # the model, wrapped if there are several GPUs
-    for epoch in run.epochs():  # from 0, until validation CIDEr has not risen for `patience` epochs
+    for epoch in run.epochs():  # from 0, up to `epochs` or until `patience` runs out
         model.train()
         for batch in run.epoch_batches(model, corpus, epoch):
             for group in optimizer.param_groups:
@@ -749,8 +758,8 @@ def train(
             with data.autocast(data.device_of(model)):  # bfloat16, on a GPU that has it
                 loss = run.take_loss(network(batch)) / len(batch.caption)  # the mean over captions
             loss.backward()
-            # Differs from the paper, unless 0: if p or q falls to 0 early, that pointer gets no
-            # gradient and never recovers, so both are frozen at first.
+            # Differs from the paper, unless --hold-switches is 0: if p or q falls to 0 early, that
+            # pointer gets no gradient and never recovers, so both are frozen at first.
             if epoch < config.hold_switches:
                 model.switches.zero_grad()  # so AdamW leaves W_p and W_q as they are
             if config.clip:

@@ -12,7 +12,7 @@ from experiments.course.tasks import EXERCISES, MODULES, ROOT
 from metrics import TextFields, UserError
 from support.files import is_taken, write_json
 
-_WITH_ANSWERS = "course", "teaching.md", "test_*.py", "fixtures", "__pycache__"
+_WITH_ANSWERS = "course", "teaching.md", "answers.md", "test_*.py", "fixtures", "__pycache__"
 _SHEET = """# Exercises
 
 Work in this folder, and change only its four top-level modules. `python check.py` checks every
@@ -20,7 +20,7 @@ task, and `python check.py NAME` one. The last row, `together`, trains your mode
 and can pass only after the others. In marking, one wrong task does not cost you another.
 
 Training and [the notebook](docs/tour.ipynb) run on your code, so they work once the tasks are done.
-The labs are [lab 1](docs/lab1.md) and [lab 2](docs/lab2.md)."""
+If you are set a lab, its page is in docs/, as are [the written problems](docs/problems.md)."""
 
 
 def copy_code(to: Path) -> None:

@@ -7,7 +7,9 @@ import shutil
 from functools import reduce
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import data
 import goodnews
@@ -62,9 +64,12 @@ def edits_of(diff):
         yield ["".join(line[1:] for line in lines if line[0] != other) for other in "+-"]
 
 
+@pytest.mark.slow
 def test_the_page_on_extending_works_from_top_to_bottom(capsys):
     captions = ["a red boat", "the old pier"] * 6
-    rows = [{"caption": text, "article": f"Ann saw {text}."} for text in captions]
+    needs("transformers")
+    shutil.copy(demo_corpus().photo(0), "photo.jpg")
+    rows = [dict(caption=text, article=f"Ann saw {text}.", image="photo.jpg") for text in captions]
     splits = ["train"] * 8 + ["val"] * 2 + ["test"] * 2
     write_rows("news.jsonl", [row | {"split": s} for row, s in zip(rows, splits, strict=True)])
     Path("story.txt").write_text("Ann sailed.")
@@ -79,9 +84,15 @@ def test_the_page_on_extending_works_from_top_to_bottom(capsys):
                 if arguments[0] == "train":  # on a small demo, and briefly
                     arguments[1:1] = "--data", demo_corpus().folder, *TINY, "--epochs", 1
                 run(modules[file], *arguments)
-    assert len(list(Path("runs").glob("*/best.pt"))) == 3
-    assert modules["goodnews.py"].load().gate_norm.bias.any()
-    assert float(capsys.readouterr().out.splitlines()[-1]) > 100  # the loop has learnt its batch
+    weights = [torch.load(path)["weights"] for path in Path("runs").glob("*/best.pt")]
+    assert len(weights) == 7 and np.load("features.npy").shape == (12, 768)
+    assert any(one["gate_norm.bias"].any() for one in weights if "gate_norm.bias" in one)
+    assert (
+        "val_coverage" in checkpoints.find(None, "goodnews").with_name("history.json").read_text()
+    )
+    printed = capsys.readouterr().out
+    assert re.search(r"--coverage 1.0 .*\| 2 \| .*\[", printed) and Path("curves.png").exists()
+    assert float(printed.splitlines()[-1]) > 100  # the loop has learnt its batch
 
 
 def test_commands_have_only_flags_that_exist():
@@ -124,9 +135,10 @@ def test_help_gives_defaults_and_an_example(capsys, paper, command):
 
 
 @pytest.mark.slow
-def test_the_notebook_has_no_outputs_and_runs_in_a_students_copy(monkeypatch):
+def test_the_notebook_shows_its_outputs_and_runs_in_a_students_copy(monkeypatch):
     notebook = needs("nbformat").read(ROOT / "docs/tour.ipynb", 4)
-    assert not any(cell.get("outputs") for cell in notebook.cells)
+    assert (ROOT / "docs/tour.ipynb").stat().st_size < 10**6
+    assert sum("image/png" in str(cell.get("outputs")) for cell in notebook.cells) >= 4
     exercises.make(Path("copy"), ["lab1"])
     for file in exercises.MODULES:  # its tasks are done
         shutil.copy(ROOT / file, "copy")

@@ -30,9 +30,7 @@ STORY += f" The nurse José O’Neill sailed a boat in Oslo, as {'W' * 80} repor
 def at_both_widths(page, script):
     """What the script returns inside the page, 390 and 1280 pixels wide."""
     source = html.escape(Path(page).read_text("utf-8"))
-    frames = [
-        f'<iframe width={width} height=700 srcdoc="{source}"></iframe>' for width in (390, 1280)
-    ]
+    frames = [f'<iframe width={w} height=700 srcdoc="{source}"></iframe>' for w in (390, 1280)]
     probe = f"""(() => {{ const one = q => document.querySelector(q), root = one("html");
         const all = q => [...document.querySelectorAll(q)];
         return {{sideways: root.scrollWidth > root.clientWidth, ...(() => {{ {script} }})()}} }})()"""
