@@ -89,7 +89,7 @@ class Config(data.Checked):
 
 
 PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overrides its field.
-    "demo": Config(hidden=96, batch_size=16, epochs=14),
+    "demo": Config(hidden=96, batch_size=16, epochs=6),
     "small": Config(hidden=192, decay=0.7, decay_after=3, decay_every=1, epochs=9),
     "medium": Config(hidden=192, max_words=8000, decay=0.4, decay_after=0, decay_every=1, epochs=2),
     "paper": Config(),

@@ -11,8 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import goodnews
 import visualnews
 from data import batches_of
-from experiments import bench
-from experiments.bench import generated, gpu, textbook
+from experiments.bench import bench, generated, gpu, textbook
 from support.tests.helpers import both_models, in_scratch_folder, refusal  # noqa: F401
 from support.training.runs import Execution
 

@@ -111,10 +111,12 @@ def test_an_edit_to_the_words_that_allow_a_cut_starts_a_new_run(capsys, monkeypa
     run(baselines, *how)
     digest = pipeline.code_digest
     monkeypatch.setattr(
-        pipeline, "code_digest", lambda file: "new" if file.endswith("english.py") else digest(file)
+        pipeline,
+        "code_digest",
+        lambda file: "new" if "passages.py" in file else digest(file),
     )
     run(baselines, *how)
-    assert "english.py changed since" in capsys.readouterr().err
+    assert "passages.py changed since" in capsys.readouterr().err
     assert len(list(Path("runs").glob("closest-*"))) == 2
 
 

@@ -60,6 +60,9 @@ def _from_two_files(path: Path, references: Path) -> list[tuple[list[str], str]]
         path, ("caption",), lambda names: bool({"caption", "generation"} & {*names})
     ):
         column = "generation" if "generation" in row.fields else "caption"
+        sentences = [value for value in row.fields.values() if re.search(r"\w \w", str(value))]
+        if column == "caption" and len(sentences) > 1:  # 'caption' may well be the reference
+            raise UserError(f"{path} has several texts in a row. Name the model's 'generation'.")
         [generation] = _texts(path, row, column, several=False)
         name = _id(row)
         if not name or name not in wanted or name in samples:
@@ -68,8 +71,6 @@ def _from_two_files(path: Path, references: Path) -> list[tuple[list[str], str]]
                 "Give each generation one 'image_id' or 'id' of that file."
             )
         samples[name] = wanted[name], generation
-    if samples and column == "caption" and all(text in some for some, text in samples.values()):
-        raise UserError(f"{path} has references as 'caption'. Name its own column 'generation'.")
     if len(samples) < len(wanted):
         say(f"Warning: only {len(samples):,} of the {len(wanted):,} images have a generation.")
     return list(samples.values())

@@ -119,7 +119,7 @@ class Visitor:
             try:
                 text = self.get(place, robots=False)[1][: 2**19].decode("utf-8-sig", "replace")
                 text = re.sub(
-                    rf"(?i)(agent\W+{_NAME})/.*", r"\1", _ANOTHERS.sub(r"\1 another", text)
+                    rf"(?i)(agent\W+{_NAME})/[^\r\n]*", r"\1", _ANOTHERS.sub(r"\1 another", text)
                 )
                 rules = self._protego.parse(text)
             except Skip as reason:

@@ -47,7 +47,7 @@ WORDS = [data.Tag("PERSON_"), "in", "the", data.Tag("LAW_")]
 
 def test_goodnews_shows_beta_and_the_sentence_that_a_name_came_from():
     (_, steps, [sentences], *_), model, corpus = explained(goodnews, WORDS)
-    assert [step.name for step in steps] == ["Zygmunt Quill", None, None, ""]
+    assert [step.name for step in steps] == ["Zygmunt Quill", "", "", ""]
     assert "Zygmunt Quill" in sentences[steps[0].sentence]
     _, beta = model.attention(one_batch(model, corpus, [0]), [WORDS])
     assert np.array([step.texts[0] for step in steps]) == pytest.approx(
@@ -96,7 +96,7 @@ def test_the_command_writes_a_page_that_keeps_markup_as_text_and_a_picture(capsy
     run(paper, *how, "--explain", "out.png")
     assert Image.open("out.png").width > 1000
     assert ".html" in refusal(capsys, paper, *how, "--explain", "page.txt")
-    assert "itself an input" in refusal(capsys, paper, *how, "--explain", "photo.png")
+    assert "the photo itself" in refusal(capsys, paper, *how, "--explain", "photo.png")
     assert Path("story.txt").read_text() == ARTICLE
 
 

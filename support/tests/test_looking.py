@@ -165,7 +165,7 @@ def test_a_table_without_captions_gets_those_of_its_rows_one_by_one(capsys, pape
     written = map(json.loads, Path("out.jsonl").read_text().splitlines())
     assert [row["generation"] for row in written] == expected
     assert "Reference:" not in Path("a.html").read_text("utf-8")
-    assert "itself an input" in refusal(capsys, paper, *how, "--predictions", "new.jsonl")
+    assert "something else" in refusal(capsys, paper, *how, "--predictions", "new.jsonl")
     assert "caption" in refusal(capsys, paper, "eval", *how[1:])
 
 

@@ -29,11 +29,12 @@ STORY += f" The nurse José O’Neill sailed a boat in Oslo, as {'W' * 80} repor
 
 def at_both_widths(page, script):
     """What the script returns inside the page, 390 and 1280 pixels wide."""
-    source = html.escape(Path(page).read_text("utf-8"))
-    frames = [f'<iframe width={w} height=700 srcdoc="{source}"></iframe>' for w in (390, 1280)]
+    text = html.escape(Path(page).read_text("utf-8"))
+    frames = [f'<iframe width={w} height=700 srcdoc="{text}"></iframe>' for w in (390, 1280)]
     probe = f"""(() => {{ const one = q => document.querySelector(q), root = one("html");
         const all = q => [...document.querySelectorAll(q)];
-        return {{sideways: root.scrollWidth > root.clientWidth, ...(() => {{ {script} }})()}} }})()"""
+        const sideways = root.scrollWidth > root.clientWidth;
+        return {{sideways, ...(() => {{ {script} }})()}} }})()"""
     report = f"""<script>onload = () => document.body.textContent =
         JSON.stringify([0, 1].map(n => frames[n].eval({json.dumps(probe)})))</script>"""
     Path("frames.html").write_text(f"<meta charset=utf-8>{report}{''.join(frames)}", "utf-8")
