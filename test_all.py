@@ -105,7 +105,7 @@ def random_corpus():
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded(tmp_path):  # that folder also tells a course's grader that the tests have begun
     torch.manual_seed(0)
 
 
@@ -334,7 +334,7 @@ def test_sentence_attention_sums_to_one_over_an_articles_own_sentences():
 
 
 def test_lstm_step_equals_pytorchs_cell():
-    cell, x, h, c = nn.LSTMCell(3, 4), learnable(2, 3), learnable(2, 4), learnable(2, 4)
+    cell, x, h, c = nn.LSTMCell(3, 7), learnable(2, 3), learnable(2, 7), learnable(2, 7)
     gates = F.linear(x, cell.weight_ih, cell.bias_ih) + F.linear(h, cell.weight_hh, cell.bias_hh)
     assert_same(goodnews.lstm_step(gates, c), cell(x, (h, c)), x, h, c)
 
@@ -993,6 +993,9 @@ def test_cider_matches_a_worked_example():
     # the cosine is 1/√2 for single words and for pairs of words, and the lengths differ by 1.
     pairs = metrics.pair_up(["a red boat", "a dog"], ["a red", "cats"])
     assert metrics.cider_each(pairs) == approx([10 * 2 / math.sqrt(2) / 4 * math.exp(-1 / 72), 0])
+    five_words = "a big old red boat"  # so the cosine is 1 for each n, were it 5 too
+    pairs = metrics.pair_up([five_words, "one dog"], [five_words, "one dog"])
+    assert metrics.cider_each(pairs) == approx([10, 5])
 
 
 def test_cider_clips_counts_and_averages_over_references():

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import data
 import goodnews
@@ -43,7 +43,7 @@ class PretendCuda(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, kwargs or {}
         if name == "__get__" and function.__self__ is Tensor.device:
-            return CUDA if self.holds(args[0]) else CPU
+            return CUDA if self.holds(args[0]) else function(*args)
         if name in MAY_MIX or name == "_parse_to":
             return function(*args, **kwargs)
         leaves = tree_leaves((args, kwargs))
@@ -56,7 +56,9 @@ class PretendCuda(TorchFunctionMode):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         if any(there) and here and name != "to":
             raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")
-        args, kwargs = tree_map(lambda x: CPU if isinstance(x, torch.device) else x, (args, kwargs))
+        args, kwargs = tree_map_only(
+            torch.device, lambda x: CPU if x == CUDA else x, (args, kwargs)
+        )
         result = function(*args, **kwargs)
         on_gpu = "cuda" in named if named else any(there)
         if name in ("to", "cpu") and on_gpu != there[0]:
@@ -81,10 +83,10 @@ def cuda(monkeypatch):
     )
     for kind in (torch.optim.Adam, torch.optim.AdamW):  # whose step is PyTorch's own business
         monkeypatch.setattr(kind, "step", lambda _: None)
+    with PretendCuda():
+        yield
     data.load_resnet.cache_clear()
-    with PretendCuda() as mode:
-        yield mode
-    data.load_resnet.cache_clear()
+    tell.roberta._load.cache_clear()
 
 
 MODELS = {
