@@ -1395,9 +1395,7 @@ def model_main(captioner: Captioner, argv: Argv, prog: str | None) -> None:
     spacy = args.spacy or model.parts["spacy"]
     resnet = (args.resnet or model.parts["resnet"]) if model.fitted.image_dim else ""
     parts = describe_parts(spacy, resnet, model.parts["image_size"])
-    if parts["vectors_id"] != model.parts["vectors_id"] or (
-        resnet and parts["resnet_id"] != model.parts["resnet_id"]
-    ):
+    if any(parts.get(key) not in ("", model.parts[key]) for key in ("vectors_id", "resnet_id")):
         raise UserError("The model was trained with another --spacy or --resnet. Give its own.")
     model.parts = parts
     changes = given(args, captioner.decoding)

@@ -793,6 +793,16 @@ def test_without_entity_tags_unknown_names_are_unk(tags):
     assert (batch.entities == UNK).any() != tags
 
 
+def test_a_copy_bias_changes_our_decoding_but_neither_the_papers_nor_the_loss():
+    model, batch = build(visualnews, max_length=4)
+    model.output.bias.data[-1] = 50  # a word to generate at any cost
+    loss, papers = model(batch), model.generate(batch)
+    model.config = replace(model.config, copy_bias=30.0)
+    for ids, *texts in zip(model.generate(batch, 1, 9), batch.article, batch.entities, strict=True):
+        assert set(ids) <= set(torch.cat(texts).tolist())
+    assert model(batch) == loss and model.generate(batch) == papers == [[papers[0][0]] * 4] * 6
+
+
 def test_tag_cleaning_picks_the_most_frequent_entity_of_the_type():
     entities = [ANN, ROME, ROME, ROME, BO, CY, BO._replace(sentence=4)]
     assert visualnews.clean_tags([PERSON, "in", GPE, DATE], entities) == [BO, "in", ROME, ""]

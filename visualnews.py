@@ -93,6 +93,7 @@ class Config:
     seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
     _: KW_ONLY
     clip: float = option(0.0, "largest norm of a step's gradient; 0 is no limit", low=0)
+    copy_bias: float = option(0.0, "added to the logits of p and q when decoding", low=0)
     train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
 
     def __post_init__(self) -> None:
@@ -144,6 +145,7 @@ PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overri
         decay=0.25,
         decay_after=1,
         weight_decay=0.05,
+        copy_bias=1.0,
         epochs=3,
     ),
     "paper": Config(),
@@ -595,6 +597,11 @@ class VisualNews(nn.Module, data.OldMethods):
         def next_word(t: int, word: Tensor, cache: Cache, memory: Memory) -> tuple[Tensor, Cache]:
             x_t = self.embedding(word[:, None], positions[t:])  # (B, 1, H)
             out = self.decode(x_t, memory, cache)
+            # Differs from the paper, unless --copy-bias or --no-repeat-ngram is 0: the likeliest
+            # word is too often a safe one that fits any story, so copying is made likelier.
+            if out.switches is not None and no_repeat_ngram and self.config.copy_bias:
+                out.switches[..., 1:] += self.config.copy_bias
+                out = out._replace(switches=out.switches.log_softmax(-1))
             log_p = self.log_probabilities(out, memory)[:, 0]  # (B, W)
             log_p[:, [PAD, BOS, UNK]] = -torch.inf  # Differs from the paper: UNK is never written.
             if not self.config.entity_tags:

@@ -230,11 +230,10 @@ def time_captioner(
     model = captioner.build(config, corpus)  # so few captions have few words, so give it them all
     model = type(model)(config, model.fitted._replace(words=corpus.lexicon)).to(device)
     figures: Figures = {"parameters": sum(p.numel() for p in model.parameters())}
-    on_cuda = device.type == "cuda"
-    if on_cuda:
-        torch.cuda.reset_peak_memory_stats()
     figures |= _training(model, corpus, steps, runs.Execution(compile=compile, graphs=graphs))
-    figures["train_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if on_cuda else None
+    if device.type == "cuda":
+        figures["train_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        torch.cuda.reset_peak_memory_stats()
     figures |= _decoding(captioner.name, model, corpus)
     return {f"{captioner.name}_{key}": value for key, value in figures.items()}
 

@@ -40,8 +40,9 @@ def main(argv: Argv = None) -> None:
         say(f"Running {name}")
         with open(out / f"{name}.txt", "ab") as log:
             command = [sys.executable, "-um", *arguments]
-            root = Path(__file__).parents[2]
-            if subprocess.run(command, cwd=root, stdout=log, stderr=log).returncode:
+            if subprocess.run(
+                command, cwd=Path(__file__).parents[2], stdout=log, stderr=log
+            ).returncode:
                 failed.append(name)
     if failed:
         raise UserError(f"These failed: {', '.join(failed)}. Their output is in {out}.")

@@ -357,7 +357,7 @@ def _parser() -> Parser:
     parser = Parser(prog="python -m experiments.tables", description=__doc__)
     add = parser.add_argument
     add("name", choices=[*_TRAINED, "visualnews-5", "consensus"], metavar="NAME", help="as above")
-    add("--data", type=Path, metavar="PATH", help="raw or prepared (default: the demo)")
+    parser.add_path("--data", "PATH", "raw or prepared (default: the demo)")
     add("--preset", choices=list(goodnews.PRESETS), help="(default: paper with --data, else demo)")
     add("--seeds", type=int, default=1, metavar="N", help="runs for each row (default: 1)")
     add("--split", choices=("val", "test"), help="(default: test, but val for plus)")
@@ -370,8 +370,8 @@ def _parser() -> Parser:
     add("--cased", action=argparse.BooleanOptionalAction, help=theirs)
     add("--protocol", choices=PROTOCOLS[:2], help=theirs)
     add("--spice", action="store_true", help="add spice_spacy, which is not comparable with SPICE")
-    add("--votes", type=Path, metavar="FILE", help="a row for each vote: 'image' and 'choice'")
-    add("--plot", type=Path, metavar="OUT.png", help="for scaling (default: scaling.png)")
+    parser.add_path("--votes", "FILE", "a row for each vote: 'image' and 'choice'")
+    parser.add_path("--plot", "OUT.png", "for scaling (default: scaling.png)")
     parser.add_json()
     data.add_flags(parser, {"": Preparation()}, "preparing a raw source")
     taken = {"epochs", "seed"}
@@ -408,7 +408,9 @@ def _trained_table(args: argparse.Namespace, corpus: Corpus, preset: str, settin
     for name in settings:
         if not any(hasattr(run.config, name) for run in plan.values()):
             raise UserError(f"No model of this table has {data.flag(name)}. Drop it.")
-    return planning.plan_table(plan, preset, args.device) if args.dry_run else make(how)
+    if args.dry_run:
+        return planning.plan_table(plan, preset, devices.choose_device(args.device))
+    return make(how)
 
 
 def main(argv: Argv = None) -> None:

@@ -11,7 +11,6 @@ from experiments.tables.study import Planned
 from metrics import Numbers
 from support.app import listing
 from support.app.comparing import Table
-from support.training import devices
 
 
 def _seconds_for_a_sample(run: Planned, device: torch.device) -> float:
@@ -29,7 +28,7 @@ def _seconds_for_a_sample(run: Planned, device: torch.device) -> float:
     return (time.perf_counter() - started) / len(some)
 
 
-def plan_table(plan: dict[Path, Planned], preset: str, device: str) -> Table:
+def plan_table(plan: dict[Path, Planned], preset: str, device: torch.device) -> Table:
     rates: Numbers = {}  # for each kind of model
     cells = []
     total = 0.0
@@ -38,9 +37,7 @@ def plan_table(plan: dict[Path, Planned], preset: str, device: str) -> Table:
         seconds = 0.0
         if not data.is_finished(run.config, history):
             name = run.method.name
-            rates[name] = rates.get(name) or _seconds_for_a_sample(
-                run, devices.choose_device(device)
-            )
+            rates[name] = rates.get(name) or _seconds_for_a_sample(run, device)
             samples = run.config.train_size or len(run.corpus.split("train"))
             seconds = rates[name] * samples * (run.config.epochs - len(history))
         total += seconds

@@ -71,18 +71,18 @@ def _grouped(runs: list[Fields]) -> dict[str, list[Fields]]:
 
 
 def _sheet(run: Fields) -> Sheet:
-    rows = [row for _, row in json_lines(Path(run["run"], "test.jsonl"))]
-    return score_sheet([Caption(r["generation"], "", [], r["caption"]) for r in rows], run["spacy"])
+    rows = json_lines(Path(run["run"], "test.jsonl"))
+    captions = [Caption(row["generation"], "", [], row["caption"]) for _, row in rows]
+    return score_sheet(captions, run["spacy"])
 
 
-def _resampled(sheets: list[Sheet], keys: list[str]) -> dict[str, np.ndarray]:
+def _resampled(sheets: list[Sheet]) -> dict[str, np.ndarray]:
     """Each score's mean over the runs, on each bootstrap resample of the test samples. The
     resamples are the same for every group, which pairs their differences."""
     count = len(sheets[0]["references"])
     resamples = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
     runs = [list(map(scorer(sheet, cased=False), resamples)) for sheet in sheets]
-    keys = [key for key in keys if key in runs[0][0]]
-    return {key: np.mean([[scores[key] for scores in run] for run in runs], 0) for key in keys}
+    return {key: np.mean([[one[key] for one in run] for run in runs], 0) for key in runs[0][0]}
 
 
 def compare_groups(runs: list[Fields], plot: Path | None) -> list[Group]:
@@ -93,7 +93,7 @@ def compare_groups(runs: list[Fields], plot: Path | None) -> list[Group]:
         keys = [key for key in HEADINGS if all(key in run["test"] for run in members)]
         sheets = [_sheet(run) for run in members]
         references = sheets[0]["references"]
-        draws = _resampled(sheets, keys)
+        draws = _resampled(sheets)
         scores = {}
         for key in keys:
             values = [run["test"][key] for run in members]

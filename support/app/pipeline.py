@@ -29,7 +29,7 @@ _DRAW = {".html": attention_page.render, ".htm": attention_page.render, ".png": 
 
 
 def _code_files(captioner: Captioner) -> list[str]:
-    modules = inspect.getmodule(captioner.build), inspect.getmodule(captioner.train), data
+    modules = map(inspect.getmodule, (captioner.build, captioner.train, data))
     files = *(getattr(module, "__file__", "") for module in modules), *captioner.also_uses
     return [file for file in files if os.path.isfile(file)]
 

@@ -79,7 +79,7 @@ def train_run(
 
 def learn(captioner: Captioner, data: StrPath | None, settings: Fields) -> Model:
     out = settings.pop("out", None)
-    folder, _, _ = train_run(
+    folder, *_ = train_run(
         captioner,
         Path(data) if data else None,
         preset=settings.pop("preset", None),

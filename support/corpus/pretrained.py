@@ -56,9 +56,10 @@ def fetch_spacy(name: str) -> None:
             except (OSError, HTTPException) as error:
                 say(f"That failed ({error}). Trying conda-forge, if conda or mamba is installed.")
                 for tool in filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))):
-                    flags = "-y --no-deps -c conda-forge -p".split()
-                    command = [tool, "create", f"spacy-model-{name}", *flags, str(unpacked)]
-                    if subprocess.run(command, capture_output=True).returncode == 0:
+                    create = f"create spacy-model-{name} -y --no-deps -c conda-forge -p".split()
+                    if not subprocess.run(
+                        [tool, *create, unpacked], capture_output=True
+                    ).returncode:
                         break
                     shutil.rmtree(unpacked, ignore_errors=True)
             if any(unpacked.rglob("config.cfg")):
