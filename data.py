@@ -21,6 +21,7 @@ import math
 import os
 import re
 import time
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -273,7 +274,7 @@ def read_jsonl(path: Path) -> list[TextFields]:
         if record["split"] not in ("", *SPLITS):
             raise UserError(f"{path}, {where}: name the split train, val or test.")
         record["id"] = record["id"] or where
-        record["caption"] = " ".join(record["caption"].split())
+        record["caption"] = _single_spaced(record["caption"].replace("\n", " "))
         record["image"] = record["image"] and os.path.abspath(path.parent / record["image"])
         records.append(record)
     if len({bool(record["image"]) for record in records}) > 1:
@@ -364,7 +365,8 @@ def _spans(pieces: Sequence[Text | bytes]) -> np.ndarray:
 
 
 def _single_spaced(text: str) -> str:
-    """One space between words, and one blank line between paragraphs."""
+    """One space between words, one blank line between paragraphs, and é as one character."""
+    text = unicodedata.normalize("NFC", text)
     return "\n\n".join(" ".join(part.split()) for part in re.split(r"\n\s*\n", text))
 
 

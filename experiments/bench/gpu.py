@@ -40,9 +40,7 @@ def main(argv: Argv = None) -> None:
         say(f"Running {name}")
         with open(out / f"{name}.txt", "ab") as log:
             command = [sys.executable, "-um", *arguments]
-            if subprocess.run(
-                command, cwd=Path(__file__).parents[2], stdout=log, stderr=log
-            ).returncode:
+            if subprocess.call(command, cwd=Path(__file__).parents[2], stdout=log, stderr=log):
                 failed.append(name)
     if failed:
         raise UserError(f"These failed: {', '.join(failed)}. Their output is in {out}.")

@@ -1,7 +1,6 @@
 """The benchmark's yardsticks are right. Nothing here is timed."""
 
 from dataclasses import replace
-from subprocess import CompletedProcess
 
 import numpy as np
 import pytest
@@ -77,9 +76,9 @@ def test_every_step_of_the_gpu_command_gets_as_far_as_the_device(capsys, monkeyp
     def run_here(command, **_):
         module = {m.__name__: m for m in (bench, goodnews, visualnews)}.get(command[2])
         assert not module or "no CUDA device" in refusal(capsys, module, *command[3:])
-        return CompletedProcess(command, 2 if module else 0)
+        return 2 if module else 0
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    monkeypatch.setattr(gpu.subprocess, "run", run_here)
+    monkeypatch.setattr(gpu.subprocess, "call", run_here)
     failed = "bench, bench-graphs, bench-live, goodnews, visualnews."
     assert failed in refusal(capsys, gpu, "prepared", "out")

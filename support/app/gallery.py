@@ -50,7 +50,7 @@ def write(
     shuffled = np.random.default_rng(0).permutation(len(captions)).tolist()
     ranked = sorted(shuffled, key=ciders.__getitem__)
     chosen = dict.fromkeys(
-        ranked[: _MOST // 4] + ranked[-(_MOST // 4) :] + shuffled
+        ranked[: _MOST // 4] + ranked[-_MOST // 4 :] + shuffled
     )  # worst, best, any
     shown = sorted(list(chosen)[:_MOST])
     wanted = _names([references[i] for i in shown], spacy)

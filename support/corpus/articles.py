@@ -58,7 +58,7 @@ def tidy(article: str) -> str:
         text = re.sub(markup, plain, text, flags=re.M)
     paragraphs = [" ".join(part.split()) for part in re.split(r"\n\s*\n", text) if part.strip()]
     story = [paragraph for paragraph in paragraphs if not _NOT_STORY.fullmatch(paragraph)]
-    if 0 < len(story) < len(paragraphs):
+    if story and story != paragraphs:
         say_once("Lines such as a byline or a menu are left out of the article.")
     return "\n\n".join(story) or article
 

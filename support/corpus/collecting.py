@@ -4,7 +4,6 @@ import base64
 import hashlib
 import io
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -208,8 +207,8 @@ def collect(source: str, out: Path, delay: float = 1.0, nyt: str = "") -> Fields
         try:
             waiting = list(known)  # it grows with each sitemap or feed
             for url in progress(iter(waiting), "Collecting", unit=" pages"):
-                is_saved = isinstance(site, Saved)  # another folder may use the same file names
-                name = (os.path.abspath(source), str(site.get(url))) if is_saved else url
+                # A saved page goes by its folder and its content, as file names are used again.
+                name = f"{site.folder}{site.get(url)}" if isinstance(site, Saved) else url
                 path = out / _STATE / f"{digest(name)}.json"
                 before = json.loads(path.read_bytes()) if path.exists() else {}
                 if not before.get("again", True):

@@ -3,13 +3,13 @@
 import hashlib
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from functools import cache
 from http.client import HTTPException
 from importlib import metadata
 from pathlib import Path
+from subprocess import DEVNULL, call
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
@@ -57,9 +57,7 @@ def fetch_spacy(name: str) -> None:
                 say(f"That failed ({error}). Trying conda-forge, if conda or mamba is installed.")
                 for tool in filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))):
                     create = f"create spacy-model-{name} -y --no-deps -c conda-forge -p".split()
-                    if not subprocess.run(
-                        [tool, *create, unpacked], capture_output=True
-                    ).returncode:
+                    if not call([tool, *create, unpacked], stdout=DEVNULL, stderr=DEVNULL):
                         break
                     shutil.rmtree(unpacked, ignore_errors=True)
             if any(unpacked.rglob("config.cfg")):
