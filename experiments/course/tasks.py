@@ -37,7 +37,8 @@ EXERCISES = {  # from easy to hard, then the bugs
         "first_component remove_first_component",
         "first_component_is_the_first_singular_vector "
         "removing_the_first_component_matches_a_worked_example",
-        "Find the direction that all sentences share, and project it out of (M, D) or one (D,).",
+        "Find the direction that all sentences share, and project it out of (M, D) or one (D,). "
+        "`torch.linalg.eigh` gives eigenvectors as columns, by rising eigenvalue.",
     ),
     "lstm": Exercise(
         "goodnews.py",
@@ -84,7 +85,8 @@ EXERCISES = {  # from easy to hard, then the bugs
         "entities_past_the_last_row_share_its_attention "
         "random_insertion_picks_every_entity_of_the_tag_and_no_other",
         "Score entities by β (or its mean over t), giving (T, entities), then fill the tags. "
-        "Repeat a name only when no other is left. A tag with no entity becomes ''.",
+        "Sentences past β's last row take that row. Repeat a name (the same text) only when no "
+        "other is left. `Tag.name` is a tag's type, and a tag with no entity becomes ''.",
     ),
     "pointer": Exercise(
         "visualnews.py",
