@@ -7,6 +7,7 @@
 In order, this file has: entities; the Corpus and its splits; templates and the vocabulary; the way
 from written words back to a caption; image features; batches; and the record of a training run.
 Its last section is the command line, where `_plain_train` and `model_main` join the steps.
+Where support/ is present, its fuller command line calls the same steps. The commands below need it.
 
     python data.py demo my-demo                 # a small synthetic corpus in the GoodNews layout
     python data.py prepare my-demo --out prepared --resnet resnet18
@@ -164,7 +165,11 @@ class Parts(TypedDict):
 
 @dataclass
 class Corpus:
-    """Samples ready for either model. A sample is known by its index."""
+    """Samples ready for either model. A sample is known by its index.
+
+    All texts lie end to end in `tokens`. If samples["caption"][7] is (120, 131), then
+    tokens[120:131] is sample 7's caption, which `text(7, "caption")` returns.
+    """
 
     lexicon: list[str]  # every distinct word; a model's vocabulary has only some of them
     vectors: np.ndarray  # (words, D): GloVe for each word of the lexicon
@@ -529,6 +534,7 @@ def pad(rows: Sequence[np.ndarray]) -> Tensor:
 
 
 # ---- From words back to a caption -----------------------------------------------------------
+# Most of this is rules for spacing and for names. On a first reading, go straight to `finish`.
 
 
 def block_repeats(log_probs: Tensor, written: Tensor, n: int) -> Tensor:
@@ -904,6 +910,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 # ---- Batches ---------------------------------------------------------------------------------
+# `similar_batches` chooses each batch's samples. `batches_of` then takes them through `read_batch`,
+# where the model's Collate turns texts into ids, and `send_batch`, which moves them to the device.
 
 Load = Callable[[np.ndarray], Any]  # a model's Collate: from samples' indices to its Batch
 Job = tuple[np.ndarray, tuple[int, ...]]  # a batch's indices, and the seed for its crops, if any

@@ -514,7 +514,7 @@ def fill(
     gold = corpus.text(index, "caption")
     record = corpus.record(index)
     entities = data.entities(article, corpus.lexicon)
-    if how.no_repeat_ngram:
+    if how.no_repeat_ngram:  # 0 is the paper's decoding, without our rules for names
         entities = data.with_full_names(entities)
     if how.insertion == "none":  # the paper's Table 2 scores templates against templates
         reference = data.detokenize(data.template(gold, corpus.lexicon))

@@ -718,7 +718,7 @@ def predict(
     """Write and tag-clean the captions of these samples of a corpus."""
     model.eval()
     collate = model.collate(corpus)
-    clean = clean_tags_in_turn if decoding.no_repeat_ngram else clean_tags
+    clean = clean_tags_in_turn if decoding.no_repeat_ngram else clean_tags  # 0 is the paper's way
     results = []
     for samples, batch in data.eval_batches(model, corpus, indices, collate, decoding.beam):
         with data.autocast(data.device_of(model)):

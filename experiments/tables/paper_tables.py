@@ -361,7 +361,7 @@ def _parser() -> Parser:
     add("--preset", choices=list(goodnews.PRESETS), help="(default: paper with --data, else demo)")
     add("--seeds", type=int, default=1, metavar="N", help="runs for each row (default: 1)")
     add("--split", choices=("val", "test"), help="(default: test, but val for plus)")
-    add("--epochs", type=int, default=0, metavar="N", help="(default: each preset's)")
+    add("--epochs", type=int, default=0, metavar="N", help="makes runs of its own")
     add("--device", default="auto", help="(default: auto)")
     add("--rows", nargs="+", default=(), metavar="ROW", help="only these, by name or number")
     add("--dry-run", action="store_true", help="list the runs and their time, and train nothing")

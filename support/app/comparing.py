@@ -107,7 +107,7 @@ def compare_groups(runs: list[Fields], plot: Path | None) -> list[Group]:
                 scores[key] |= {"difference": difference, "low": low, "high": high}
         first = first or (references, draws)
         groups.append({"name": name, "runs": [run["run"] for run in members], "scores": scores})
-        histories[name] = [
+        histories[f"{name}: the mean over seeds"] = [
             {key: float(np.mean([e[key] for e in epochs if key in e])) for key in epochs[0]}
             for epochs in zip(*(run["history"] for run in members), strict=False)
         ]
@@ -137,8 +137,8 @@ def as_markdown(groups: list[Group]) -> str:
     scores = table("Test scores: the mean ± standard deviation over seeds.", groups, spread)
     title = "Each group less the first, with a 95% paired bootstrap interval over the test samples."
     note = (
-        "An interval that has 0 in it shows no difference. It leaves out what other seeds would "
-        "change, so read it beside the ± above. A group with other test captions has none."
+        "An interval that has 0 in it does not show a difference. It leaves out what other seeds "
+        "would change, so read it beside the ± above. A group with other test captions has none."
     )
     return f"{scores}\n\n{table(title, groups[1:], interval, note)}" if groups[1:] else scores
 
