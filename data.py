@@ -724,7 +724,7 @@ def finish(
 ) -> Caption:
     """Spell out a template, and the same `filled` with an entity or '' in the place of each tag.
     `known` are the article's entities, which a model may also have written word by word."""
-    filled = close_holes(template, filled)
+    filled = close_holes(template, [*filled])
     words = [word.text if isinstance(word, Entity) else word for word in filled if word]
     caption = detokenize(words).lstrip(",;: ")  # a dropped tag may leave punctuation at the start,
     caption = re.sub(r",+(?=,|[’”]?\.)", "", caption)  # or a comma before a comma or a full stop

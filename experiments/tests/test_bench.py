@@ -74,7 +74,8 @@ def test_training_is_timed_with_live_features(tmp_path, monkeypatch):
 
 def test_every_step_of_the_gpu_command_gets_as_far_as_the_device(capsys, monkeypatch):
     def run_here(command, **_):
-        module = {m.__name__: m for m in (bench, goodnews, visualnews)}.get(command[2])
+        module = {"experiments.bench": bench, "goodnews": goodnews, "visualnews": visualnews}
+        module = module.get(command[2])
         assert not module or "no CUDA device" in refusal(capsys, module, *command[3:])
         return 2 if module else 0
 
