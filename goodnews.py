@@ -109,7 +109,7 @@ class Decoding(data.Checked):
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     _: KW_ONLY
     # Differs from the paper, unless this is 0. The model otherwise writes in loops. Any other value
-    # also turns on our rules for names, such as `data.with_full_names`, so 0 undoes them all.
+    # also turns on our rules for names, as in `data.with_full_names`. `close_holes` always runs.
     no_repeat_ngram: int = option(2, "repeat no N words, and no name; 0 is the paper's", low=0)
 
 
