@@ -95,6 +95,7 @@ class Config:
     clip: float = option(0.0, "largest norm of a step's gradient; 0 is no limit", low=0)
     copy_bias: float = option(0.0, "added to the logits of p and q when decoding", low=0)
     train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
+    headline_length: int = option(0, "tokens of the headline put before the article", low=0)
 
     def __post_init__(self) -> None:
         data.check(self)
@@ -146,6 +147,7 @@ PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overri
         decay_after=1,
         weight_decay=0.05,
         copy_bias=1.0,
+        headline_length=24,
         epochs=3,
     ),
     "paper": Config(),
@@ -200,6 +202,12 @@ class Collate(data.OldMethods):
         articles = corpus.lengths("article").clip(max=config.article_length)
         self.lengths = articles + corpus.lengths("caption") / 10_000
 
+    def with_headline(self, index: int) -> Text:
+        """A sample's article, after the first `headline_length` tokens of its headline."""
+        # Differs from the paper, unless --headline-length is 0: the paper reads the article alone.
+        headline = self.corpus.text(index, "headline")[: self.config.headline_length]
+        return np.concatenate([headline, self.corpus.text(index, "article")])
+
     def ids(self, text: Text) -> np.ndarray:
         """An id for each token. Where a name became one tag, its later words are PAD."""
         ids = self.table[text["word"]]
@@ -216,7 +224,7 @@ class Collate(data.OldMethods):
 
     def read_back(self, index: int, ids: Sequence[int]) -> tuple[list[str], list[Entity]]:
         """The words that a model wrote, and the article's entities that can fill its tags."""
-        entities = data.entities(self.corpus.text(index, "article"), self.corpus.lexicon)
+        entities = data.entities(self.with_headline(index), self.corpus.lexicon)
         return self.vocabulary.decode(ids), entities
 
     def __call__(self, indices: Indices) -> Batch:
@@ -224,7 +232,7 @@ class Collate(data.OldMethods):
         entities = []
         captions = []
         for index in indices:
-            text = self.corpus.text(index, "article")
+            text = self.with_headline(index)
             ids = self.ids(text)
             opening, names = self.places(text, ids)
             articles.append(ids[opening])
@@ -823,7 +831,7 @@ def caption(
 
     `explain` names an .html or .png file for the attention. `moved` says where the model's own
     "resnet", "spacy" or "vectors" is now. `image_features` is a .npy file to use for the image.
-    Other keywords are fields of Decoding. This model reads no `headline`.
+    `headline` is read if `headline_length` is not 0. Other keywords are fields of Decoding.
     """
     corpus = data.new_sample(
         model, article, image, headline, moved=moved, image_features=image_features

@@ -79,6 +79,8 @@ class Config(visualnews.Config):
         super().__post_init__()
         if not self.pointer:
             raise UserError("These ideas all work through the pointer. Drop --no-pointer.")
+        if self.copy_bias or self.headline_length:
+            raise UserError("--copy-bias and --headline-length are Visual News's alone. Drop them.")
         if self.max_length < 2:
             raise UserError("Here --max-length counts the caption's end too. Give 2 or more.")
 

@@ -81,14 +81,18 @@ def test_every_table_has_the_papers_rows_with_its_figures_apart(capsys, monkeypa
         for row, figures in getattr(published, name.upper().replace("-", "_")).items():
             key, column = ("cider", "CIDEr") if "cider" in figures else ("ne_recall", "recall")
             assert rows[row][f"*paper: {column}*"] == f"*{figures[key]}*"
-    # The last table's rows are the scores of the commands that they stand for.
-    how = "--data", demo_corpus().folder, "--preset", "demo", "--epochs", 1
+    # The last table's rows are the scores of the commands that they stand for, with the
+    # decoding and the scoring of that table's paper.
+    source = "--data", demo_corpus().folder
+    how = *source, "--preset", "demo", "--epochs", 1, "--no-repeat-ngram", 0
     for row, module, flags in [
-        ("TextRank", baselines, ["--model", "textrank", *how[:2]]),
+        ("TextRank", baselines, ["--model", "textrank", *source]),
         ("tbb + att", goodnews, how),
         ("+ position LSTM", visualnews, [*how, "--no-entity-tags", "--out", "mine"]),
     ]:
-        cider = run_json(capsys, module, "train", *flags)["cider"]
+        run_json(capsys, module, "train", *flags)
+        which = flags if module is baselines else []  # the others score their latest run
+        cider = run_json(capsys, module, "eval", *which, "--protocol", "coco")["cider"]
         assert rows[row]["CIDEr"]["value"] == pytest.approx(cider) and cider > 0
     assert rows["TextRank"]["spice_spacy"]["value"] > 0
     assert len(list(Path("runs").glob("visualnews-*"))) == 6

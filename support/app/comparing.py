@@ -57,16 +57,20 @@ def _scored(runs: list[Fields]) -> list[Fields]:
 
 
 def _grouped(runs: list[Fields]) -> dict[str, list[Fields]]:
-    """By the flags that set each group apart. A seed that comes twice is not counted twice."""
-    seeds = [run["settings"].pop("seed") for run in runs]
-    listing.keep_differences(runs)
+    """By the model, if there are several, and the flags that set each of its groups apart. A seed
+    that comes twice is not counted twice."""
+    for run in runs:
+        run |= {key: run["settings"].pop(key) for key in ("model", "seed")}
+    models = {run["model"] for run in runs}
+    for model in models:
+        listing.keep_differences([run for run in runs if run["model"] == model])
     groups: dict[str, dict[int, Fields]] = {}
-    for run, seed in zip(runs, seeds, strict=True):
-        settings = run["settings"].items()
-        name = " ".join(f"{k} {v}" if "." in k else f"{flag(k)} {v}" for k, v in settings) or "all"
-        while seed in groups.get(name, ()):
+    for run in runs:
+        flags = [f"{k} {v}" if "." in k else f"{flag(k)} {v}" for k, v in run["settings"].items()]
+        name = " ".join([run["model"], *flags] if len(models) > 1 else flags) or "all"
+        while run["seed"] in groups.get(name, ()):
             name += ", again"
-        groups.setdefault(name, {})[seed] = run
+        groups.setdefault(name, {})[run["seed"]] = run
     return {name: list(group.values()) for name, group in groups.items()}
 
 

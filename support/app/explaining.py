@@ -58,8 +58,9 @@ def by_sentence(model: Model, corpus: Corpus, result: Caption) -> Explanation:
 @torch.no_grad()
 def by_token(model: Model, corpus: Corpus, result: Caption) -> Explanation:
     """Visual News: the last layer's attention, and each source's share of a word's probability."""
-    text = corpus.text(0, "article")
     collate = model.collate(corpus)
+    text = collate.with_headline(0)
+    text["space"][:-1] |= text["sentence"][1:]  # a headline ends without one
     ids = collate.ids(text)
     ends = dict(data.entity_spans(text))
 
