@@ -23,9 +23,20 @@ from torch import Tensor, nn
 import data
 import goodnews
 import metrics
-from data import Caption, Captioner, Corpus, Indices, option
+from data import (
+    Caption,
+    Captioner,
+    Corpus,
+    Indices,
+    add_flags,
+    given,
+    made_from,
+    option,
+    pad,
+    spell,
+)
 from experiments import closest
-from goodnews import AdditiveAttention, Attention, Batch, Fitted, Memory, State, lstm_step
+from goodnews import AdditiveAttention, Attention, Batch, Fitted, GoodNews, Memory, State, lstm_step
 from metrics import FUNCTION_WORDS, Argv, Parser, UserError, run_command, say, stem
 from support import released
 from support.app import doubts, model_cli, outputs, pipeline
@@ -51,7 +62,7 @@ def _channels(fitted: Fitted) -> int:
     return fitted.image_dim
 
 
-class ShowAndTell(goodnews.GoodNews):
+class ShowAndTell(GoodNews):
     """Vinyals et al. 2015: x_-1 = CNN(I). The image is the LSTM's first input, and no other."""
 
     def __init__(self, config: Config, fitted: Fitted, inputs: int = 0) -> None:
@@ -72,8 +83,8 @@ class _WordCollate(goodnews.Collate):
     def __call__(self, indices: Indices) -> Batch:
         """In place of sentences, GloVe (B, L, D) for the article's first 300 words."""
         words = [self.corpus.text(index, "article")["word"][:300] for index in indices]
-        mask = data.pad([np.ones(len(some)) for some in words]).bool()
-        vectors = data.pad([self.corpus.vectors[some] for some in words])
+        mask = pad([np.ones(len(some)) for some in words]).bool()
+        vectors = pad([self.corpus.vectors[some] for some in words])
         return super().__call__(indices)._replace(sentences=vectors, mask=mask)
 
 
@@ -96,7 +107,7 @@ class BreakingNews(ShowAndTell):
         return article if batch.image is None else torch.cat([article, batch.image.mean(1)], 1)
 
 
-class _Attending(goodnews.GoodNews):
+class _Attending(GoodNews):
     """What the next three share: regions v_k = ReLU(W I_k), an attention, and zeros to start."""
 
     def __init__(
@@ -173,9 +184,9 @@ class Adaptive(_Attending):
         return context + h, (h, c), (alpha[:, :-1], None)
 
 
-def _captioner(name: str, kind: type[goodnews.GoodNews]) -> Captioner:
-    def build(config: Config, corpus: Corpus) -> goodnews.GoodNews:
-        return data.made_from(kind(config, goodnews.fit(config, corpus)), corpus)
+def _captioner(name: str, kind: type[GoodNews]) -> Captioner:
+    def build(config: Config, corpus: Corpus) -> GoodNews:
+        return made_from(kind(config, goodnews.fit(config, corpus)), corpus)
 
     restore = partial(pipeline.restore, kind, Config, Fitted)
     return goodnews.CAPTIONER._replace(
@@ -183,7 +194,7 @@ def _captioner(name: str, kind: type[goodnews.GoodNews]) -> Captioner:
     )
 
 
-_DECODERS: dict[str, type[goodnews.GoodNews]] = {
+_DECODERS: dict[str, type[GoodNews]] = {
     "show-and-tell": ShowAndTell,
     "att2in2": Att2in2,
     "up-down": UpDown,
@@ -218,9 +229,9 @@ def extract(name: str, corpus: Corpus, indices: Indices) -> list[Caption]:
         text = corpus.text(index, "headline" if name == "headline" else "article")
         if name == "textrank":
             parts = data.sentences(text)[:200]
-            sentences = [metrics.normalise(data.spell(part, corpus.lexicon)) for part in parts]
+            sentences = [metrics.normalise(spell(part, corpus.lexicon)) for part in parts]
             text = parts[int(textrank(sentences).argmax())]
-        caption = data.spell(text, corpus.lexicon)
+        caption = spell(text, corpus.lexicon)
         caption = " ".join(caption.split()[:18]) if name == "lead" else caption
         captions.append(Caption(caption, caption, [], reference))
     return captions
@@ -233,10 +244,10 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
     outputs.add_scoring_flags(parser)
     parser.add_json()
     parser.add_argument("--preset", choices=list(PRESETS), help="makes no difference here")
-    data.add_flags(parser, {"": Preparation()}, "preparing a raw source")
+    add_flags(parser, {"": Preparation()}, "preparing a raw source")
     args = parser.parse_args(argv)
     outputs.check_outputs(args)
-    how = data.given(args, Preparation) | {"features": "live"}
+    how = given(args, Preparation) | {"features": "live"}
     if args.data and not is_prepared(args.data):
         how.setdefault("resnet", "")  # none, as no extract looks at the photo
     corpus = pipeline.open_corpus(args.data, how)

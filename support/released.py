@@ -7,13 +7,13 @@ their base classes. Everything is imported only when it is first asked for.
 """
 
 import copy
-import inspect
 import json
 import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.machinery import ModuleSpec
+from inspect import Signature, getmodule, isfunction, signature
 from pathlib import Path
 from pkgutil import resolve_name
 from types import ModuleType
@@ -187,7 +187,7 @@ class _TakesPacked:
             named["caption"] = _padded(named.pop("captions"))
         return super().__new__(cls, *map(_padded, fields), **named)
 
-    __new__.__signature__ = inspect.signature(PackedBatch.__new__)  # type: ignore[attr-defined]
+    __new__.__signature__ = signature(PackedBatch.__new__)  # type: ignore[attr-defined]
 
 
 class _ListsReal:
@@ -332,9 +332,9 @@ class _OldMethod(str):
 
 def _overrides(own: Any, name: str, old: Any) -> bool:
     """Whether a subclass's method replaces the old one, and does not merely share its name."""
-    if not (inspect.isfunction(own) and inspect.isfunction(old)):
+    if not (isfunction(own) and isfunction(old)):
         return False
-    ours, theirs = (list(inspect.signature(method).parameters) for method in (old, own))
+    ours, theirs = (list(signature(method).parameters) for method in (old, own))
     uses = set(own.__code__.co_names)
     if {"super", name} <= uses:
         return True
@@ -355,7 +355,7 @@ def _adopt(kind: type) -> None:
     added |= dict(read_back=_read_back_by_words) if "words" in old else {}
     for name in added.keys() - own.keys():
         setattr(kind, name, added[name])
-    if (plain := own.get("generate")) and len(inspect.signature(plain).parameters) <= 3:
+    if (plain := own.get("generate")) and len(signature(plain).parameters) <= 3:
         # Its generate(batch, beam) is not given the argument that came later.
         kind.generate = lambda self, batch, beam=1, no_repeat_ngram=0: plain(self, batch, beam)  # type: ignore[attr-defined]
 
@@ -389,7 +389,7 @@ class Method(NamedTuple):
 
     @property
     def also_uses(self) -> tuple[str, ...]:
-        return (getattr(inspect.getmodule(self.model), "__file__", ""),)
+        return (getattr(getmodule(self.model), "__file__", ""),)
 
     @property
     def build(self) -> Callable[[Any, Any], Any]:
@@ -445,9 +445,9 @@ def _given_method(name: str, passed: bool = True) -> Callable[..., Any]:
     def call(method: Any, *args: Any, **keywords: Any) -> Any:
         return function(*([method] if passed else []), *args, **keywords)
 
-    first = inspect.signature(call).parameters["method"]
-    rest = list(inspect.signature(function).parameters.values())[passed:]
-    call.__signature__ = inspect.Signature([first, *rest])  # type: ignore[attr-defined]
+    first = signature(call).parameters["method"]
+    rest = list(signature(function).parameters.values())[passed:]
+    call.__signature__ = Signature([first, *rest])  # type: ignore[attr-defined]
     return call
 
 

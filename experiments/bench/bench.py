@@ -26,13 +26,23 @@ from typing import Any
 import numpy as np
 import torch
 
-import data
 import goodnews
 import metrics
 import visualnews
-from data import Captioner, Indices, Model, one_batch, similar_batches
+from data import (
+    EOS,
+    PAD,
+    Captioner,
+    Indices,
+    Model,
+    autocast,
+    device_of,
+    one_batch,
+    similar_batches,
+)
 from experiments.bench import generated, textbook, timed_commands
 from metrics import Argv, Fields, Parser, UserError, say
+from support.app.pipeline import count_parameters
 from support.corpus.prepared import Corpus
 from support.corpus.web_pages import read_page
 from support.training import devices, runs
@@ -70,7 +80,7 @@ def matmul_rate(device: torch.device) -> float:
     """Operations a second on large matrices, the median of nine: in bfloat16 where training uses
     it, else in float32 without TF32."""
     side = 8192 if device.type == "cuda" else 2048
-    with data.autocast(device):
+    with autocast(device):
         dtype = (torch.ones(1, 1, device=device) @ torch.ones(1, 1, device=device)).dtype
     a, b, out = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(3))
     with _without_tf32():
@@ -88,7 +98,7 @@ def goodnews_operations(model: goodnews.GoodNews, batch: goodnews.Batch) -> floa
     V, H = model.output.weight.shape
     D = len(model.fitted.component)
     M = batch.mask.sum(1)
-    T = (batch.caption != data.PAD).sum(1) - 1
+    T = (batch.caption != PAD).sum(1) - 1
     N = int(T.sum())
     pairs = int((T * M).sum())
     trained = N * (H * V + 4 * H * (2 * H + C + D) + 2 * H * H + K * H) + pairs * H
@@ -102,7 +112,7 @@ def visualnews_operations(model: visualnews.VisualNews, batch: visualnews.Batch)
     B, K, C = batch.image.shape
     H = config.hidden
     ffn = 2 * H * config.feed_forward
-    L, M, T = ((x != data.PAD).sum(1).cpu() for x in (batch.article, batch.entities, batch.caption))
+    L, M, T = ((x != PAD).sum(1).cpu() for x in (batch.article, batch.entities, batch.caption))
     T -= 1
     query = 6 * H * H  # AoA's cost for each query
     source = 2 * H * H  # and for each key
@@ -140,7 +150,7 @@ def _passes(corpus: Corpus, lengths: np.ndarray, size: int, steps: int) -> list[
 
 def _training(model: Model, corpus: Corpus, steps: int, execution: runs.Execution) -> Figures:
     """Whole steps as `train` takes them: loading, forwards, backwards and the optimiser."""
-    device = data.device_of(model)
+    device = device_of(model)
     size = model.config.batch_size
     collate = model.collate(corpus)
     warm_up, order, profiled = _passes(corpus, collate.lengths, size, steps)
@@ -149,7 +159,7 @@ def _training(model: Model, corpus: Corpus, steps: int, execution: runs.Executio
 
     def take(network: Model, optimizer: torch.optim.Optimizer, order: list[Indices]) -> None:
         for batch in load(order, (0,)):
-            with data.autocast(device):
+            with autocast(device):
                 loss = network(batch) / size
             loss.backward()
             optimizer.step()
@@ -193,16 +203,16 @@ def _training(model: Model, corpus: Corpus, steps: int, execution: runs.Executio
 @torch.no_grad()
 def _decoding(name: str, model: Model, corpus: Corpus) -> Figures:
     """Greedy captions of exactly 20 tokens, the encoder included."""
-    device = data.device_of(model)
+    device = device_of(model)
     model.eval().config = replace(model.config, max_length=CAPTION)
-    model.output.bias[data.EOS] = -1e4
+    model.output.bias[EOS] = -1e4
     model.output.weight *= 30  # random weights leave near ties, which rounding would decide
     size = 256 if device.type == "cuda" else 64
     one, few, many = (one_batch(model, corpus, range(n)) for n in (1, 4, size))
     plain = partial(getattr(textbook, f"{name}_generate"), model, few)
     with _without_tf32():
         _same(f"{name}'s captions", model.generate(few), plain())
-    with data.autocast(device):
+    with autocast(device):
         model.generate(many)
         alone = statistics.median(seconds(partial(model.generate, one), device) for _ in range(3))
         batched = seconds(partial(model.generate, many), device) / size
@@ -229,7 +239,7 @@ def time_captioner(
     torch.manual_seed(0)
     model = captioner.build(config, corpus)  # so few captions have few words, so give it them all
     model = type(model)(config, model.fitted._replace(words=corpus.lexicon)).to(device)
-    figures: Figures = {"parameters": sum(p.numel() for p in model.parameters())}
+    figures: Figures = {"parameters": count_parameters(model)}
     figures |= _training(model, corpus, steps, runs.Execution(compile=compile, graphs=graphs))
     if device.type == "cuda":
         figures["train_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30

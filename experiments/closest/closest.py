@@ -23,7 +23,21 @@ from torch.nn.utils.rnn import pad_sequence
 
 import data
 import metrics
-from data import Caption, Captioner, Checked, Checkpoint, Corpus, Indices, option
+from data import (
+    FIRST_WORD,
+    Caption,
+    Captioner,
+    Checked,
+    Checkpoint,
+    Corpus,
+    Indices,
+    common_words,
+    count_words,
+    load_model,
+    made_from,
+    option,
+    spell,
+)
 from experiments.closest import matching
 from experiments.closest.candidates import Candidates, Clues
 from experiments.closest.salience import Salience, WordClues
@@ -82,16 +96,16 @@ class Closest(nn.Module):
 
 def build(config: Config, corpus: Corpus) -> Closest:
     match, held_out = matching.fit(corpus, config.ridge, config.image)
-    counts = data.count_words(corpus, "caption", in_entities=False)
-    common = data.common_words(corpus.lexicon, counts, min_count=2, size=2000)
+    counts = count_words(corpus, "caption", in_entities=False)
+    common = common_words(corpus.lexicon, counts, min_count=2, size=2000)
     words = [w for w in common if w.isalpha() and w.islower() and w not in FUNCTION_WORDS][:1000]
-    vectors = matching.directions(match, data.word_vectors(words, corpus)[data.FIRST_WORD :])
+    vectors = matching.directions(match, data.word_vectors(words, corpus)[FIRST_WORD:])
     length = float(np.median(corpus.lengths("caption")[corpus.split("train")]))
     model = Closest(
         config, Fitted(words, vectors.half(), len(match.weight), match._asdict(), length)
     )
     model.held_out = held_out
-    return data.made_from(model, corpus)
+    return made_from(model, corpus)
 
 
 def _minimise(loss: Callable[[], Tensor], weights: Tensor, samples: int) -> Tensor:
@@ -137,7 +151,7 @@ def learn(model: Closest, corpus: Corpus, indices: Indices) -> Tensor:
     rows, gains = [], []
     for i, index in enumerate(progress(indices, "Scoring sentences")):
         texts, clues = candidates(index, photos[index])
-        written = [metrics.sentence(data.spell(text, corpus.lexicon)) for text in texts[:100]]
+        written = [metrics.sentence(spell(text, corpus.lexicon)) for text in texts[:100]]
         pairs = [(one, references[i]) for one in written]
         rows.append(clues[:100])
         gains.append(torch.tensor(metrics.cider_each(pairs, rarity=rarity)))
@@ -175,7 +189,7 @@ def predict(
     results = []
     for index, seen in zip(indices, matching.see(model.match, corpus, indices), strict=True):
         texts, clues = candidates(index, seen)
-        spelt = [data.spell(text, corpus.lexicon) for text in texts]
+        spelt = [spell(text, corpus.lexicon) for text in texts]
         repeats = torch.tensor([_repeats(text, decoding.no_repeat_ngram) for text in spelt])
         best = int((model(clues) - 100 * repeats).argmax())
         names = [{"text": e.text, "tag": e.tag} for e in data.entities(texts[best], corpus.lexicon)]
@@ -211,7 +225,7 @@ restore = partial(pipeline.restore, Closest, Config, Fitted)
 
 def load(run: StrPath | None = None, device: str = "cpu") -> Closest:
     """A run folder's model, or the latest run's, or without any the weights that come with it."""
-    return data.load_model(CAPTIONER, run, device)
+    return load_model(CAPTIONER, run, device)
 
 
 def _look(model: Closest, corpus: Corpus) -> list[int]:
@@ -226,7 +240,7 @@ def _explain(model: Closest, corpus: Corpus, result: Caption) -> Explanation:
     """For the caption, each candidate's score; for each word that it sees, the candidates like it.
     For all, the regions of the photo that are like them."""
     texts, clues = model.candidates(corpus)(0, *matching.see(model.match, corpus, np.array([0])))
-    pieces = [data.spell(text, corpus.lexicon) for text in texts]
+    pieces = [spell(text, corpus.lexicon) for text in texts]
     meanings = matching.meanings(model.match, texts, corpus)
     regions = matching.regions(model.match, corpus)
 

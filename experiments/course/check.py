@@ -3,12 +3,12 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL, Popen, TimeoutExpired
 from xml.etree import ElementTree
 
 Marks = dict[str, dict[str, str]]  # task -> test -> why it failed, or '' if it passed
@@ -34,18 +34,18 @@ def run_tests(folder: Path, tests: Sequence[str], timeout: float) -> dict[str, s
         command += [f"--junitxml={report}", f"--basetemp={work}"]
         command += [f"test_all.py::{test}" for test in tests]
         settings = dict(PYTHONPATH=str(folder), PYTEST_ADDOPTS="", OMP_NUM_THREADS="1")
-        process = subprocess.Popen(
+        process = Popen(
             command,
             cwd=folder,
             env=os.environ | settings,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            stdin=DEVNULL,
+            stdout=DEVNULL,
+            stderr=DEVNULL,
             start_new_session=True,
         )
         try:
             status = process.wait(timeout)
-        except subprocess.TimeoutExpired:
+        except TimeoutExpired:
             late = f"took over {timeout:g} s" if work.exists() else HANGS_AT_IMPORT
             return dict.fromkeys(tests, late)
         finally:

@@ -6,6 +6,7 @@ import shutil
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from shutil import copytree, ignore_patterns
 
 from experiments.course import check, tasks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
@@ -30,7 +31,7 @@ def copy_code(to: Path) -> None:
     for name in (*MODULES, "test_all.py", "requirements.txt", "pyproject.toml"):
         shutil.copy(ROOT / name, to)
     for name in ("support", "experiments"):
-        shutil.copytree(ROOT / name, to / name, ignore=shutil.ignore_patterns(*_WITH_ANSWERS))
+        copytree(ROOT / name, to / name, ignore=ignore_patterns(*_WITH_ANSWERS))
 
 
 def _without_answers(page: str) -> str:
@@ -43,7 +44,7 @@ def _without_answers(page: str) -> str:
 
 
 def _copy_docs(to: Path) -> None:
-    shutil.copytree(ROOT / "docs", to / "docs", ignore=shutil.ignore_patterns(".*", *_WITH_ANSWERS))
+    copytree(ROOT / "docs", to / "docs", ignore=ignore_patterns(".*", *_WITH_ANSWERS))
     start = "**This is a course copy: start with [the exercises](EXERCISES.md).**\n\n"
     (to / "README.md").write_text(start + tasks.read(ROOT / "README.md"), "utf-8")
     for page in to.rglob("*.md"):

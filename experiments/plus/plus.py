@@ -29,15 +29,23 @@ from data import (
     FIRST_TAG,
     FIRST_WORD,
     PAD,
+    TAGS,
     TOKEN,
     UNK,
     Caption,
+    Captioner,
     Checkpoint,
     Corpus,
+    Entity,
     Indices,
     Text,
     Vocabulary,
+    common_words,
+    count_words,
+    detokenize,
+    made_from,
     option,
+    pad,
 )
 from experiments import closest
 from experiments.closest import matching
@@ -132,8 +140,8 @@ class Fitted(NamedTuple):
 
 def fit(config: Config, corpus: Corpus) -> Fitted:
     if config.copy_unknown:  # the articles' words can be copied, so only the captions' are needed
-        counts = data.count_words(corpus, "caption")
-        words = data.common_words(corpus.lexicon, counts, config.min_count, config.max_words)
+        counts = count_words(corpus, "caption")
+        words = common_words(corpus.lexicon, counts, config.min_count, config.max_words)
     else:
         words = visualnews.fit(config, corpus).words
     if "." not in words:
@@ -161,7 +169,7 @@ class Batch(NamedTuple):
     expected: Sequence[reranking.Expected] = ()  # for each sample, if captions are reranked
 
 
-_FACTS = np.cumsum([0, 2 * (len(data.TAGS) + 1), 6, 2, 8, 2, 2])  # where each kind's rows start
+_FACTS = np.cumsum([0, 2 * (len(TAGS) + 1), 6, 2, 8, 2, 2])  # where each kind's rows start
 _COSINES = [-0.05, 0.03, 0.1, 0.17, 0.25]  # bounds of the rows for a cosine with the photo
 
 
@@ -299,13 +307,13 @@ class Collate(visualnews.Collate):
     def words(self, index: int, ids: Sequence[int]) -> list[str]:
         return _spell(ids, self.vocabulary, self._read(index)[1])
 
-    def read_back(self, index: int, ids: Sequence[int]) -> tuple[list[str], list[data.Entity]]:
+    def read_back(self, index: int, ids: Sequence[int]) -> tuple[list[str], list[Entity]]:
         _, entities = super().read_back(index, [])
         return self.words(index, ids), entities
 
     def __call__(self, indices: Indices) -> Batch:  # type: ignore[override]
         samples, spellings = zip(*map(self._read, indices), strict=True)
-        article, entities, caption, breaks, *about = map(data.pad, zip(*samples, strict=True))
+        article, entities, caption, breaks, *about = map(pad, zip(*samples, strict=True))
         return Batch(
             image=None,
             article=article,
@@ -535,7 +543,7 @@ class Plus(visualnews.VisualNews):
         samples = self.config.samples
         texts, references = [], []
         for i, ids in enumerate(drawn):
-            text = data.detokenize(_spell(ids, self.vocabulary, batch.spellings[i // samples]))
+            text = detokenize(_spell(ids, self.vocabulary, batch.spellings[i // samples]))
             texts.append(text if len(ids) < self.config.max_length - 1 else "")
             references.append(batch.references[i // samples])
         pairs = metrics.pair_up(references, texts)
@@ -560,7 +568,7 @@ class Plus(visualnews.VisualNews):
             self.embedding.lstm.train()
         reward = self.rewards(batch, drawn).to(loss.device)
         # An EOS that was forced counts too: it was not drawn, but leaving it out scores worse.
-        captions = data.pad([np.array([BOS, *ids, EOS]) for ids in drawn]).to(loss.device)
+        captions = pad([np.array([BOS, *ids, EOS]) for ids in drawn]).to(loss.device)
         gain = (reward - reward.mean(1, keepdim=True)).flatten() / config.samples
         likelihoods = self.log_likelihoods(captions, memory)
         self.train(training)
@@ -568,7 +576,7 @@ class Plus(visualnews.VisualNews):
 
 
 def build(config: Config, corpus: Corpus) -> Plus:
-    return data.made_from(Plus(config, fit(config, corpus)), corpus)
+    return made_from(Plus(config, fit(config, corpus)), corpus)
 
 
 def predict(
@@ -595,7 +603,7 @@ def train(model: Plus, corpus: Corpus, run: Run) -> None:
 
 restore = partial(pipeline.restore, Plus, Config, Fitted)
 caption = partial(pipeline.caption, predict, Decoding(), None)
-CAPTIONER = data.Captioner(
+CAPTIONER = Captioner(
     name="plus",
     description=__doc__,
     presets=PRESETS,

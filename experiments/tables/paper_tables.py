@@ -32,6 +32,7 @@ import torch
 import data
 import goodnews
 import visualnews
+from data import TAGS, add_flags
 from experiments import baselines, plus, tell
 from experiments.tables import consensus, planning, published, study
 from experiments.tables.study import Score, Study
@@ -39,6 +40,7 @@ from experiments.tell import roberta
 from metrics import PROTOCOLS, Argv, Fields, Parser, TextFields, UserError, say
 from support.app import pipeline
 from support.app.comparing import HEADINGS, Table
+from support.app.pipeline import count_parameters
 from support.app.python_api import point_to_a_smaller_preset
 from support.corpus.prepared import Corpus, Preparation
 from support.files import MissingExtra
@@ -178,7 +180,7 @@ def goodnews_figure_4(how: Study) -> Table:
     for index in how.corpus.split("train"):
         caption = how.corpus.text(index, "caption")
         seen.update(entity.tag for entity in data.entities(caption, how.corpus.lexicon))
-    tags = sorted((tag for tag in data.TAGS if tag in scores), key=lambda tag: -seen[tag])
+    tags = sorted((tag for tag in TAGS if tag in scores), key=lambda tag: -seen[tag])
     cells = [[tag, seen[tag], scores[tag]] for tag in tags]
     counts = np.log1p([seen[tag] for tag in tags])
     recalls = [scores[tag].value for tag in tags]
@@ -257,15 +259,16 @@ def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
         with torch.device("meta"):
             model = visualnews.VisualNews(replace(config, **changes), fitted)
         name = f"`--no-{switch.replace('_', '-')}`" if switch else "the whole model"
-        cells.append([name, f"{sum(p.numel() for p in model.parameters()):,}", f"*{millions}M*"])
+        cells.append([name, f"{count_parameters(model):,}", f"*{millions}M*"])
     note = ""
     if _can_tell():
         with torch.device("meta"):
             other = tell.Tell(
                 tell.PRESETS[preset], tell.describe(tell.PRESETS[preset], fitted.image_dim)
             )
-        count = sum(p.numel() for p in other.parameters())
-        cells.append([published.TELL, f"{count:,}", f"*{published.TELL_MILLIONS}M*"])
+        cells.append(
+            [published.TELL, f"{count_parameters(other):,}", f"*{published.TELL_MILLIONS}M*"]
+        )
         note = f"Our {published.TELL} has no face or object streams. Frozen parts are not counted."
     sizes = f"{len(fitted.words):,} words, {fitted.image_dim:,} image channels"
     title = f"Visual News Table 5: preset `{preset}`, {sizes}."
@@ -373,11 +376,11 @@ def _parser() -> Parser:
     parser.add_path("--votes", "FILE", "a row for each vote: 'image' and 'choice'")
     parser.add_path("--plot", "OUT.png", "for scaling (default: scaling.png)")
     parser.add_json()
-    data.add_flags(parser, {"": Preparation()}, "preparing a raw source")
+    add_flags(parser, {"": Preparation()}, "preparing a raw source")
     taken = {"epochs", "seed"}
     for model in _MODELS:  # a flag is passed to every model that has its field
         own = vars(model.Config()).keys() - taken
-        data.add_flags(parser, model.PRESETS, model.CAPTIONER.name, list(own))
+        add_flags(parser, model.PRESETS, model.CAPTIONER.name, list(own))
         taken |= own
     return parser
 

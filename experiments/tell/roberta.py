@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import data
-from data import digest
+from data import digest, pad
 from metrics import UserError, cache_folder, progress, say
 from support.files import extra, replacing
 
@@ -67,7 +67,7 @@ def outputs(name: str, ids: Tensor, real: Tensor) -> Tensor:
 
 def mask(texts: Sequence[np.ndarray]) -> Tensor:
     """True where `data.pad(texts)` has a text's own ids."""
-    return data.pad([np.ones(len(ids)) for ids in texts]) > 0
+    return pad([np.ones(len(ids)) for ids in texts]) > 0
 
 
 def _place(name: str, ids: np.ndarray) -> Path:
@@ -78,7 +78,7 @@ def _place(name: str, ids: np.ndarray) -> Path:
 def cached(name: str, texts: Sequence[np.ndarray]) -> Tensor | None:
     """The `outputs` for these texts, if all are on the disk."""
     try:
-        return data.pad([np.load(_place(name, ids), mmap_mode="r") for ids in texts])
+        return pad([np.load(_place(name, ids), mmap_mode="r") for ids in texts])
     except (OSError, ValueError, EOFError):
         return None
 
@@ -97,7 +97,7 @@ def fill_cache(name: str, texts: Iterable[np.ndarray], device: torch.device) -> 
         say(f"Keeping {size / 1e9:.1f} GB of RoBERTa's outputs in {folder}")
     for first in progress(range(0, len(paths), 16), "RoBERTa"):
         some = [missing[path] for path in paths[first : first + 16]]
-        rows = outputs(name, data.pad(some).to(device), mask(some).to(device)).cpu().numpy()
+        rows = outputs(name, pad(some).to(device), mask(some).to(device)).cpu().numpy()
         for ids, row in zip(some, rows, strict=True):
             with replacing(_place(name, ids)) as file:
                 np.save(file, row[: len(ids)])

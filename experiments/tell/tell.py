@@ -30,7 +30,19 @@ from torch import Tensor, nn
 
 import data
 import visualnews
-from data import Caption, Checked, Corpus, Indices, option
+from data import (
+    Caption,
+    Captioner,
+    Checked,
+    Corpus,
+    Indices,
+    device_of,
+    eval_batches,
+    made_from,
+    option,
+    pad,
+    spell,
+)
 from experiments.tell import roberta
 from experiments.tell.roberta import BOS, EOS, PAD, UNK
 from metrics import Argv, UserError
@@ -137,7 +149,7 @@ class Collate:
     def article(self, index: int) -> np.ndarray:
         length = self.config.article_length
         texts = [self.corpus.text(index, field)[:length] for field in ("headline", "article")]
-        spelt = "\n\n".join(data.spell(text, self.corpus.lexicon) for text in texts)
+        spelt = "\n\n".join(spell(text, self.corpus.lexicon) for text in texts)
         return roberta.encode(self.config.roberta, spelt.strip(), length)
 
     def __call__(self, indices: Indices) -> Batch:
@@ -147,10 +159,10 @@ class Collate:
         captions = [roberta.encode(name, text, length) for text in self.corpus.captions(indices)]
         return Batch(
             image=None,
-            article=data.pad(articles),
+            article=pad(articles),
             article_mask=roberta.mask(articles),
             outputs=roberta.cached(name, articles),
-            caption=data.pad(captions),
+            caption=pad(captions),
             caption_mask=roberta.mask(captions),
         )
 
@@ -363,8 +375,8 @@ def predict(
     model.eval()
     collate = model.collate(corpus)
     results = []
-    for samples, batch in data.eval_batches(model, corpus, indices, collate, decoding.beam):
-        with data.autocast(data.device_of(model)):
+    for samples, batch in eval_batches(model, corpus, indices, collate, decoding.beam):
+        with data.autocast(device_of(model)):
             generated = model.generate(batch, decoding.beam, decoding.no_repeat_ngram)
         for index, ids in zip(samples, generated, strict=True):
             text = [roberta.decode(model.config.roberta, ids)]
@@ -386,7 +398,7 @@ def build(config: Config, corpus: Corpus) -> Tell:
         tokens = mix_layers(outputs, model.layer_logits.detach())[batch.article_mask]  # (N, D)
         model.text_mean.copy_(tokens.mean(0))
         model.text_deviation.copy_(tokens.std(0) + 1e-6)
-    return data.made_from(model, corpus)
+    return made_from(model, corpus)
 
 
 def learning_rate(config: Config, step: int, steps: int) -> float:
@@ -398,7 +410,7 @@ def learning_rate(config: Config, step: int, steps: int) -> float:
 
 def train(model: Tell, corpus: Corpus, run: Run) -> None:
     config = model.config
-    device = data.device_of(model)
+    device = device_of(model)
     collate = model.collate(corpus)
     own = corpus.split("all")[devices.rank() :: devices.world_size()]
     roberta.fill_cache(config.roberta, map(collate.article, own), device)
@@ -428,7 +440,7 @@ def train(model: Tell, corpus: Corpus, run: Run) -> None:
 
 restore = partial(pipeline.restore, Tell, Config, Fitted)
 caption = partial(pipeline.caption, predict, Decoding(), None)
-CAPTIONER = data.Captioner(
+CAPTIONER = Captioner(
     name="tell",
     description=__doc__,
     presets=PRESETS,

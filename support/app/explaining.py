@@ -6,7 +6,18 @@ import numpy as np
 import torch
 
 import data
-from data import Caption, Entity, Model, Photo, one_batch
+from data import (
+    BOS,
+    FIRST_TAG,
+    FIRST_WORD,
+    Caption,
+    Entity,
+    Model,
+    Photo,
+    entity_spans,
+    one_batch,
+    spell,
+)
 from support.corpus.prepared import Corpus
 
 SHARES = ("generated", "copied from the article", "copied from the entities")
@@ -43,7 +54,7 @@ def _name(word: str, filled: str | Entity) -> str | None:
 def by_sentence(model: Model, corpus: Corpus, result: Caption) -> Explanation:
     """GoodNews: β over sentences. Those past the last row all show that row's."""
     parts = data.sentences(corpus.text(0, "article"))
-    sentences = [data.spell(part, corpus.lexicon) for part in parts]
+    sentences = [spell(part, corpus.lexicon) for part in parts]
     alpha, beta = model.attention(one_batch(model, corpus, [0]), [result.words])
     rows = np.arange(len(sentences)).clip(max=model.config.sentences - 1)
     steps = []
@@ -62,11 +73,11 @@ def by_token(model: Model, corpus: Corpus, result: Caption) -> Explanation:
     text = collate.with_headline(0)
     text["space"][:-1] |= text["sentence"][1:]  # a headline ends without one
     ids = collate.ids(text)
-    ends = dict(data.entity_spans(text))
+    ends = dict(entity_spans(text))
 
     def shown(i: int) -> str:  # a tag stands for its whole entity
-        end = ends[i] if data.FIRST_TAG <= ids[i] < data.FIRST_WORD else i + 1
-        return data.spell(text[i:end], corpus.lexicon) + " " * int(text["space"][end - 1])
+        end = ends[i] if FIRST_TAG <= ids[i] < FIRST_WORD else i + 1
+        return spell(text[i:end], corpus.lexicon) + " " * int(text["space"][end - 1])
 
     opening, names = collate.places(text, ids)
     texts = [[shown(i) for i in opening]]
@@ -75,7 +86,7 @@ def by_token(model: Model, corpus: Corpus, result: Caption) -> Explanation:
     written = model.vocabulary.encode(result.words).tolist()
     batch = one_batch(model, corpus, [0])
     memory = model.encode(batch)
-    out = model.follow(batch.caption.new_tensor([[data.BOS, *written]]), memory)
+    out = model.follow(batch.caption.new_tensor([[BOS, *written]]), memory)
     steps = []
     for t, (word, filled) in enumerate(zip(result.words, result.filled, strict=True)):
         weights = [a[0, t] for a in out.weights]

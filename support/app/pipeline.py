@@ -110,6 +110,10 @@ def decoding_changes(captioner: Captioner) -> Fields:
     return dict(vars(captioner.decoding).items() - vars(default).items())
 
 
+def count_parameters(model: Model) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
 def train(
     captioner: Captioner,
     config: Config,
@@ -143,7 +147,7 @@ def train(
             _check_parts(model, corpus)
         else:
             model = captioner.build(config, corpus)
-        size = sum(parameter.numel() for parameter in model.parameters()) / 1e6
+        size = count_parameters(model) / 1e6
         verb = f"Resuming at step {run.step:,}" if run.checkpoint else "Training"
         words = len(model.fitted.words)
         say(f"{verb} in {folder}: {size:.1f}M parameters, {words:,} words, on {device}")

@@ -6,17 +6,31 @@ from functools import lru_cache
 
 import numpy as np
 
-import metrics
 from data import Caption, Indices
-from metrics import Fields, Numbers, say
+from metrics import (
+    Fields,
+    Mention,
+    NoSpacy,
+    Numbers,
+    bleu_counts,
+    bleu_score,
+    cider_each,
+    entity_scores,
+    find_entities,
+    meteor_counts,
+    meteor_score,
+    pair_up,
+    rouge_l,
+    say,
+)
 
 Sheet = Fields  # references and generations, and perhaps their entities and spice
-_Mentions = list[list[metrics.Mention]]  # of each caption
+_Mentions = list[list[Mention]]  # of each caption
 
 
 @lru_cache(maxsize=2)  # every row has the same references
 def _entities(captions: tuple[str, ...], spacy: str) -> _Mentions:
-    return metrics.find_entities(captions, spacy)
+    return find_entities(captions, spacy)
 
 
 def score_sheet(captions: list[Caption], spacy: str | None) -> Sheet:
@@ -25,17 +39,17 @@ def score_sheet(captions: list[Caption], spacy: str | None) -> Sheet:
     sheet: Sheet = {"references": texts[0], "generations": texts[1]}
     try:
         return sheet | ({"entities": [_entities(some, spacy) for some in texts]} if spacy else {})
-    except metrics.NoSpacy as error:
+    except NoSpacy as error:
         say(f"Entity scores are left out: {error}")
         return sheet
 
 
 def _entity_counts(references: _Mentions, generations: _Mentions) -> dict[str, np.ndarray]:
     """For each entity score, each sample's numerator and denominator."""
-    tags = metrics.entity_scores(references, generations)["ne_recall_by_tag"]
+    tags = entity_scores(references, generations)["ne_recall_by_tag"]
     counts = defaultdict(list)
     for wanted, written in zip(references, generations, strict=True):
-        scores = metrics.entity_scores([wanted], [written])
+        scores = entity_scores([wanted], [written])
         by_tag = scores.pop("ne_recall_by_tag")
         for key, score in scores.items():
             whole = len(written if "precision" in key else wanted)
@@ -48,18 +62,18 @@ def _entity_counts(references: _Mentions, generations: _Mentions) -> dict[str, n
 
 def scorer(sheet: Sheet, cased: bool, protocol: str = "ours") -> Callable[[np.ndarray], Numbers]:
     """Every score of any selection of the samples. CIDEr keeps the idf of the whole split."""
-    pairs = metrics.pair_up(sheet["references"], sheet["generations"], cased, protocol)
-    bleu = np.array([metrics.bleu_counts([pair]) for pair in pairs])
-    meteor = np.array([metrics.meteor_counts(g.words, r.words) for g, [r] in pairs])
-    each = {"rouge_l": [metrics.rouge_l([p]) for p in pairs], "cider": metrics.cider_each(pairs)}
+    pairs = pair_up(sheet["references"], sheet["generations"], cased, protocol)
+    bleu = np.array([bleu_counts([pair]) for pair in pairs])
+    meteor = np.array([meteor_counts(g.words, r.words) for g, [r] in pairs])
+    each = {"rouge_l": [rouge_l([p]) for p in pairs], "cider": cider_each(pairs)}
     each |= {"spice_spacy": sheet["spice"]} if "spice" in sheet else {}
     ratios = {key: np.array([(x, 1) for x in values]) for key, values in each.items()}
     ratios |= _entity_counts(*sheet["entities"]) if "entities" in sheet else {}
 
     def scores(chosen: Indices) -> Numbers:
-        orders = metrics.bleu_score(bleu[chosen].sum(0).tolist())
+        orders = bleu_score(bleu[chosen].sum(0).tolist())
         result = {f"bleu{n}": value for n, value in enumerate(orders, 1)}
-        result["meteor"] = metrics.meteor_score(meteor[chosen].sum(0).tolist())
+        result["meteor"] = meteor_score(meteor[chosen].sum(0).tolist())
         for key, rows in ratios.items():
             part, whole = rows[chosen].sum(0)
             result[key] = part / max(1, whole)

@@ -1,7 +1,7 @@
 """`data.py show`: one sample, from its text to the ids that a model learns."""
 
 import data
-from data import Text
+from data import BOS, EOS, Text, Vocabulary, common_words, count_words, spell
 from metrics import UserError, printable
 from support.corpus.prepared import Corpus
 
@@ -26,17 +26,17 @@ def show(corpus: Corpus, name: str | None) -> str:
     [split] = [split for split in corpus.info["splits"] if index in corpus.split(split)]
     rows = [("id", f"{record['id']}, in {split}"), ("image", record["image"] or "none")]
     if len(headline := corpus.text(index, "headline")):
-        rows.append(("headline", data.spell(headline, corpus.lexicon)))
+        rows.append(("headline", spell(headline, corpus.lexicon)))
     for number, sentence in enumerate(data.sentences(corpus.text(index, "article")), 1):
-        rows.append((f"sentence {number}", data.spell(sentence, corpus.lexicon)))
+        rows.append((f"sentence {number}", spell(sentence, corpus.lexicon)))
         if sentence["entity"].any():
             rows.append(("  entities", _entities(sentence, corpus)))
 
     caption = corpus.text(index, "caption")
     template = data.template(caption, corpus.lexicon)
-    counts = data.count_words(corpus, "caption", in_entities=False)
-    vocabulary = data.Vocabulary(data.common_words(corpus.lexicon, counts, 4, len(counts)))
-    ids = [data.BOS, *vocabulary.encode(template).tolist(), data.EOS]
+    counts = count_words(corpus, "caption", in_entities=False)
+    vocabulary = Vocabulary(common_words(corpus.lexicon, counts, 4, len(counts)))
+    ids = [BOS, *vocabulary.encode(template).tolist(), EOS]
     rows += [
         ("caption", record["caption"]),
         ("  tokens", " | ".join(corpus.lexicon[word] for word in caption["word"])),

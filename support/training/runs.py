@@ -21,6 +21,7 @@ from support.files import locked, replacing, write_json
 from support.training import checkpoints, devices, folders
 from support.training.checkpoints import Config
 from support.training.curves import curves
+from support.training.devices import world_size
 from support.training.graphs import Graphed
 from support.training.loading import Batches, spare_workers
 from support.training.signals import Signals, Stopped
@@ -39,7 +40,7 @@ class Execution(data.Checked):
 
 def speed_up(model: Any, execution: Execution) -> Any:
     """What a training loop calls in place of the model."""
-    alone = devices.world_size() == 1
+    alone = world_size() == 1
     if execution.graphs:
         if data.device_of(model).type == "cuda" and alone and not execution.compile:
             return Graphed(model)
@@ -104,7 +105,7 @@ class Run(data.TrainingRun):
         self.checkpoint = checkpoint
         self._execution = execution
         self._rank = devices.rank()
-        self.validation = np.array_split(self.validation, devices.world_size())[self._rank]
+        self.validation = np.array_split(self.validation, world_size())[self._rank]
         self.batches: Any = None  # the loader, which lasts from epoch to epoch
         self.slow_hint = ""  # printed with an estimate of the epoch's time
         self.weight = 1.0  # turns this process's summed loss into its part of the batch's mean
@@ -134,7 +135,7 @@ class Run(data.TrainingRun):
         """This process's share of each batch of the epoch that is not done yet."""
         self._sizes = [len(batch) for batch in batches]
         # With more processes than samples, a spare one works on a copy that counts for nothing.
-        world = devices.world_size()
+        world = world_size()
         return [batch[self._rank % len(batch) :: world] for batch in batches[self._batch :]]
 
     def _load(self, corpus: data.Corpus, order: list[Indices], seed: tuple[int, int]) -> Any:
@@ -148,7 +149,7 @@ class Run(data.TrainingRun):
     @contextmanager
     def _one_step(self) -> Iterator[None]:
         size = self._sizes[self._batch]
-        self.weight = devices.world_size() / size * (self._rank < size)
+        self.weight = world_size() / size * (self._rank < size)
         with self._signals.held():
             self._unsaved = False
             yield
@@ -165,7 +166,7 @@ class Run(data.TrainingRun):
         """The training loop divides by this process's samples, and the processes' gradients are
         then averaged. Their shares of a batch can differ, so each is weighed by its own."""
         size = self._sizes[self._batch]
-        world = devices.world_size()
+        world = world_size()
         own = len(range(self._rank, size, world))
         return super().take_loss(output) * (world * own / size)
 
