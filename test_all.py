@@ -793,6 +793,19 @@ def test_without_entity_tags_unknown_names_are_unk(tags):
     assert (batch.entities == UNK).any() != tags
 
 
+def test_the_headline_is_read_before_the_article_only_if_asked_for():
+    rows = [row | {"headline": "Jane Brown wins in Madrid again"} for row in invented_news()]
+    corpus = data.read_corpus(write_news(row | {"image": ""} for row in rows))
+    texts = {}
+    for length in (0, 3, 99):
+        model, batch = build(visualnews, corpus, headline_length=length)
+        texts[length] = model.vocabulary.decode(batch.article[0][batch.article[0] != PAD])
+        _, entities = model.collate(corpus).read_back(0, [])
+        assert ("Madrid" in [entity.text for entity in entities]) == (length == 99)
+    assert texts[3][:1] == [PERSON] and texts[3][2:] == texts[0]  # the unknown name is one tag
+    assert texts[99][-len(texts[0]) :] == texts[0] and len(texts[99]) == len(texts[0]) + 5
+
+
 def test_a_copy_bias_changes_our_decoding_but_neither_the_papers_nor_the_loss():
     model, batch = build(visualnews, max_length=4)
     model.output.bias.data[-1] = 50  # a word to generate at any cost

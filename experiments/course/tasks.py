@@ -95,7 +95,8 @@ EXERCISES = {  # from easy to hard, then the bugs
         "with_one_source_the_switch_is_the_papers_sigmoid pointer_mixes_every_step_at_once",
         "Eq. 16 to 18 in log space. The switches (..., 3) are a softmax over 0 and the two logits, "
         "in which a source that is not `filled` gets nothing. The result and its gradient must "
-        "stay finite for logits of ±100, where a probability rounds to 0: see `torch.where`.",
+        "stay finite for logits of ±100, where a probability rounds to 0: see `torch.where`. "
+        "`scatter_add` sums the attention over each word's places in a text.",
     ),
     "cider": Exercise(
         "metrics.py",

@@ -16,6 +16,7 @@ from data import BOS, EOS, UNK, one_batch
 from experiments import plus
 from experiments.closest.passages import Breaks
 from experiments.plus import reranking
+from metrics import UserError
 from support.tests.helpers import (
     demo_corpus,
     in_scratch_folder,  # noqa: F401
@@ -296,3 +297,9 @@ def test_with_the_photo_match_a_caption_starts_at_the_headline_or_the_best_sente
     assert set(starts()) == {0, 1} and len(batch.expected) == 24
     model.fitted = model.fitted._replace(chooser=None)
     assert max(starts()) > 1
+
+
+@pytest.mark.parametrize("setting", [{"copy_bias": 1.0}, {"headline_length": 24}])
+def test_settings_that_only_visual_news_follows_are_refused(setting):
+    with pytest.raises(UserError, match="Visual News's alone"):
+        plus.Config(**setting)

@@ -144,6 +144,12 @@ def test_two_copies_of_one_run_differ_by_exactly_zero(capsys):
         assert [again["scores"][key][part] for part in ("difference", "low", "high")] == [0, 0, 0]
 
 
+def test_two_models_are_told_apart_by_name_and_not_by_every_setting(capsys):
+    runs = trained(goodnews), trained(visualnews)
+    groups = run_json(capsys, goodnews, "runs", *runs, "--compare")["groups"]
+    assert [group["name"] for group in groups] == ["goodnews", "visualnews"]
+
+
 def test_runs_of_eeb0ae2_are_compared(capsys):
     folders = sorted((ROOT / "support/tests/fixtures/v1-eeb0ae2/runs").glob("*/"))
     groups = run_json(capsys, goodnews, "runs", *folders, "--compare")["groups"]

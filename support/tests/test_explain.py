@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -68,6 +69,13 @@ def test_visual_news_splits_a_words_probability_by_its_source():
     copied = out.switches[0, 0, 1].exp() * steps[0].texts[0][texts[0].index("Zygmunt Quill ")]
     assert steps[0].shares[1] == pytest.approx(float(copied / whole), rel=1e-4)
     assert [sum(weights) for weights in steps[0].texts] == pytest.approx([1, 1])
+
+
+def test_a_headline_that_visual_news_reads_is_on_its_page():
+    model, photo = visualnews.load(trained(visualnews), "cpu"), demo_corpus().record(0)["image"]
+    model.config = replace(model.config, headline_length=24)
+    visualnews.caption(model, ARTICLE, photo, headline="A wet race", explain="page.html")
+    assert "A wet race It rained." in re.sub("<.*?>", "", Path("page.html").read_text("utf-8"))
 
 
 class Contents(HTMLParser):
