@@ -275,6 +275,8 @@ def outcome(paper, name):
     model.output.bias.data[data.FIRST_TAG] += 9  # so that names are put in
     insertion = {"goodnews.random_scores": "rand", "goodnews.context_scores": "ctx"}.get(name)
     decoding = paper.Decoding(insertion) if insertion else paper.Decoding()
+    if name == "visualnews.clean_tags":  # our decoding gives it one word, which `spoil` cannot move
+        decoding = paper.Decoding(no_repeat_ngram=0)
     return result, pipeline.evaluate(paper.CAPTIONER, model, corpus, "test", decoding)
 
 

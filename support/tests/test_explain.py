@@ -149,5 +149,5 @@ def test_in_a_browser_a_word_shows_its_own_attention(tmp_path, act):
     (tmp_path / "page.html").write_bytes(attention_page.render(explanation) + script.encode())
     html = in_chromium(tmp_path / "page.html")
     assert re.findall('aria-pressed="(.*?)"', html) == ["false", "true", "false", "false"]
-    shown = [float(weight) for weight in re.findall('data-weight="(.*?)"', html)]
+    shown = [float(weight) for weight in re.findall(' data-weight="(.*?)"', html)]
     assert shown == pytest.approx(explanation.steps[1].texts[0], abs=0.006)
