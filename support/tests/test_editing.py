@@ -251,6 +251,8 @@ def spoil(value):
     """Something of the same type and shape that is not the same."""
     if isinstance(value, torch.Tensor) and value.is_floating_point():
         return (value + 1) * -2 - torch.arange(value.numel()).view(value.shape) % 3
+    if isinstance(value, list) and value and isinstance(value[0], data.Entity):
+        return [value[0]._replace(text="Nobody"), *value[1:]]
     if isinstance(value, dict):
         return {key: spoil(one) for key, one in value.items()}
     if isinstance(value, tuple):
@@ -275,8 +277,6 @@ def outcome(paper, name):
     model.output.bias.data[data.FIRST_TAG] += 9  # so that names are put in
     insertion = {"goodnews.random_scores": "rand", "goodnews.context_scores": "ctx"}.get(name)
     decoding = paper.Decoding(insertion) if insertion else paper.Decoding()
-    if name == "visualnews.clean_tags":  # our decoding gives it one word, which `spoil` cannot move
-        decoding = paper.Decoding(no_repeat_ngram=0)
     return result, pipeline.evaluate(paper.CAPTIONER, model, corpus, "test", decoding)
 
 
