@@ -2,11 +2,10 @@
 
 import ast
 import re
-import shutil
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from shutil import copytree, ignore_patterns
+from shutil import copy, copytree, ignore_patterns
 
 from experiments.course import check, tasks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
@@ -29,7 +28,7 @@ def copy_code(to: Path) -> None:
     if not (ROOT / "test_all.py").exists():
         raise UserError("Exercises are made from the tests too. Run this in a clone of the code.")
     for name in (*MODULES, "test_all.py", "requirements.txt", "pyproject.toml"):
-        shutil.copy(ROOT / name, to)
+        copy(ROOT / name, to)
     for name in ("support", "experiments"):
         copytree(ROOT / name, to / name, ignore=ignore_patterns(*_WITH_ANSWERS))
 
@@ -105,7 +104,7 @@ def make(folder: Path, names: Sequence[str] = ()) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
     copy_code(folder)
     _copy_docs(folder)
-    shutil.copy(check.__file__, folder)
+    copy(check.__file__, folder)
     for file, source in (sources | {"EXERCISES.md": "\n\n".join(sheet) + "\n"}).items():
         (folder / file).write_text(source, "utf-8")
     write_json(folder / "exercises.json", names)

@@ -40,7 +40,6 @@ from experiments.tell import roberta
 from metrics import PROTOCOLS, Argv, Fields, Parser, TextFields, UserError, say
 from support.app import pipeline
 from support.app.comparing import HEADINGS, Table
-from support.app.pipeline import count_parameters
 from support.app.python_api import point_to_a_smaller_preset
 from support.corpus.prepared import Corpus, Preparation
 from support.files import MissingExtra
@@ -259,16 +258,15 @@ def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
         with torch.device("meta"):
             model = visualnews.VisualNews(replace(config, **changes), fitted)
         name = f"`--no-{switch.replace('_', '-')}`" if switch else "the whole model"
-        cells.append([name, f"{count_parameters(model):,}", f"*{millions}M*"])
+        cells.append([name, f"{pipeline.count_parameters(model):,}", f"*{millions}M*"])
     note = ""
     if _can_tell():
         with torch.device("meta"):
             other = tell.Tell(
                 tell.PRESETS[preset], tell.describe(tell.PRESETS[preset], fitted.image_dim)
             )
-        cells.append(
-            [published.TELL, f"{count_parameters(other):,}", f"*{published.TELL_MILLIONS}M*"]
-        )
+        count = pipeline.count_parameters(other)
+        cells.append([published.TELL, f"{count:,}", f"*{published.TELL_MILLIONS}M*"])
         note = f"Our {published.TELL} has no face or object streams. Frozen parts are not counted."
     sizes = f"{len(fitted.words):,} words, {fitted.image_dim:,} image channels"
     title = f"Visual News Table 5: preset `{preset}`, {sizes}."

@@ -71,7 +71,8 @@ def by_token(model: Model, corpus: Corpus, result: Caption) -> Explanation:
     """Visual News: the last layer's attention, and each source's share of a word's probability."""
     collate = model.collate(corpus)
     text = collate.with_headline(0)
-    text["space"][:-1] |= text["sentence"][1:]  # a headline ends without one
+    # Show a space before each sentence, or the headline would run into the article.
+    text["space"][:-1] |= text["sentence"][1:]
     ids = collate.ids(text)
     ends = dict(entity_spans(text))
 
