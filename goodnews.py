@@ -14,11 +14,15 @@ Shapes: B samples, K image regions of C channels, M sentences of D GloVe dimensi
 sentence, T steps in a caption, H hidden units, V words in the vocabulary. In the paper's setting
 K = 49, C = 2048, D = 300 and H = 512.
 
+    1. Configuration       4. Template generation     7. The commands, which a first
+    2. Article encoding    5. Named entity insertion     reader can skip
+    3. Batches             6. Training
+
     python goodnews.py train --encoding tbb
     python goodnews.py eval --insertion att-mean
     python goodnews.py caption --image photo.jpg --article story.txt
 
-The first trains on a generated demo, from support/. For your own corpus, add --data news.jsonl.
+The first trains on a generated demo corpus. For your own corpus, add --data news.jsonl.
 """
 
 import random
@@ -35,7 +39,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-import metrics
+import training
 from data import (
     BOS,
     EOS,
@@ -51,23 +55,22 @@ from data import (
     Tag,
     Text,
     Vocabulary,
-    option,
 )
-from metrics import Argv, Fields, Numbers, StrPath, TextFields, UserError, from_support
+from metrics import Fields, Numbers, UserError
+from training import option
 
-# ---- Configuration (§4.4) -------------------------------------------------------------------
+# ---- 1. Configuration (§4.4) -----------------------------------------------------------------
 
 
 @dataclass(frozen=True)
-class Config(data.Checked):
-    """Each field is a flag of `train`: option(default, help, and the values allowed).
-    The defaults, but for `rescale`, are the paper's or else its released code's."""
+class Config(training.Settings):
+    """Each field is a flag of `train`, and Settings adds a few more, such as --seed and --no-image.
+    The defaults are the paper's, or else its released code's. Only `rescale` is ours."""
 
     encoding: str = option(
         "tbb", "of a sentence; none ignores the article", choices=("avg", "wavg", "tbb", "none")
     )
     templates: bool = option(True, "write tags for names; without, the paper's No-NE row")
-    image: bool = option(True, "attend to the image")
     rescale: bool = option(True, "scale sentence vectors to unit variance; the paper does not")
     sif_a: float = option(1e-3, "a in the weight a / (a + tf)", low=1e-9)
     sentences: int = option(55, "rows for an article; the last is the mean of the rest")
@@ -82,10 +85,6 @@ class Config(data.Checked):
     decay_after: int = option(10, "epochs before --decay-every starts counting", low=0)
     decay_every: int = option(8, "epochs between decays")
     epochs: int = option(150, "passes over the training split, at most")
-    patience: int = option(0, "stop after this many epochs with no gain; 0 never does", low=0)
-    seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
-    _: KW_ONLY
-    train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
 
 
 PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overrides its field.
@@ -97,7 +96,7 @@ PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overri
 
 
 @dataclass(frozen=True)
-class Decoding(data.Checked):
+class Decoding(training.Options):
     """Each field is a flag of `eval` and `caption`, and of `train` for validation."""
 
     insertion: str = option(
@@ -108,12 +107,14 @@ class Decoding(data.Checked):
     gold_templates: bool = option(False, "fill the reference's own template")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     _: KW_ONLY
-    # Differs from the paper, unless this is 0. The model otherwise writes in loops. Any other value
-    # also turns on our rules for names, as in `data.with_full_names`. `close_holes` always runs.
-    no_repeat_ngram: int = option(2, "repeat no N words, and no name; 0 is the paper's", low=0)
+    # Differs from the paper: the fields below are ours, and `--decoding paper` turns them all off.
+    # Greedy decoding often loops, so we block repeated n-grams and the same word twice in a row.
+    no_repeat_ngram: int = option(2, "write no N words twice; 0 allows any repeat", low=0)
+    tidy_names: bool = option(True, "insert a person's full name, and no name twice")
+    close_holes: bool = option(True, "with a tag that has no name, drop the words that led to it")
 
 
-# ---- Article encoding (§4.2), ahead of §4.1 because the model reads it -----------------------
+# ---- 2. Article encoding (§4.2), ahead of §4.1 because the model reads it --------------------
 
 
 def average(vectors: Tensor) -> Tensor:
@@ -231,7 +232,7 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
     return Fitted(words, data.word_vectors(words, corpus), image_dim, tf, u, scale)
 
 
-# ---- Batches --------------------------------------------------------------------------------
+# ---- 3. Batches ------------------------------------------------------------------------------
 
 
 class Batch(NamedTuple):
@@ -245,7 +246,7 @@ def _caption_ids(templates: Sequence[list[str]], vocabulary: Vocabulary) -> Tens
     return data.pad([np.hstack([BOS, vocabulary.encode(words), EOS]) for words in templates])
 
 
-class Collate(data.OldMethods):
+class Collate:
     """Turns samples of any corpus into a Batch, with the model's own vocabulary and statistics."""
 
     def __init__(self, config: Config, fitted: Fitted, corpus: Corpus) -> None:
@@ -255,29 +256,22 @@ class Collate(data.OldMethods):
         self.tf = _frequencies(fitted.tf, corpus.lexicon)
         self.component = fitted.component
         self.scale = fitted.scale
-        self._kept: dict[int, Tensor] = {}
-        # `data.similar_batches` sorts by these, so that little of it is padding.
-        self.lengths = corpus.lengths("caption").clip(max=config.max_length)
 
     def target(self, index: int) -> list[str]:
-        """What the LSTM should write. A str method such as lower() turns a Tag into a word."""
+        """The words that the LSTM should write. Tags are `Tag` objects. `lower()` returns a plain
+        string, so test for a tag first."""
         text = self.corpus.text(index, "caption")
         if not self.config.templates:
             return [self.corpus.lexicon[word] for word in text["word"]]
         return data.template(text, self.corpus.lexicon)
 
     def article(self, index: int) -> Tensor:
-        """A_f: (M, D). Nothing in it is random or learnt, so it is kept, while there is room."""
-        if index in self._kept:
-            return self._kept[index]
+        """A_f: (M, D)."""
         text = self.corpus.text(index, "article")
         sentences = encode_text(text, torch.from_numpy(self.corpus.vectors), self.tf, self.config)
         if self.config.encoding == "tbb":
             sentences = remove_first_component(sentences, self.component)
-        sentences = limit_sentences(self.scale * sentences, self.config.sentences)
-        if len(self._kept) < 10_000:
-            self._kept[index] = sentences
-        return sentences
+        return limit_sentences(self.scale * sentences, self.config.sentences)
 
     def __call__(self, indices: Indices) -> Batch:
         targets = [self.target(index)[: self.config.max_length] for index in indices]
@@ -292,7 +286,7 @@ class Collate(data.OldMethods):
         return Batch(None, sentences, mask, caption)
 
 
-# ---- Template generation (§4.1) -------------------------------------------------------------
+# ---- 4. Template generation (§4.1) -----------------------------------------------------------
 
 
 class Source(NamedTuple):
@@ -340,9 +334,7 @@ Memory = tuple[Source | None, Source | None]  # the image and the article
 Attention = tuple[Tensor | None, Tensor | None]  # α over the image's regions, β over sentences
 
 
-class GoodNews(nn.Module, data.OldMethods):
-    needs_vectors = True  # so a corpus with other word vectors than its own is refused
-
+class GoodNews(nn.Module):
     def __init__(self, config: Config, fitted: Fitted) -> None:
         super().__init__()
         self.config = config
@@ -411,7 +403,7 @@ class GoodNews(nn.Module, data.OldMethods):
         outputs, _ = self.unroll(batch)
         logits = self.output(self.dropout(outputs)).flatten(0, 1)  # (B T, V)
         targets = batch.caption[:, 1:].flatten()  # w_t+1: (B T,)
-        return F.cross_entropy(logits, targets, ignore_index=PAD, reduction="sum")
+        return F.cross_entropy(logits.float(), targets, ignore_index=PAD, reduction="sum")
 
     def next_word(self, _: int, word: Tensor, state: State, memory: Memory) -> tuple[Tensor, State]:
         """Log-probabilities (B, V) after `word` (B,). The step's number is unused."""
@@ -428,7 +420,8 @@ class GoodNews(nn.Module, data.OldMethods):
         length = self.config.max_length
         written = batch.caption[:, :1]  # BOS: (B, 1)
         if beam > 1:
-            search = from_support("training.beam", "--beam").search_captions
+            from support.beam import search
+
             return search(self.next_word, written, state, memory, length, beam, no_repeat_ngram)
         for t in range(length):
             log_probs, state = self.next_word(t, written[:, -1], state, memory)
@@ -453,7 +446,7 @@ class GoodNews(nn.Module, data.OldMethods):
         return results
 
 
-# ---- Named entity insertion (§4.3) ----------------------------------------------------------
+# ---- 5. Named entity insertion (§4.3) --------------------------------------------------------
 
 
 def insert(template: list[str], entities: Sequence[Entity], scores: Tensor) -> Filled:
@@ -509,12 +502,12 @@ def fill(
     beta: Tensor | None,
     how: Decoding,
 ) -> Caption:
-    """Stage two for one sample."""
+    """Stage two, for one sample: score the article's entities, and insert the best for each tag."""
     article = corpus.text(index, "article")
     gold = corpus.text(index, "caption")
     record = corpus.record(index)
     entities = data.entities(article, corpus.lexicon)
-    if how.no_repeat_ngram:  # 0 is the paper's decoding, without our rules for names
+    if how.tidy_names:
         entities = data.with_full_names(entities)
     if how.insertion == "none":  # the paper's Table 2 scores templates against templates
         reference = data.detokenize(data.template(gold, corpus.lexicon))
@@ -532,11 +525,13 @@ def fill(
         scores = attention_scores(beta[: len(template)], entities, how.insertion == "att-mean")
     else:
         raise UserError(f"There is no insertion {how.insertion}. Add it to `fill`.")
-    if how.no_repeat_ngram:
+    if how.tidy_names:
         filled = insert(data.with_a_subject(template, entities), entities, scores)
         filled = data.without_repeats(filled)
     else:
         filled = insert(template, entities, scores)
+    if how.close_holes:
+        filled = data.close_holes(template, filled)
     return data.finish(template, filled, entities, record["caption"])
 
 
@@ -561,7 +556,7 @@ def predict(
     model.eval()
     collate = model.collate(corpus)
     results = []
-    for samples, batch in data.eval_batches(model, corpus, indices, collate, how.beam):
+    for samples, batch in data.eval_batches(model, corpus, indices, how.beam):
         with data.autocast(data.device_of(model)):
             if how.gold_templates:
                 templates = [collate.target(index) for index in samples]
@@ -577,12 +572,12 @@ def predict(
     return results
 
 
-# ---- Training (§4.4) ------------------------------------------------------------------------
+# ---- 6. Training (§4.4) ----------------------------------------------------------------------
 
 
 def build(config: Config, corpus: Corpus) -> GoodNews:
     """A new model. The `train` command seeds PyTorch, calls this, and then calls `train`."""
-    return data.made_from(GoodNews(config, fit(config, corpus)), corpus)
+    return training.made_from(GoodNews(config, fit(config, corpus)), corpus)
 
 
 def learning_rate(config: Config, epoch: int) -> float:
@@ -591,106 +586,60 @@ def learning_rate(config: Config, epoch: int) -> float:
     return config.learning_rate * config.decay**decays
 
 
-def train(model: GoodNews, corpus: Corpus, run: data.TrainingRun) -> None:
+def train(model: GoodNews, corpus: Corpus, run: training.Run) -> None:
     """The `run` shuffles the training split into batches, logs the losses and saves checkpoints."""
+    config = model.config
+    lengths = corpus.lengths("caption").clip(max=config.max_length)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    network = run.resume(model, optimizer)  # the model, wrapped if there are several GPUs
-    for epoch in run.epochs():  # counted from 0, up to config.epochs
-        model.train()
+    # `network` is the model, wrapped if there are several GPUs. --compile compiles the LSTM's step,
+    # as the loop over a caption's words would be compiled again for every length.
+    network = run.start(optimizer, to_compile="advance")
+    for epoch in run.epochs():  # from 0, until config.epochs or config.patience runs out
         for group in optimizer.param_groups:
-            group["lr"] = learning_rate(model.config, epoch)
-        for batch in run.epoch_batches(model, corpus, epoch):
-            with data.autocast(data.device_of(model)):  # bfloat16, on a GPU that has it
-                loss = run.take_loss(network(batch)) / len(batch.caption)  # the mean over captions
+            group["lr"] = learning_rate(config, epoch)
+        for batch in run.batches(lengths):  # each groups captions of similar length
+            with data.autocast(run.device):  # bfloat16, on a GPU that has it
+                loss = run.record(network(batch)) / len(batch.caption)  # the mean over captions
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            run.record(loss)
-        captions = predict(model, corpus, run.validation, Decoding(**run.decoding))
-        cider, val_loss = run.validate(captions)
-        run.finish_epoch(cider, val_loss)  # which keeps the weights if this CIDEr is the best yet
+        cider = run.validate(predict(model, corpus, run.validation, run.decoding))
+        if cider >= run.best_cider:
+            run.save_best()
 
 
-# ---- From Python, and from the command line -------------------------------------------------
+# ---- 7. The commands -------------------------------------------------------------------------
 
 
-def restore(checkpoint: data.Checkpoint) -> GoodNews:
-    model = GoodNews(Config(**checkpoint["config"]), Fitted(**checkpoint["fitted"]))
-    model.load_state_dict(checkpoint["weights"])
-    return model
+def restore(config: Config, fitted: Fields) -> GoodNews:
+    return GoodNews(config, Fitted(**fitted))
 
 
-def learn(source: StrPath | None = None, **settings: Any) -> GoodNews:
-    """The `train` command, on a corpus or else the demo, with its flags as keywords:
-    learn(encoding="avg", epochs=3). Returns the best epoch's model."""
-    return from_support("app.python_api", "learn").learn(CAPTIONER, source, settings)
+def explain(model: GoodNews, corpus: Corpus, result: Caption) -> Any:
+    from support.explaining import by_sentence
+
+    return by_sentence(model, corpus, result)
 
 
-def evaluate(
-    model: GoodNews, source: StrPath | None = None, split: str = "test", **settings: Any
-) -> Fields:
-    """The scores of the `eval` command, on a corpus or else the model's own, with its flags as
-    keywords: evaluate(model, insertion="ctx", shuffle_images=True)."""
-    api = from_support("app.python_api", "evaluate")
-    return api.evaluate(CAPTIONER, model, source, split, settings)
-
-
-def load(run: StrPath | None = None, device: str = "auto") -> GoodNews:
-    """`restore` the best epoch of a run folder, by default of the latest run, ready to caption."""
-    return data.load_model(CAPTIONER, run, device)
-
-
-def caption(
-    model: GoodNews,
-    article: StrPath,
-    image: data.Photo | None = None,
-    *,
-    headline: str = "",
-    explain: StrPath | None = None,
-    moved: TextFields | None = None,
-    image_features: StrPath | None = None,
-    **decoding: Any,
-) -> Caption:
-    """Caption an image file or a PIL image, given its article's text or a Path to it.
-
-    `explain` names an .html or .png file for the attention. `moved` says where the model's own
-    "resnet", "spacy" or "vectors" is now. `image_features` is a .npy file to use for the image.
-    Other keywords are fields of Decoding. This model reads no `headline`.
-    """
-    if decoding.get("gold_templates"):
-        raise UserError("A new article has no reference. Drop gold_templates.")
-    corpus = data.new_sample(
-        model, article, image, headline, moved=moved, image_features=image_features
-    )
-    [result] = predict(model, corpus, np.array([0]), data.decoding_for(model, Decoding(), decoding))
-    if explain:
-        explanation = from_support("app.explaining", "--explain").by_sentence(model, corpus, result)
-        from_support("app.pipeline").write_explanation(explain, explanation, image)
-    return result
-
-
-CAPTIONER = data.Captioner(  # what the commands train, eval and caption call
+CAPTIONER = training.Captioner(
     name="goodnews",
     description=__doc__,
     presets=PRESETS,
     decoding=Decoding(),
+    paper_decoding=dict(beam=1, no_repeat_ngram=0, tidy_names=False, close_holes=False),
     build=build,
-    train=train,
     restore=restore,
+    train=train,
     predict=predict,
-    caption=caption,
+    needs_vectors=True,
+    explain=explain,
 )
-
-
-def main(argv: Argv = None, prog: str | None = None) -> None:
-    data.model_main(CAPTIONER, argv, prog)
-
-
-def _command() -> None:
-    metrics.run_command(main)
-
+# The commands, which also work from Python. `training.Captioner` describes each.
+learn = CAPTIONER.learn
+load = CAPTIONER.load
+evaluate = CAPTIONER.evaluate
+caption = CAPTIONER.caption
+main = CAPTIONER.main
 
 if __name__ == "__main__":
-    _command()
-else:
-    metrics.keep_old_names(__name__)
+    CAPTIONER.command()

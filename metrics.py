@@ -2,29 +2,58 @@
 
 Each compares generated captions with one or more references, over a whole corpus. Given the same
 words from `normalise`, BLEU, ROUGE-L and CIDEr equal pycocoevalcap 1.2. They and METEOR run from 0
-to 1, CIDEr to 10. `score` gives all × 100, as the papers print them. SPICE is in experiments/.
+to 1, and CIDEr to 10. `score` multiplies all of them by 100, as the papers print them.
 
-This file needs no other, so it ends with the few helpers that all four files share.
+    1. Words and n-grams     5. CIDEr
+    2. BLEU                  6. Named entities
+    3. METEOR                7. All the scores together
+    4. ROUGE-L               8. Confidence intervals
+
+A first reader can stop there. This file needs no other, so it also holds the plumbing that the other
+four files share with it:
+
+    9. METEOR's stemmer      12. Files       14. spaCy
+    10. COCO's tokeniser     13. Tables      15. The command line
+    11. Messages
 
     python metrics.py predictions.jsonl     # rows of {"caption": reference, "generation": ...}
+    python metrics.py new.jsonl --against old.jsonl
 """
 
 import argparse
+import ast
+import csv
+import gzip
+import hashlib
+import importlib.metadata
 import importlib.util
 import io
 import json
 import math
+import multiprocessing
 import os
 import re
+import shlex
+import shutil
+import subprocess
 import sys
+import time
 import unicodedata
+import urllib.request
+import zlib
 from bisect import bisect
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
+from http.client import HTTPException
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from tempfile import TemporaryDirectory
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+import charset_normalizer
+import filelock
 import numpy as np
 from tqdm import tqdm
 
@@ -44,6 +73,9 @@ StrPath = str | Path
 Argv = Sequence[str] | None  # a command's arguments, or None for those that Python was given
 
 
+# ---- 1. Words and n-grams --------------------------------------------------------------------
+
+
 class Sentence(NamedTuple):
     """A caption with its n-grams counted once, for every metric to share."""
 
@@ -52,6 +84,12 @@ class Sentence(NamedTuple):
 
 
 Pair = tuple[Sentence, list[Sentence]]  # a generation and its references
+
+
+def plain(caption: str) -> str:
+    """A caption with single spaces, with é as one character, and without any half of an emoji."""
+    whole = caption.encode(errors="ignore").decode()
+    return " ".join(unicodedata.normalize("NFC", whole).split())
 
 
 def normalise(caption: str, cased: bool = False) -> list[str]:
@@ -68,6 +106,7 @@ def sentence(caption: str, cased: bool = False, protocol: str = "ours") -> Sente
     >>> sentence("A dog, a dog").ngrams[1]
     {'a dog': 2, 'dog a': 1}
     """
+    caption = plain(caption)
     words = treebank_words(caption, cased) if protocol == "coco" else normalise(caption, cased)
     ngrams = []
     for n in range(1, ORDERS + 1):
@@ -95,17 +134,18 @@ def pair_up(
 
 def _in_any(references: list[Sentence], n: int) -> dict[str, int]:
     """The references' n-grams, each as often as any one reference has it."""
-    counts = references[0].ngrams[n - 1]
+    most = dict(references[0].ngrams[n - 1])
     for reference in references[1:]:
-        counts = Counter(counts) | Counter(reference.ngrams[n - 1])
-    return counts
+        for gram, count in reference.ngrams[n - 1].items():
+            most[gram] = max(count, most.get(gram, 0))
+    return most
 
 
 def _several(reference: str | Sequence[str]) -> Sequence[str]:
     return [reference] if isinstance(reference, str) else reference
 
 
-# ---- BLEU (Papineni et al. 2002) ------------------------------------------------------------
+# ---- 2. BLEU (Papineni et al. 2002) ----------------------------------------------------------
 
 
 def bleu_counts(pairs: Sequence[Pair]) -> list[int]:
@@ -144,7 +184,7 @@ def bleu(pairs: Sequence[Pair]) -> list[float]:
     return bleu_score(bleu_counts(pairs))
 
 
-# ---- METEOR (Denkowski and Lavie 2014) ------------------------------------------------------
+# ---- 3. METEOR (Denkowski and Lavie 2014) ----------------------------------------------------
 
 # Articles, pronouns, prepositions, conjunctions and auxiliaries.
 FUNCTION_WORDS = frozenset(
@@ -159,8 +199,7 @@ FUNCTION_WORDS = frozenset(
 
 def align(generation: Sequence[str], reference: Sequence[str]) -> list[tuple[int, int]]:
     """Pair words with the same stem, each at most once: exact matches first, and among those the
-    longest runs first, then the nearest, so that the pairs fall into few chunks. `stem`
-    is near the end of this file."""
+    longest runs first, then the nearest, so that the pairs fall into few chunks."""
     places: dict[str, list[int]] = {}
     for j, word in enumerate(reference):
         places.setdefault(stem(word), []).append(j)
@@ -224,17 +263,19 @@ def meteor_score(counts: Sequence[float]) -> float:
     return f_mean * (1 - gamma * math.pow(chunks / matches, beta))
 
 
+def _best_meteor_counts(pair: Pair) -> list[float]:
+    generation, references = pair
+    return max((meteor_counts(generation.words, ref.words) for ref in references), key=meteor_score)
+
+
 def meteor(pairs: Sequence[Pair]) -> float:
     """METEOR = PR / (αP + (1 - α)R) · (1 - γ (chunks / matches)^β), pooled over the corpus."""
     # Differs from the paper: no synonyms or paraphrases, so it reads lower than the Java scorer.
-    best = [
-        max((meteor_counts(generation.words, ref.words) for ref in references), key=meteor_score)
-        for generation, references in pairs
-    ]
+    best = map(_best_meteor_counts, pairs)
     return meteor_score([sum(column) for column in zip(*best, strict=True)])
 
 
-# ---- ROUGE-L (Lin 2004) ---------------------------------------------------------------------
+# ---- 4. ROUGE-L (Lin 2004) -------------------------------------------------------------------
 
 
 def longest_common_subsequence(a: Sequence[str], b: Sequence[str]) -> int:
@@ -271,7 +312,7 @@ def rouge_l(pairs: Sequence[Pair], beta: float = 1.2) -> float:
     return total / len(pairs)
 
 
-# ---- CIDEr (Vedantam et al. 2015) -----------------------------------------------------------
+# ---- 5. CIDEr (Vedantam et al. 2015) ---------------------------------------------------------
 
 
 class Idf(NamedTuple):
@@ -338,14 +379,14 @@ def cider(pairs: Sequence[Pair]) -> float:
     return sum(cider_each(pairs)) / max(1, len(pairs))
 
 
-# ---- Named entities (GoodNews §5.2) ---------------------------------------------------------
+# ---- 6. Named entities (GoodNews §5.2) -------------------------------------------------------
 
 Mention = tuple[str, str]  # an entity's text and its tag
 
 
 def find_entities(captions: Sequence[str], spacy: str = SPACY) -> list[list[Mention]]:
     """The entities of each caption as printed: case and punctuation are the recogniser's clues."""
-    docs = load_spacy(spacy).pipe(captions, batch_size=128)
+    docs = load_spacy(spacy).pipe(map(plain, captions), batch_size=128)
     docs = iter(progress(docs, "Finding entities", total=len(captions)))
     return [[(entity.text, entity.label_) for entity in doc.ents] for doc in docs]
 
@@ -356,7 +397,7 @@ def _straight(name: str) -> str:
 
 
 def _telling_tokens(name: str) -> set[str]:
-    """A name's tokens, without stop words. "US" is none, although "us" is."""
+    """A name's tokens, without stop words. Capitals tell "US" from the stop word "us"."""
     name = re.sub(r"'s\b", "", _straight(name))
     tokens = re.findall(r"\w+(?:[.,']\w+)*", name)  # U.S. is one token
     return {t for t in tokens if t.lower() not in FUNCTION_WORDS or (t.isupper() and len(t) > 1)}
@@ -397,105 +438,116 @@ def match_entities(generated: Sequence[str], wanted: Sequence[str], partial: boo
     return set(partner)
 
 
-def entity_scores(
-    references: Sequence[Sequence[Mention]], generations: Sequence[Sequence[Mention]]
-) -> Fields:
+Ratios = dict[str, tuple[int, int]]  # for each score, its numerator and its denominator
+
+
+def entity_counts(
+    reference: Sequence[Mention], generation: Sequence[Mention], protocol: str = "ours"
+) -> Ratios:
+    """One sample's part in each entity score, and in the exact recall of each tag."""
+    wanted = [text for text, _ in reference]
+    written = [text for text, _ in generation]
+    recalled = match_entities(written, wanted, partial=False)
+    right = len(recalled)
+    if protocol == "tell":  # Transform and Tell compares the tags too, and counts every repeat
+        recalled = {j for j, mention in enumerate(reference) if mention in generation}
+        right = sum(mention in reference for mention in generation)
+    partly_right = len(match_entities(written, wanted, partial=True))
+    counts = {
+        "ne_precision": (right, len(written)),
+        "ne_recall": (len(recalled), len(wanted)),
+        "ne_partial_precision": (partly_right, len(written)),
+        "ne_partial_recall": (partly_right, len(wanted)),
+    }
+    recalled_tags = Counter(reference[j][1] for j in recalled)
+    wanted_tags = Counter(tag for _, tag in reference)
+    return counts | {tag: (recalled_tags[tag], count) for tag, count in wanted_tags.items()}
+
+
+Mentions = Sequence[Sequence[Mention]]  # those of each sample
+
+
+def entity_scores(references: Mentions, generations: Mentions, protocol: str = "ours") -> Fields:
     """Precision and recall × 100, pooled over the corpus."""
-    exact: Counter[str] = Counter()
-    wanted: Counter[str] = Counter()
-    partial = written = 0
+    parts: Counter[str] = Counter()
+    wholes: Counter[str] = Counter()
     for reference, generation in zip(references, generations, strict=True):
-        generated = [text for text, _ in generation]
-        names = [text for text, _ in reference]
-        tags = [tag for _, tag in reference]
-        exact.update(tags[j] for j in match_entities(generated, names, partial=False))
-        wanted.update(tags)
-        partial += len(match_entities(generated, names, partial=True))
-        written += len(generation)
-    return {
-        "ne_precision": 100 * exact.total() / max(1, written),
-        "ne_recall": 100 * exact.total() / max(1, wanted.total()),
-        "ne_partial_precision": 100 * partial / max(1, written),
-        "ne_partial_recall": 100 * partial / max(1, wanted.total()),
-        "ne_recall_by_tag": {tag: 100 * exact[tag] / count for tag, count in wanted.most_common()},
-    }
+        for name, (part, whole) in entity_counts(reference, generation, protocol).items():
+            parts[name] += part
+            wholes[name] += whole
+    shares = {name: 100 * parts[name] / max(1, wholes[name]) for name in wholes}
+    tags = [name for name, _ in wholes.most_common() if not name.startswith("ne_")]
+    scores: Fields = {name: shares[name] for name in shares if name not in tags}
+    scores["ne_recall_by_tag"] = {tag: shares[tag] for tag in tags}
+    scores["ne_count_by_tag"] = {tag: wholes[tag] for tag in tags}
+    return scores
 
 
-def _entity_scores_of_tell(
-    references: Sequence[Sequence[Mention]], generations: Sequence[Sequence[Mention]]
-) -> Fields:
-    """Transform and Tell's exact scores: a mention is right if the other caption has one with the
-    same text and tag, however often it is repeated."""
-    recalled: Counter[str] = Counter()
-    wanted: Counter[str] = Counter()
-    right = written = 0
-    for reference, generation in zip(references, generations, strict=True):
-        recalled.update(tag for text, tag in reference if (text, tag) in generation)
-        wanted.update(tag for _, tag in reference)
-        right += sum(mention in reference for mention in generation)
-        written += len(generation)
-    return {
-        "ne_precision": 100 * right / max(1, written),
-        "ne_recall": 100 * recalled.total() / max(1, wanted.total()),
-        "ne_recall_by_tag": {tag: 100 * recalled[tag] / n for tag, n in wanted.most_common()},
-    }
+# ---- 7. All the scores together --------------------------------------------------------------
+
+References = Sequence[str | Sequence[str]]  # one for each sample, or several
 
 
-# ---- All together ---------------------------------------------------------------------------
-
-
-def check_lists(references: Any, generations: Any) -> None:
-    """Python would go through a dict's keys or a text's letters as if they were captions."""
+def _check(references: Any, generations: Any, protocol: str) -> None:
+    if protocol not in PROTOCOLS:
+        raise ValueError(f"The protocol is {protocol!r}. Choose from {', '.join(PROTOCOLS)}.")
+    # Python would go through a dict's keys or a text's letters as if they were captions.
     wrong = any(isinstance(x, str | bytes | Mapping | Set) for x in (references, generations))
     if wrong or any(isinstance(reference, Mapping) for reference in references):
         raise TypeError(
             "Give a list of references and a list of generations, in one order. "
             "For COCO's dicts: [refs[i] for i in refs], [gens[i][0] for i in refs]."
         )
-    for number, reference in enumerate(references):
-        texts = [reference] if isinstance(reference, str) else reference
+    if not len(references):
+        raise ValueError("There are no captions to score.")
+    for number, texts in enumerate(map(_several, references)):
         if not len(texts) or not all(text.strip() for text in texts):
             raise ValueError(f"Reference {number} is blank. Fill it in, or remove that pair.")
+        if len(texts) > 2 and all(len(text.split()) < 2 for text in texts):
+            raise ValueError(f"Reference {number} is a list of words. Join them into one text.")
+
+
+def mentions_of(
+    references: References, generations: Sequence[str], spacy: str | None
+) -> tuple[Mentions, Mentions] | None:
+    """The entities that are wanted and those that were written, or None without spaCy."""
+    if not spacy:
+        return None
+    texts = [text for reference in references for text in _several(reference)]
+    try:
+        found = find_entities([*generations, *texts], spacy)
+    except NoSpacy as error:
+        say(f"Entity scores are left out: {error}")
+        return None
+    each = ([(_straight(text), tag) for text, tag in one] for one in found)
+    written = [next(each) for _ in generations]
+    wanted = []
+    for reference in references:  # several references want each entity as often as any one has it
+        most: Counter[Mention] = Counter()
+        for _ in _several(reference):
+            for mention, count in Counter(next(each)).items():
+                most[mention] = max(count, most[mention])
+        wanted.append(list(most.elements()))
+    return wanted, written
 
 
 def score(
-    references: Sequence[str | Sequence[str]],
+    references: References,
     generations: Sequence[str],
     cased: bool = False,
     spacy: str | None = SPACY,
     protocol: str = "ours",
 ) -> Fields:
-    """Every score × 100. Entity scores are left out if `spacy` is None or cannot be had."""
-    if protocol not in PROTOCOLS:
-        raise ValueError(f"The protocol is {protocol!r}. Choose from {', '.join(PROTOCOLS)}.")
-    check_lists(references, generations)
+    """Every score × 100. Entity scores are left out if `spacy` is None or cannot be loaded."""
+    _check(references, generations, protocol)
     pairs = pair_up(references, generations, cased, protocol)
-    if not pairs:
-        raise ValueError("There are no captions to score.")
     if len(pairs) == 1:
         say("CIDEr of a single pair is 0: each n-gram is in every reference, so its idf is 0.")
     fractions = {f"bleu{n}": value for n, value in enumerate(bleu(pairs), 1)}
     fractions |= {"meteor": meteor(pairs), "rouge_l": rouge_l(pairs), "cider": cider(pairs)}
     scores = {"n": len(pairs)} | {name: 100 * value for name, value in fractions.items()}
-    if not spacy:
-        return scores
-    try:
-        texts = [text for reference in references for text in _several(reference)]
-        found = find_entities([*generations, *texts], spacy)
-    except NoSpacy as error:
-        say(f"Entity scores are left out: {error}")
-        return scores
-    each = ([(_straight(text), tag) for text, tag in one] for one in found)
-    written = [next(each) for _ in generations]
-    wanted = []
-    for reference in references:  # several references want each entity as often as any one has it
-        mentions: Counter[Mention] = Counter()
-        for _ in _several(reference):
-            mentions |= Counter(next(each))
-        wanted.append(list(mentions.elements()))
-    scores |= entity_scores(wanted, written)
-    if protocol == "tell":
-        scores |= _entity_scores_of_tell(wanted, written)
+    if mentions := mentions_of(references, generations, spacy):
+        scores |= entity_scores(*mentions, protocol)
     return scores
 
 
@@ -505,6 +557,12 @@ SCORE_NAMES = {
     "rouge_l": "ROUGE-L",
     "cider": "CIDEr",
 }
+ENTITY_SCORE_NAMES = {
+    "ne_precision": "precision",
+    "ne_recall": "recall",
+    "ne_partial_precision": "partial precision",
+    "ne_partial_recall": "partial recall",
+}
 
 
 def format_scores(scores: Fields) -> str:
@@ -513,13 +571,77 @@ def format_scores(scores: Fields) -> str:
         exact = "precision {ne_precision:.1f}, recall {ne_recall:.1f}"
         partial = "precision {ne_partial_precision:.1f}, recall {ne_partial_recall:.1f}"
         lines.append(f"Entities  exact: {exact}  partial: {partial}".format(**scores))
-    if scores.get("ne_recall_by_tag"):
-        by_tag = [f"{tag} {recall:.1f}" for tag, recall in scores["ne_recall_by_tag"].items()]
+    if counts := scores.get("ne_count_by_tag"):
+        recalls = scores["ne_recall_by_tag"]
+        by_tag = [f"{tag} {recalls[tag]:.1f} (of {count:,})" for tag, count in counts.items()]
         lines.append("  ".join(["Recall by tag", *by_tag]))
     return "\n".join(lines)
 
 
-# ---- METEOR's stemmer: Snowball English (Porter 2001) ----------------------------------------
+# ---- 8. Confidence intervals: the paired bootstrap (Koehn 2004) ------------------------------
+# Other test samples would give other scores. To see by how much, we draw as many samples as there
+# are, with replacement, score those, and repeat.
+
+Counts = dict[str, np.ndarray]  # for each score, a row of numbers for each sample, to be summed
+
+
+def sample_counts(
+    references: References,
+    generations: Sequence[str],
+    cased: bool = False,
+    spacy: str | None = SPACY,
+    protocol: str = "ours",
+) -> Counts:
+    """BLEU's and METEOR's rows are their counts. The others' are a numerator and a denominator.
+    CIDEr keeps the idf of all the samples, whichever of them are drawn."""
+    _check(references, generations, protocol)
+    pairs = pair_up(references, generations, cased, protocol)
+    rows: dict[str, Sequence[Sequence[float]]] = {
+        "bleu": [bleu_counts([pair]) for pair in pairs],
+        "meteor": [_best_meteor_counts(pair) for pair in pairs],
+        "rouge_l": [(rouge_l([pair]), 1) for pair in pairs],
+        "cider": [(value, 1) for value in cider_each(pairs)],
+    }
+    if mentions := mentions_of(references, generations, spacy):
+        each = [entity_counts(*sample, protocol) for sample in zip(*mentions, strict=True)]
+        for name in dict.fromkeys(name for counts in each for name in counts):
+            rows[name] = [counts.get(name, (0, 0)) for counts in each]
+    return {name: np.array(values, float) for name, values in rows.items()}
+
+
+def scores_of(counts: Counts, chosen: np.ndarray | slice = slice(None)) -> Numbers:
+    """Each score × 100, over the chosen samples."""
+    totals = {name: rows[chosen].sum(0).tolist() for name, rows in counts.items()}
+    scores = {f"bleu{n}": value for n, value in enumerate(bleu_score(totals.pop("bleu")), 1)}
+    scores["meteor"] = meteor_score(totals.pop("meteor"))
+    scores |= {name: part / max(1, whole) for name, (part, whole) in totals.items()}
+    return {name: 100 * value for name, value in scores.items()}
+
+
+def bootstrap(counts: Counts, resamples: int = 1000) -> dict[str, np.ndarray]:
+    """Each score on every resample. The seed is fixed, so two systems get the same resamples, and
+    their scores can be subtracted in pairs."""
+    rng = np.random.default_rng(0)
+    size = len(counts["bleu"])
+    draws = [scores_of(counts, rng.integers(size, size=size)) for _ in range(resamples)]
+    return {name: np.array([draw[name] for draw in draws]) for name in draws[0]}
+
+
+def interval(difference: float, resampled: np.ndarray) -> Numbers:
+    """A difference, with the range that holds 95% of its resampled values."""
+    low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
+    return {"difference": difference, "low": low, "high": high}
+
+
+def compare(ours: Counts, theirs: Counts) -> dict[str, Numbers]:
+    """Our scores minus theirs, on the same samples in the same order."""
+    a, b = scores_of(ours), scores_of(theirs)
+    draws_a, draws_b = bootstrap(ours), bootstrap(theirs)
+    names = [name for name in SCORE_NAMES | ENTITY_SCORE_NAMES if name in a]
+    return {name: interval(a[name] - b[name], draws_a[name] - draws_b[name]) for name in names}
+
+
+# ---- 9. METEOR's stemmer: Snowball English (Porter 2001) -------------------------------------
 
 
 def _pairs(text: str) -> TextFields:
@@ -598,8 +720,8 @@ def stem(word: str) -> str:
     return word.replace("Y", "y")
 
 
-# ---- `--protocol coco`: words as COCO's scorer splits them -----------------------------------
-# It runs Stanford's Java PTBTokenizer. docs/metrics.md says how closely this follows it.
+# ---- 10. COCO's tokeniser, for `--protocol coco` ---------------------------------------------
+# COCO's scorer runs Stanford's Java PTBTokenizer. docs/metrics.md says how closely this follows it.
 
 _SPELLINGS = str.maketrans(
     {"’": "'", "‘": " ", "“": " ", "”": " ", "…": " ", "–": " ", "—": " ", "£": " # ", "€": " $ "}
@@ -640,7 +762,7 @@ def treebank_words(caption: str, cased: bool = False) -> list[str]:
     return kept if cased else [token.lower() for token in kept]
 
 
-# ---- What the four files share: messages, the way to support/, and spaCy ---------------------
+# ---- 11. Messages ----------------------------------------------------------------------------
 
 
 class UserError(Exception):
@@ -654,6 +776,12 @@ def _is_first_process() -> bool:
 def printable(text: object) -> str:
     """Users' text on one line, with nothing in it that a terminal would obey."""
     return re.sub("[\0-\x1f\x7f-\x9f\u2028\u2029]", lambda mark: ascii(mark[0])[1:-1], str(text))
+
+
+def quoted(argument: object) -> str:
+    """For a hint that the user may paste into a shell."""
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return join([str(argument)])
 
 
 def say(message: str) -> None:
@@ -672,8 +800,8 @@ def progress(items: Iterable[Any] | None, label: str, **options: Any) -> "tqdm[A
     return tqdm(items, label, leave=False, delay=1, mininterval=interval, disable=quiet, **options)
 
 
-def run_command(command: Callable[[], None]) -> None:
-    """Run a command, turning what is no fault of the program into a line and an exit status."""
+def run_command(command: Callable[[], object]) -> None:
+    """Run a command. A failure that the user can mend gives one line, not a traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a Windows pipe cannot encode every name
             stream.reconfigure(errors="backslashreplace")
@@ -689,8 +817,8 @@ def run_command(command: Callable[[], None]) -> None:
         if not re.search("MemoryError|out of memory|DefaultCPUAllocator", repr(error)):
             raise
         print(
-            "error: out of memory. Lower --batch-size (which starts a new run) or --beam. "
-            "Or free some memory, and run the same command to go on.",
+            "error: out of memory. Free some, and run the same command to go on. "
+            "In training, a lower --batch-size or --beam needs less, and starts a new run.",
             file=sys.stderr,
         )
         raise SystemExit(2) from None
@@ -707,43 +835,145 @@ class Parser(argparse.ArgumentParser):
     def add_path(self, name: str, metavar: str, help: str = "", **more: Any) -> None:
         self.add_argument(name, type=Path, metavar=metavar, help=help, **more)
 
+    def add_switch(self, name: str, help: str) -> None:
+        self.add_argument(name, action="store_true", help=help)
+
     def add_json(self) -> None:
-        self.add_argument("--json", action="store_true", help="print one JSON object")
+        self.add_switch("--json", help="print one JSON object")
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def json_lines(path: Path) -> list[tuple[str, Fields]]:
-    """Each object of a JSON Lines file, after its place in the file, such as 'line 3'."""
-    rows = []
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+def extra(module: str, packages: str, purpose: str) -> Any:
+    """Import an optional package, or name it in one line."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UserError(f"{purpose} needs an extra. Run `pip install {packages}`.") from None
+
+
+# ---- 12. Files -------------------------------------------------------------------------------
+
+MAX_UNZIPPED = 3 * 2**30  # bytes
+
+
+class NotText(UserError):
+    """A file cannot be read as text."""
+
+
+def decode(content: bytes, name: object) -> str:
+    """UTF-8, UTF-16 or Windows-1252 text, gzipped or not. Every line end becomes \\n."""
+    if content.startswith(b"\x1f\x8b"):
         try:
-            if line.strip():
-                rows.append((f"line {number}", {**json.loads(line)}))
-        except (ValueError, TypeError):
-            raise UserError(
-                f"{path}, line {number} is no JSON object in UTF-8. Other formats need support/."
-            ) from None
-    if not rows:
-        raise UserError(f"{path} has no rows. Give one for each caption.")
-    return rows
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_UNZIPPED + 1)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise NotText(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
+        if len(content) > MAX_UNZIPPED:
+            raise NotText(f"{name} holds over {MAX_UNZIPPED >> 30} GB. Unzip it first.")
+    encodings = ["utf_8", "utf_16", "cp1252"]
+    matches = charset_normalizer.from_bytes(
+        content, cp_isolation=encodings, preemptive_behaviour=False
+    )
+    with suppress(UnicodeDecodeError):
+        if (best := matches.best()) is not None:
+            return re.sub(r"\r\n?", "\n", str(best).replace("\ufeff", ""))
+    raise NotText(f"{name} is not a text file in one encoding. Save it as UTF-8 (a table as CSV).")
 
 
-def from_support(module: str, needed_for: str = "") -> Any:
-    """A module of the optional support/ folder. This is the four files' only way to it.
-    Without that folder the result is None, or an error if it is `needed_for` something."""
-    if Path(__file__).with_name("support").joinpath("released.py").exists():
-        return importlib.import_module(f"support.{module}")
-    if needed_for:
-        raise UserError(f"{needed_for} needs support/. Copy that folder here from the project.")
-    return None
+def read_bytes(path: Path) -> bytes:
+    if path.is_dir() or not path.exists():
+        problem = "is a folder, not a file" if path.is_dir() else "does not exist"
+        raise UserError(f"{path} {problem}. Check the path.")
+    return path.read_bytes()
 
 
-def keep_old_names(module: str) -> None:
-    """Let programs that were written for earlier releases go on using this module."""
-    if released := from_support("released"):
-        released.keep(module)
+def read_text(path: Path) -> str:
+    return decode(read_bytes(path), path)
+
+
+def rename(old: Path, new: Path) -> None:
+    """Windows refuses to rename a file while a virus scanner has it open, so try a few times."""
+    for pause in (0.05, 0.2, 1, 2):
+        with suppress(PermissionError):
+            return os.replace(old, new)
+        time.sleep(pause)
+    os.replace(old, new)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write under a temporary name and then rename, so that a crash leaves no half-written file.
+    A symbolic link is followed, and a pipe is written to directly."""
+    if path.exists() and not path.is_file():
+        with open(path, "wb") as pipe:
+            yield pipe
+        return
+    path = path.resolve()
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(temporary, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        rename(temporary, path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it
+        if not isinstance(cause, OSError):
+            raise
+        cure = "Free some space, or choose another place"
+        raise UserError(f"Cannot write {path}: {cause.strerror}. {cure}.") from None
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def json_line(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value, indent=1).encode() + b"\n")
+
+
+def is_taken(folder: Path) -> bool:
+    """Whether this is anything but a new or an empty folder."""
+    return folder.is_file() or any(folder.glob("*"))
+
+
+def check_ours(path: Path, flag: str, mark: bytes) -> None:
+    """A command may replace only a file of its own kind, which it knows by the pattern `mark`."""
+    holds_something = path.is_file() and path.stat().st_size > 0
+    if path.is_dir() or (holds_something and not re.search(mark, path.read_bytes())):
+        raise UserError(f"{path} holds something else. Give {flag} another name.")
+
+
+@contextmanager
+def locked(target: Path, wait: bool = True) -> Iterator[None]:
+    """Keep other processes away from `target`. The system frees the lock if this one dies."""
+    target = target.resolve()
+    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"))
+    try:
+        held = lock.acquire(blocking=False)
+    except filelock.Timeout:
+        is_child = multiprocessing.current_process().name != "MainProcess"
+        if is_child and not multiprocessing.parent_process():
+            # A spawned worker is running its parent's script again, and the parent has the lock.
+            raise SystemExit(1) from None
+        if not wait:
+            message = f"{target} is in use by another process. Wait, or change --out."
+            raise UserError(message) from None
+        say(f"Waiting for another process to finish with {target}")
+        held = lock.acquire()
+    with held:
+        yield
+
+
+def digest(*values: Any) -> str:
+    """A short hash of anything that JSON can write."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def cache_folder(kind: str) -> Path:
@@ -752,8 +982,292 @@ def cache_folder(kind: str) -> Path:
     return Path(os.environ.get(f"NEWS_CAPTIONING_{kind.upper()}") or default).resolve()
 
 
+# ---- 13. Tables: the rows of a JSON Lines, JSON, CSV or TSV file -----------------------------
+
+MAX_CAPTION = 5_000  # characters
+MAX_RECORD = 16 * 2**20  # characters in one JSON Lines or CSV record
+MAX_DEPTH = 100  # levels of JSON nesting
+_HEADER_WITHIN = 50  # lines
+# How R, pandas, databases and spreadsheets write a missing value.
+_MISSING = re.compile(r"\s*(NA|<NA>|NaN|NULL|null|\\N|#(N/A|NAME\?|DIV/0!|[A-Z]+!))\s*")
+Fits = Callable[[list[str]], bool]  # whether a header has the columns that are needed
+
+
+class Row(NamedTuple):
+    where: str  # "line 7", for messages
+    fields: Fields
+    problem: str = ""  # why the row could not be read; it then has no fields
+    key: str = ""  # its key, where the file is one JSON object of rows
+
+
+def column(name: str) -> str:
+    """'Article ID ' and 'articleId' both name the column article_id. MongoDB's _id stays itself."""
+    name = re.sub(r"(?<=[a-z])(?=I[dD]$|Path$)", "_", name.strip())
+    return name if name == "_id" else re.sub(r"[\W_]+", "_", name.lower()).strip("_")
+
+
+def listed(value: Any) -> Any:
+    """The list of texts that a cell spells out, such as ['a', 'b'], or else the cell itself."""
+    text = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+    if isinstance(value, str) and re.fullmatch(rf"\s*\[\s*(?:(?:{text})[,\s]*)*]\s*", value, re.S):
+        with suppress(ValueError):
+            return json.loads(value, strict=False)
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(item) for item in re.findall(text, value, re.S)]
+    return value
+
+
+def _row(where: str, values: Any, key: str = "") -> Row:
+    if not isinstance(values, dict):
+        return Row(where, {}, "broken line", key)
+    fields: Fields = {}
+    for name, value in values.items():
+        if column(name) in fields:
+            return Row(where, {}, f"two keys that both mean '{column(name)}'", key)
+        is_missing = isinstance(value, str) and _MISSING.fullmatch(value)
+        fields[column(name)] = "" if is_missing else value
+    return Row(where, fields, key=key)
+
+
+def _lines(text: str, path: Path) -> Iterator[str]:
+    for number, line in enumerate(re.finditer(r".*\n|.+", text), 1):
+        if len(line[0]) > MAX_RECORD:
+            raise UserError(f"{path}, line {number} is over {MAX_RECORD >> 20} MB. Remove it.")
+        yield line[0]
+
+
+def _parse_json(text: str) -> Any:
+    """Raises RecursionError if the value is nested too deep."""
+    level = [value := json.loads(text, strict=False)]
+    for _ in range(MAX_DEPTH + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return value
+        level = [v for item in level for v in (item.values() if isinstance(item, dict) else item)]
+    raise RecursionError
+
+
+def _json_lines(text: str, path: Path) -> Iterator[Row]:
+    for number, line in enumerate(_lines(text, path), 1):
+        try:
+            if line.strip():
+                yield _row(f"line {number}", _parse_json(line))
+        except RecursionError:
+            yield Row(f"line {number}", {}, f"JSON nested over {MAX_DEPTH} deep")
+        except ValueError:
+            yield Row(f"line {number}", {}, "broken line")
+
+
+def json_document(text: str, path: Path) -> Any:
+    try:
+        return _parse_json(text)
+    except RecursionError:
+        raise UserError(f"{path}: JSON nested over {MAX_DEPTH} deep. Flatten it.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Mend it there.") from None
+
+
+def _records_in(document: Fields, path: Path, fits: Fits) -> list[Any] | None:
+    """The list of records that a JSON object holds. None if each of its values is a record."""
+    values = list(document.values())
+    lists = [value for value in values if isinstance(value, list)]
+    if fits([column(name) for name in document]):
+        if all(isinstance(cells, dict) for cells in values):  # pandas's default: by column
+            keys = dict.fromkeys(key for cells in values for key in cells)
+            return [{name: cells.get(key) for name, cells in document.items()} for key in keys]
+        if len(lists) == len(values):
+            raise UserError(f"{path} has a list for each column. Save an object for each row.")
+        return [document]
+    if isinstance(document.get("annotations"), list):  # COCO's
+        return document["annotations"]
+    if len(lists) == len(values) and set(document) - {"index"} == {"columns", "data"}:  # pandas's
+        names = list(map(str, document["columns"]))
+        rows = [row if isinstance(row, list) else [] for row in document["data"]]
+        return [dict(zip(names, row, strict=False)) for row in rows]
+    if len(lists) > 1:
+        raise UserError(f"{path} is ambiguous: it has {len(lists)} lists of records. Keep one.")
+    return lists[0] if lists else None
+
+
+def _json_rows(document: Any, path: Path, fits: Fits) -> Iterator[Row]:
+    records = _records_in(document, path, fits) if isinstance(document, dict) else document
+    if isinstance(records, list):
+        return (_row(f"item {number}", record) for number, record in enumerate(records, 1))
+    if isinstance(document, dict):
+        return (_row(f"key {key}", record, key) for key, record in document.items())
+    raise UserError(f"{path} holds no records. Give a JSON list of objects.")
+
+
+def _header(cells: Iterable[str], where: str, fits: Fits) -> list[str]:
+    """The names of the columns, if these cells are the header. Otherwise an empty list."""
+    names = [column(cell[:100]) for cell in islice(cells, 1000)]
+    if not fits(names):
+        return []
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise UserError(f"{where} is ambiguous: two columns are called '{twice[0]}'. Rename one.")
+    return names
+
+
+def _no_header(path: Path, needed: str) -> UserError:
+    return UserError(f"{path} has no header in its first {_HEADER_WITHIN} lines. {needed}")
+
+
+Cells = tuple[int, list[str]]  # a row's number and its cells
+
+
+def _rows_below(names: list[str], rows: Iterable[Cells], unit: str) -> Iterator[Row]:
+    """Blank rows are passed over, and so is the header if it comes again."""
+    for number, cells in rows:
+        if not "".join(cells).strip() or [column(cell[:100]) for cell in cells] == names:
+            continue
+        if "".join(cells[len(names) :]).strip():
+            yield Row(f"{unit} {number}", {}, "broken line")
+        else:
+            yield _row(f"{unit} {number}", dict(zip(names, cells, strict=False)))
+
+
+def _holds_other_rows(cell: str, place: int, width: int, delimiter: str) -> bool:
+    """Whether a quoted cell has swallowed the rows below it, between two stray quotation marks.
+    Each of its lines then has a row's delimiters, which unlike a sentence's commas have no space."""
+    lines = [line for line in cell.split("\n") if line.strip()]
+    expected = [width - 1 - place, *[width - 1] * (len(lines) - 2), place]
+    separator = rf"""{re.escape(delimiter)}(?![ "”’]|(?<=\d,)\d{{3}}\b)"""
+    found = (len(re.findall(separator, line)) for line in lines)
+    return len(lines) > 1 < width and all(a >= b for a, b in zip(found, expected, strict=True))
+
+
+def _split_cells(lines: list[str], first: int, width: int, **dialect: Any) -> list[Cells]:
+    """Raises csv.Error with the number of the line, if the quotation marks are not CSV's."""
+    reader = csv.reader(lines, strict=True, skipinitialspace=True, **dialect)
+    rows = []
+    number = first
+    try:
+        for cells in reader:
+            for place, cell in enumerate(cells):
+                if "\n" in cell and _holds_other_rows(cell, place, width, dialect["delimiter"]):
+                    raise csv.Error
+            if "quoting" in dialect and len(cells) not in (0, width):
+                raise csv.Error
+            rows.append((number, cells))
+            number = first + reader.line_num
+    except csv.Error:
+        raise csv.Error(number) from None
+    return rows
+
+
+def _delimited(text: str, path: Path, fits: Fits, needed: str) -> Iterator[Row]:
+    """CSV or TSV. A title may stand above the header."""
+    csv.field_size_limit(MAX_RECORD)
+    lines = list(_lines(text.replace("\0", ""), path))
+    headers = (
+        (number, delimiter, names)
+        for number, line in enumerate(lines[:_HEADER_WITHIN], 1)
+        for delimiter in ",;\t|"
+        for cells in csv.reader([line], delimiter=delimiter)
+        if (names := _header(cells, f"{path}, line {number}", fits))
+    )
+    if not (header := next(headers, None)):
+        raise _no_header(path, needed)
+    number, delimiter, names = header
+    body = lines[number:]
+    readings: list[tuple[list[str], Fields]] = [(body, {})]
+    if '\\"' in text:  # Spark and R's write.table put a backslash before a quotation mark
+        readings.append(([line.replace('\\"', '""') for line in body], {}))
+    if delimiter == "\t":  # TSV often quotes nothing
+        readings.append((body, {"quoting": csv.QUOTE_NONE}))
+    failures = []
+    for some, dialect in readings:
+        try:
+            rows = _split_cells(some, number + 1, len(names), delimiter=delimiter, **dialect)
+            return _rows_below(names, rows, "line")
+        except csv.Error as line:
+            failures.append(str(line))
+    raise UserError(
+        f"{path}, line {failures[0]}: a quotation mark leaves it unclear where this row ends, or "
+        f"the row is over {MAX_RECORD >> 20} MB. Quote each cell that has one, and double the mark."
+    )
+
+
+def _workbook(path: Path, fits: Fits, needed: str) -> Iterator[Row]:
+    """The rows of the one sheet that has the columns."""
+    from support.sheets import read_workbook
+
+    found = {}
+    for title, cells in read_workbook(path).items():
+        rows = list(enumerate(cells, 1))
+        for number, header in rows[:_HEADER_WITHIN]:
+            if names := _header(header, f"{path}, row {number}", fits):
+                found[title] = _rows_below(names, rows[number:], "row")
+                break
+    if len(found) > 1:
+        titles = ", ".join(found)
+        raise UserError(f"{path} is ambiguous: the sheets {titles} have records. Keep one.")
+    if not found:
+        raise _no_header(path, needed)
+    return found.popitem()[1]
+
+
+def _binary_rows(path: Path, fits: Fits, needed: str) -> Iterator[Row]:
+    """Parquet or xlsx, each through an optional package."""
+    from support.sheets import read_parquet
+
+    is_parquet = path.suffix.lower() == ".parquet"
+    package = "pyarrow" if is_parquet else "openpyxl"
+    extra(package, package, f"Reading {path}")
+    try:
+        if is_parquet:
+            yield from (_row(f"row {n}", row) for n, row in enumerate(read_parquet(path), 1))
+        else:
+            yield from _workbook(path, fits, needed)
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). Save it again.") from None
+
+
+def read_rows(path: Path, fits: Fits, needed: str) -> Iterator[Row]:
+    """Each row of a table. `needed` tells the user which columns to give, if no header `fits`."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".parquet", ".xlsx") and path.is_file():
+        return _binary_rows(path, fits, needed)
+    text = read_text(path)
+    if not text or text.isspace():
+        raise UserError(f"{path} is empty. Check that it was copied whole.")
+    if re.match(r"\s*{.*}[ \t]*\n\s*{", text):  # an object on each of the first two lines
+        return _json_lines(text, path)
+    if suffix in (".jsonl", ".ndjson") and not re.match(r"\s*(\[|{\s*\n)", text):
+        return _json_lines(text, path)
+    if suffix == ".json" or re.match(r"\s*({|\[\s*[{\]])", text):
+        return _json_rows(json_document(text, path), path, fits)
+    return _delimited(text, path, fits, needed)
+
+
+# ---- 14. spaCy -------------------------------------------------------------------------------
+
+_WHEEL = "https://github.com/explosion/spacy-models/releases/download/{0}/{0}-py3-none-any.whl"
+
+
 class NoSpacy(UserError):
-    """spaCy or its pipeline cannot be had here. Work from a prepared folder goes on without."""
+    """spaCy or its pipeline is not available. Work from a prepared folder goes on without it."""
+
+
+def _fetch_spacy(name: str, folder: Path) -> None:
+    """Unzip the wheel that `spacy download` takes, which needs no pip. If that cannot be reached,
+    take the same pipeline from conda-forge."""
+    say(f"Fetching spaCy's {name}")
+    release = re.sub(r"(\d+\.\d+).*", rf"{name}-\1.0", importlib.metadata.version("spacy"))
+    with TemporaryDirectory(dir=folder.parent) as scratch:
+        unpacked = Path(scratch, "pipeline")
+        try:
+            wheel, _ = urllib.request.urlretrieve(_WHEEL.format(release), f"{scratch}/wheel.zip")
+            shutil.unpack_archive(wheel, unpacked)
+        except (OSError, HTTPException) as error:
+            say(f"That failed ({error}). Trying conda-forge, if conda or mamba is installed.")
+            create = f"create spacy-model-{name} -y --no-deps -c conda-forge -p".split()
+            for tool in filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))):
+                if subprocess.run([tool, *create, unpacked], capture_output=True).returncode == 0:
+                    break
+                shutil.rmtree(unpacked, ignore_errors=True)
+        if any(unpacked.rglob("config.cfg")):
+            rename(unpacked, folder)
 
 
 def find_spacy(name: str) -> StrPath:
@@ -766,9 +1280,12 @@ def find_spacy(name: str) -> StrPath:
         raise NoSpacy(f"{name} is no spaCy pipeline. Give --spacy a package name or its folder.")
     if importlib.util.find_spec(name):
         return name
-    if downloads := from_support("corpus.pretrained"):
-        downloads.fetch_spacy(name)  # into the cache, unless it is there
-    for config in (cache_folder("models") / name).rglob("config.cfg"):
+    folder = cache_folder("models") / name
+    if not folder.exists():
+        with locked(folder):
+            if not folder.exists():  # another process may have fetched it meanwhile
+                _fetch_spacy(name, folder)
+    for config in folder.rglob("config.cfg"):
         return config.parent
     raise NoSpacy(
         f"spaCy's {name} is not installed. Run `python -m spacy download {name}` or "
@@ -776,7 +1293,7 @@ def find_spacy(name: str) -> StrPath:
     )
 
 
-def load_spacy_without(name: str, pipes: list[str]) -> "Language":
+def _load_without(name: str, pipes: list[str]) -> "Language":
     place = find_spacy(name)
     import spacy
     from thinc.api import use_ops
@@ -791,7 +1308,7 @@ def load_spacy_without(name: str, pipes: list[str]) -> "Language":
 @cache
 def load_spacy(name: str = SPACY) -> "Language":
     """Only the entity recogniser and a sentence splitter: twice as fast as the whole pipeline."""
-    nlp = load_spacy_without(name, ["tok2vec", "tagger", "parser", "attribute_ruler", "lemmatizer"])
+    nlp = _load_without(name, ["tok2vec", "tagger", "parser", "attribute_ruler", "lemmatizer"])
     if "senter" in nlp.disabled:
         nlp.enable_pipe("senter")
     elif not {"senter", "sentencizer"} & set(nlp.pipe_names):
@@ -799,47 +1316,173 @@ def load_spacy(name: str = SPACY) -> "Language":
     return nlp
 
 
-# ---- The command line ------------------------------------------------------------------------
+@cache
+def load_parser(name: str = SPACY) -> "Language":
+    """The rest of the pipeline: parts of speech, lemmas and dependencies."""
+    nlp = _load_without(name, ["ner", "senter"])
+    if "parser" not in nlp.pipe_names:
+        raise NoSpacy(f"{name} has no parser. Give --spacy a whole pipeline, such as {SPACY}.")
+    return nlp
 
 
-def _read_pairs(path: Path) -> tuple[list[str], list[str]]:
-    """The references and the generations of a JSON Lines file."""
-    rows = json_lines(path)
-    for where, row in rows:
-        reference = row.get("caption")
-        has_reference = isinstance(reference, str) and reference.strip()
-        if not has_reference or not isinstance(row.get("generation"), str):
-            raise UserError(f"{path}, {where}: give 'caption' and 'generation', each as one text.")
-    ids = [str(row.get("id", where)) for where, row in rows]
-    if len(set(ids)) < len(ids):
-        raise UserError(f"{path} repeats an id. Several references for one sample need support/.")
-    return [row["caption"] for _, row in rows], [row["generation"] for _, row in rows]
+# ---- 15. The command line --------------------------------------------------------------------
+
+Predictions = dict[str, tuple[list[str], str]]  # for each id, the references and the generation
+_ID_COLUMNS = "image_id id image image_path file_name filename img photo".split()
+_SPECIAL = r"<[/|]?\w+\|?>|\[(?:CLS|SEP|PAD|UNK|[BSE]OS)]|\b(?:start|end)seq\b"  # a model's tokens
+
+
+def _id(row: Row) -> str:
+    values = (row.fields.get(name) for name in _ID_COLUMNS)
+    given = [value for value in values if value not in (None, "")]
+    return str(given[0]).strip().removesuffix(".0") if given else row.key
+
+
+def _texts(path: Path, row: Row, name: str, cure: str) -> list[str]:
+    """A cell's text, or its list of texts. One bad row stops the scoring, as a score over only
+    some of the rows would mislead."""
+    where = f"{path}, {row.where}"
+    if row.problem:
+        raise UserError(f"{where}: {row.problem}. Mend or remove it.")
+    value = listed(row.fields.get(name))
+    texts: list[Any] = value if isinstance(value, list) else [value]
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise UserError(f"{where} has no text in '{name}'. {cure}")
+    if any(len(text) > MAX_CAPTION for text in texts):
+        raise UserError(f"{where}: over {MAX_CAPTION:,} characters. Shorten it.")
+    return texts
+
+
+def _references(path: Path, row: Row, cure: str) -> list[str]:
+    texts = _texts(path, row, "caption", cure)
+    if not all(text.strip() for text in texts):
+        raise UserError(f"{path}, {row.where}: a reference is blank. Fill it in, or remove it.")
+    return texts
+
+
+def _generation(path: Path, row: Row, name: str, cure: str) -> str:
+    generation, *others = _texts(path, row, name, cure)
+    if others:
+        raise UserError(f"{path}, {row.where}: '{name}' is a list. Give one text.")
+    return generation
+
+
+def _from_one_file(path: Path) -> Predictions:
+    """Rows with one id are one sample with several references."""
+    cure = "Give the columns caption and generation, or with COCO's two files give --references."
+    samples: Predictions = {}
+    for row in read_rows(path, lambda names: {"caption", "generation"} <= set(names), cure):
+        references = _references(path, row, cure)
+        generation = _generation(path, row, "generation", cure)
+        earlier, first = samples.setdefault(_id(row) or row.where, ([], generation))
+        if generation != first:
+            raise UserError(
+                f"{path}, {row.where}: '{_id(row)}' already has another generation. "
+                "Give each sample an id of its own."
+            )
+        earlier.extend(references)
+    return samples
+
+
+def _from_two_files(path: Path, references: Path) -> Predictions:
+    cure = "Give a row of image_id and caption for each caption, as in COCO's annotations."
+    wanted: dict[str, list[str]] = {}
+    for row in read_rows(references, lambda names: "caption" in names, cure):
+        wanted.setdefault(_id(row), []).extend(_references(references, row, cure))
+    samples: Predictions = {}
+    for row in read_rows(path, lambda names: "caption" in names or "generation" in names, cure):
+        name = "generation" if "generation" in row.fields else "caption"
+        sentences = [value for value in row.fields.values() if re.search(r"\w \w", str(value))]
+        if name == "caption" and len(sentences) > 1:  # 'caption' may well be the reference
+            raise UserError(f"{path} has several texts in a row. Name the model's 'generation'.")
+        generation = _generation(path, row, name, cure)
+        if not (key := _id(row)) or key not in wanted or key in samples:
+            raise UserError(
+                f"{path}, {row.where}: the id '{key}' is repeated, or is not in {references}. "
+                "Give each generation one 'image_id' or 'id' of that file."
+            )
+        samples[key] = wanted[key], generation
+    if len(samples) < len(wanted):
+        say(f"Scoring the {len(samples):,} of the {len(wanted):,} images that have a generation.")
+    return samples
+
+
+def read_predictions(path: Path, references: Path | None = None) -> Predictions:
+    samples = _from_two_files(path, references) if references else _from_one_file(path)
+    if not samples:
+        raise UserError(f"{path} has no rows. Give one for each caption.")
+    return samples
+
+
+def sides(samples: Predictions) -> tuple[list[list[str]], list[str]]:
+    """The references and the generations, as `score` takes them."""
+    return [wanted for wanted, _ in samples.values()], [text for _, text in samples.values()]
+
+
+def in_order_of(ours: Predictions, theirs: Predictions, name: object) -> Predictions:
+    """Their samples in our order. Both must have the same ids, with the same references."""
+    if unmatched := sorted(ours.keys() ^ theirs.keys()):
+        raise UserError(
+            f"{name} has other ids: {len(unmatched):,} are on one side only, such as "
+            f"'{unmatched[0]}'. Compare two outputs for the same samples."
+        )
+    for key, (references, _) in ours.items():
+        if sorted(map(plain, references)) != sorted(map(plain, theirs[key][0])):
+            raise UserError(f"{name} has another reference for '{key}'. Give both the same ones.")
+    return {key: theirs[key] for key in ours}
+
+
+def _warn_of_form(texts: Sequence[str], side: str) -> None:
+    """Other systems often print tokens, or lower case. The text is scored as it is given."""
+    apart = sum(bool(re.search(r"\w ([.,]( |$)|['’]s\b|n['’]t\b)", text)) for text in texts)
+    if apart > len(texts) / 3:
+        say(f"Warning: the {side} look tokenised, which changes scores. Give them as printed.")
+    if marks := sorted(set(re.findall(_SPECIAL, " ".join(texts)))):
+        say(f"Warning: {', '.join(marks[:9])} in the {side} count as words. Remove them.")
+    if sum(text.islower() for text in texts) > len(texts) / 2:
+        say(f"Warning: the {side} are in lower case, and entities are found by their capitals.")
+
+
+def format_differences(differences: dict[str, Numbers]) -> str:
+    names = SCORE_NAMES | ENTITY_SCORE_NAMES
+    row = "{name:<18}{difference:+8.1f}   {low:+.1f} to {high:+.1f}"
+    rows = [row.format(name=names[key], **values) for key, values in differences.items()]
+    note = "An interval that has 0 in it does not show a difference."
+    return "\n".join([f"{'':<16}difference   95% interval", *rows, note])
 
 
 def main(argv: Argv = None) -> None:
     parser = Parser(description=__doc__)
-    parser.add_path("file", "FILE", "a table of 'caption' and 'generation'")
-    parser.add_path("--references", "FILE", "apart, as COCO has them")
+    parser.add_path("file", "FILE", help="a table of 'caption' and 'generation'")
+    parser.add_path("--against", "OTHER", help="also give FILE's scores minus this file's")
+    parser.add_path("--references", "FILE", help="in a file of their own, as COCO has them")
     parser.add_argument("--protocol", choices=PROTOCOLS, default="ours", help="see docs/metrics.md")
-    parser.add_argument("--cased", action="store_true", help="keep the case, as GoodNews does")
+    parser.add_switch("--cased", help="keep the case, as GoodNews does")
     parser.add_argument("--spacy", default=SPACY, help="(default: %(default)s)")
     parser.add_json()
     args = parser.parse_args(argv)
-    if reader := from_support("corpus.predictions", "--references" if args.references else ""):
-        references, generations = reader.read_predictions(args.file, args.references)
-        reader.warn_of_form(references, generations)
-    else:
-        references, generations = _read_pairs(args.file)
-    scores = score(references, generations, args.cased, args.spacy, args.protocol)
-    print(json.dumps(scores) if args.json else format_scores(scores))
+    options = args.cased, args.spacy, args.protocol
+    ours = read_predictions(args.file, args.references)
+    references, generations = sides(ours)
+    _warn_of_form([several[0] for several in references], "references")
+    _warn_of_form(generations, "generations")
+    try:
+        scores = score(references, generations, *options)
+    except ValueError as error:
+        raise UserError(f"{args.file}: {error}") from None
+    text = format_scores(scores)
+    if args.against:
+        theirs = in_order_of(ours, read_predictions(args.against, args.references), args.against)
+        counts = [sample_counts(*sides(samples), *options) for samples in (ours, theirs)]
+        scores["against"] = compare(*counts)
+        text += f"\n\n{printable(args.file)} minus {printable(args.against)}\n"
+        text += format_differences(scores["against"])
+    print(json.dumps(scores) if args.json else text)
 
 
-def _command() -> None:
+def command() -> None:
     run_command(main)
 
 
 if __name__ == "__main__":
-    sys.modules["metrics"] = sys.modules[__name__]  # so that support/ raises this file's UserError
-    _command()
-else:
-    keep_old_names(__name__)
+    command()

@@ -14,17 +14,23 @@ Shapes: B samples, K image regions of C channels, L article tokens, M entity tok
 K, L and M, T caption tokens, H hidden units, W words in the vocabulary. In the paper's setting
 K = 49, C = 2048, L = 300 and H = 512. As in the paper, V is the image here, not the vocabulary.
 
+    1. Configuration    4. Decoder              7. Initialisation    10. The commands
+    2. Batches          5. Pointer-generator    8. Tag-cleaning
+    3. Text encoder     6. The model            9. Training
+
+A first reader can skip sections 7 and 10.
+
     python visualnews.py train
     python visualnews.py eval --beam 3
     python visualnews.py caption --image photo.jpg --article story.txt
 
-The first trains on a generated demo, from support/. For your own corpus, add --data news.jsonl.
+The first trains on a generated demo corpus. For your own corpus, add --data news.jsonl.
 """
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, cast
 
 import data  # first, as it sets how PyTorch's threads wait
@@ -35,7 +41,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import metrics
+import training
 from data import (
     BOS,
     EOS,
@@ -51,25 +57,24 @@ from data import (
     Tag,
     Text,
     Vocabulary,
-    option,
 )
-from metrics import Argv, Fields, StrPath, TextFields, UserError, from_support
+from metrics import Fields, UserError, say
+from training import option
 
-# ---- Configuration (§5.1) -------------------------------------------------------------------
+# ---- 1. Configuration (§5.1) -----------------------------------------------------------------
 
 
 @dataclass(frozen=True)
-class Config:
-    """Each field is a flag of `train`: option(default, help, and the values allowed).
-    The defaults are the paper's. Where it is silent, the sizes of the layers are its released
-    code's. That code's other settings are not ours: docs/visualnews.md lists them."""
+class Config(training.Settings):
+    """Each field is a flag of `train`, and Settings adds a few more, such as --seed and --no-image.
+    The defaults are the paper's. It gives no sizes for the layers, so those are from its released
+    code. docs/visualnews.md lists that code's other settings, which we do not take."""
 
     entity_guide: bool = option(True, "EG: attend to the article's entity set")
     pointer: bool = option(True, "copy words from the article and the entity set")
     visual_selective: bool = option(True, "VS: gate the text by the image")
     position_lstm: bool = option(True, "PE: pass the position embeddings through an LSTM")
     entity_tags: bool = option(True, "TC: an unknown name becomes its tag, not UNK")
-    image: bool = option(True, "use the image")
     article_length: int = option(300, "tokens read from the article", high=100_000)
     entity_length: int = option(100, "tokens in the entity set, at most", high=100_000)
     max_length: int = option(50, "tokens in a caption, at most", high=5000)
@@ -90,15 +95,13 @@ class Config:
     hold_switches: int = option(0, "epochs before the pointer's switches start to learn", low=0)
     epochs: int = option(200, "passes over the training split, at most")
     patience: int = option(20, "stop after this many epochs with no gain; 0 never does", low=0)
-    seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
     _: KW_ONLY
     clip: float = option(0.0, "largest norm of a step's gradient; 0 is no limit", low=0)
-    copy_bias: float = option(0.0, "added to the logits of p and q when decoding", low=0)
-    train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
     headline_length: int = option(0, "tokens of the headline put before the article", low=0)
+    linear_fall: bool = option(False, "lower the learning rate in a straight line, to 0 at the end")
 
     def __post_init__(self) -> None:
-        data.check(self)
+        super().__post_init__()
         if self.hidden % self.heads:
             raise UserError(f"--heads {self.heads} must divide --hidden {self.hidden}.")
 
@@ -143,30 +146,30 @@ PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overri
         batch_size=32,
         learning_rate=0.002,
         warmup=300,
-        decay=0.25,
-        decay_after=1,
+        linear_fall=True,
         weight_decay=0.05,
-        copy_bias=1.0,
-        headline_length=24,
-        epochs=3,
+        epochs=2,
     ),
     "paper": Config(),
 }
 
 
 @dataclass(frozen=True)
-class Decoding(data.Checked):
+class Decoding(training.Options):
     """Each field is a flag of `eval` and `caption`, and of `train` for validation."""
 
     tag_cleaning: bool = option(True, "fill written tags; the TC ablation is --no-entity-tags")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     _: KW_ONLY
-    # Differs from the paper, unless this is 0. The model otherwise writes in loops. Any other value
-    # also turns on our rules for names, as in `data.with_full_names`. `close_holes` always runs.
-    no_repeat_ngram: int = option(2, "repeat no N words, and no name; 0 is the paper's", low=0)
+    # Differs from the paper: the fields below are ours, and `--decoding paper` turns them all off.
+    # Greedy decoding often loops, so we block repeated n-grams and the same word twice in a row.
+    no_repeat_ngram: int = option(2, "write no N words twice; 0 allows any repeat", low=0)
+    tidy_names: bool = option(True, "insert a person's full name, and no name twice")
+    close_holes: bool = option(True, "with a tag that has no name, drop the words that led to it")
+    copy_bias: float = option(0.0, "added to the logits of p and q, to favour copying", low=0)
 
 
-# ---- The vocabulary and batches -------------------------------------------------------------
+# ---- 2. The vocabulary and batches -----------------------------------------------------------
 
 
 class Fitted(NamedTuple):
@@ -190,7 +193,7 @@ class Batch(NamedTuple):
     caption: Tensor  # (B, T + 1): BOS, the words, EOS. All three texts are padded with PAD.
 
 
-class Collate(data.OldMethods):
+class Collate:
     """Turns samples of any corpus into a Batch, with the model's own vocabulary."""
 
     def __init__(self, config: Config, vocabulary: Vocabulary, corpus: Corpus) -> None:
@@ -198,9 +201,6 @@ class Collate(data.OldMethods):
         self.vocabulary = vocabulary
         self.corpus = corpus
         self.table = vocabulary.encode(corpus.lexicon)  # the id of each word of the lexicon
-        # `data.similar_batches` sorts by these. The caption's length breaks ties.
-        articles = corpus.lengths("article").clip(max=config.article_length)
-        self.lengths = articles + corpus.lengths("caption") / 10_000
 
     def with_headline(self, index: int) -> Text:
         """A sample's article, after the first `headline_length` tokens of its headline."""
@@ -243,7 +243,7 @@ class Collate(data.OldMethods):
         return Batch(None, data.pad(articles), data.pad(entities), data.pad(captions))
 
 
-# ---- Text encoder (§4.2) --------------------------------------------------------------------
+# ---- 3. Text encoder (§4.2) ------------------------------------------------------------------
 
 
 class Embedding(nn.Module):
@@ -417,7 +417,7 @@ class Encoder(nn.Module):
         return w
 
 
-# ---- Decoder (§4.3) -------------------------------------------------------------------------
+# ---- 4. Decoder (§4.3) -----------------------------------------------------------------------
 
 
 class DecoderLayer(nn.Module):
@@ -457,7 +457,7 @@ class DecoderLayer(nn.Module):
         return self.feed_forward(x), Source(keys, values, None), reads  # Eq. 14
 
 
-# ---- Pointer-generator (§4.3) ---------------------------------------------------------------
+# ---- 5. Pointer-generator (§4.3) -------------------------------------------------------------
 
 
 def switch(logits: Tensor, filled: Tensor) -> Tensor:
@@ -488,7 +488,7 @@ def mixture(log_p: Tensor, switches: Tensor, a: Sequence[Tensor], ids: Sequence[
     return torch.where(total > 1e-30, log_total, generated)
 
 
-# ---- The model ------------------------------------------------------------------------------
+# ---- 6. The model ----------------------------------------------------------------------------
 
 
 class Memory(NamedTuple):
@@ -509,9 +509,7 @@ class Decoded(NamedTuple):
     cache: Cache
 
 
-class VisualNews(nn.Module, data.OldMethods):
-    needs_vectors = False  # it reads no GloVe, so a corpus may have any
-
+class VisualNews(nn.Module):
     def __init__(self, config: Config, fitted: Fitted) -> None:
         super().__init__()
         self.config = config
@@ -597,7 +595,9 @@ class VisualNews(nn.Module, data.OldMethods):
         targets = batch.caption[:, 1:].flatten()  # (B T,)
         return F.nll_loss(log_p, targets, ignore_index=PAD, reduction="sum")
 
-    def generate(self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0) -> list[list[int]]:
+    def generate(
+        self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0, copy_bias: float = 0.0
+    ) -> list[list[int]]:
         """Each sample's caption as ids, without BOS and EOS. A beam of 1 is greedy decoding."""
         length = self.config.max_length
         positions = self.embedding.positions(length)
@@ -605,10 +605,10 @@ class VisualNews(nn.Module, data.OldMethods):
         def next_word(t: int, word: Tensor, cache: Cache, memory: Memory) -> tuple[Tensor, Cache]:
             x_t = self.embedding(word[:, None], positions[t:])  # (B, 1, H)
             out = self.decode(x_t, memory, cache)
-            # Differs from the paper, unless --copy-bias or --no-repeat-ngram is 0: the likeliest
-            # word is too often a safe one that fits any story, so copying is made likelier.
-            if out.switches is not None and no_repeat_ngram and self.config.copy_bias:
-                out.switches[..., 1:] += self.config.copy_bias
+            # Differs from the paper, unless --copy-bias is 0: the likeliest word is often a safe one
+            # that fits any story, so this makes copying likelier.
+            if out.switches is not None and copy_bias:
+                out.switches[..., 1:] += copy_bias
                 out = out._replace(switches=out.switches.log_softmax(-1))
             log_p = self.log_probabilities(out, memory)[:, 0]  # (B, W)
             log_p[:, [PAD, BOS, UNK]] = -torch.inf  # Differs from the paper: UNK is never written.
@@ -620,7 +620,8 @@ class VisualNews(nn.Module, data.OldMethods):
         cache: Cache = ()
         written = batch.caption[:, :1]  # BOS: (B, 1)
         if beam > 1:
-            search = from_support("training.beam", "--beam").search_captions
+            from support.beam import search
+
             return search(next_word, written, cache, memory, length, beam, no_repeat_ngram)
         for t in range(length):
             log_p, cache = next_word(t, written[:, -1], cache, memory)
@@ -631,7 +632,7 @@ class VisualNews(nn.Module, data.OldMethods):
         return data.before_end(written[:, 1:])
 
 
-# ---- Initialisation --------------------------------------------------------------------------
+# ---- 7. Initialisation -----------------------------------------------------------------------
 # Differs from the paper, which gives no initialisation. With PyTorch's default, attention starts
 # out uniform, and its output is small beside the residual. A token then needs many thousands of
 # steps to learn to read its neighbours. With the weights below it reads them from the start.
@@ -688,7 +689,7 @@ def start_weights(model: VisualNews) -> None:
         nn.init.zeros_(weights)  # each source starts with an equal share
 
 
-# ---- Tag-cleaning (§4.4) --------------------------------------------------------------------
+# ---- 8. Tag-cleaning (§4.4) ------------------------------------------------------------------
 
 
 def clean_tags(words: Sequence[str], entities: Sequence[Entity]) -> Filled:
@@ -705,7 +706,7 @@ def clean_tags(words: Sequence[str], entities: Sequence[Entity]) -> Filled:
 
 def clean_tags_in_turn(words: Sequence[str], entities: Sequence[Entity]) -> Filled:
     """As `clean_tags`, but a tag takes the most frequent entity that the caption lacks so far."""
-    # Differs from the paper, unless --no-repeat-ngram is 0: there every PERSON_ gets the same name.
+    # Differs from the paper, which gives every PERSON_ the same name, as --no-tidy-names does.
     written = data.detokenize([word for word in words if not isinstance(word, Tag)])
     mentions = data.with_full_names(entities)
     used = {name["text"] for name in data.mentioned(written, mentions)}
@@ -726,52 +727,55 @@ def predict(
     """Write and tag-clean the captions of these samples of a corpus."""
     model.eval()
     collate = model.collate(corpus)
-    clean = clean_tags_in_turn if decoding.no_repeat_ngram else clean_tags  # 0 is the paper's way
+    clean = clean_tags_in_turn if decoding.tidy_names else clean_tags
     results = []
-    for samples, batch in data.eval_batches(model, corpus, indices, collate, decoding.beam):
+    for samples, batch in data.eval_batches(model, corpus, indices, decoding.beam):
         with data.autocast(data.device_of(model)):
-            generated = model.generate(batch, decoding.beam, decoding.no_repeat_ngram)
+            generated = model.generate(
+                batch, decoding.beam, decoding.no_repeat_ngram, decoding.copy_bias
+            )
         for index, ids in zip(samples, generated, strict=True):
             words, entities = collate.read_back(index, ids)
-            cleaned = clean(words, entities if decoding.tag_cleaning else [])
-            reference = corpus.record(index)["caption"]
-            results.append(data.finish(words, cleaned, entities, reference))
+            filled = clean(words, entities if decoding.tag_cleaning else [])
+            if decoding.close_holes:
+                filled = data.close_holes(words, filled)
+            results.append(data.finish(words, filled, entities, corpus.record(index)["caption"]))
     return results
 
 
-# ---- Training (§5.1) ------------------------------------------------------------------------
+# ---- 9. Training (§5.1) ----------------------------------------------------------------------
 
 
 def build(config: Config, corpus: Corpus) -> VisualNews:
     """A new model. The `train` command seeds PyTorch, calls this, and then calls `train`."""
-    return data.made_from(VisualNews(config, fit(config, corpus)), corpus)
+    return training.made_from(VisualNews(config, fit(config, corpus)), corpus)
 
 
-def learning_rate(config: Config, step: int, epoch: int) -> float:
+def learning_rate(config: Config, step: int, epoch: int, total_steps: int) -> float:
     """A linear rise to 0.0005. The paper names no decay, so its preset has none."""
     warm = min(1, (step + 1) / max(1, config.warmup))
-    decays = max(0, epoch - config.decay_after)
-    return config.learning_rate * warm * config.decay**decays
+    rate = config.learning_rate * warm * config.decay ** max(0, epoch - config.decay_after)
+    return rate * (1 - step / total_steps) if config.linear_fall else rate
 
 
-def train(
-    model: VisualNews, corpus: Corpus, run: data.TrainingRun, decoding: Decoding = Decoding()
-) -> None:
+def train(model: VisualNews, corpus: Corpus, run: training.Run) -> None:
     """The `run` shuffles the training split into batches, logs the losses and saves checkpoints."""
     config = model.config
     epochs = min(config.epochs, config.patience or config.epochs)
     if config.warmup > epochs * len(corpus.split("train")) / config.batch_size:
-        metrics.say("Training may stop before the warm-up ends on so few samples. Lower --warmup.")
+        say("Training may stop before the warm-up ends on so few samples. Lower --warmup.")
+    # A batch groups articles of similar length, which saves padding. The caption's length breaks ties.
+    lengths = corpus.lengths("article").clip(max=config.article_length)
+    lengths = lengths + corpus.lengths("caption") / 10_000
     # Differs from the paper, unless --weight-decay is 0: it keeps a model from memorising captions.
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=config.weight_decay, fused=True)
-    network = run.resume(model, optimizer)  # the model, wrapped if there are several GPUs
-    for epoch in run.epochs():  # from 0, up to `epochs` or until `patience` runs out
-        model.train()
-        for batch in run.epoch_batches(model, corpus, epoch):
+    network = run.start(optimizer)  # the model, wrapped if there are several GPUs
+    for epoch in run.epochs():  # from 0, until config.epochs or config.patience runs out
+        for batch in run.batches(lengths):
             for group in optimizer.param_groups:
-                group["lr"] = learning_rate(config, run.step, epoch)
-            with data.autocast(data.device_of(model)):  # bfloat16, on a GPU that has it
-                loss = run.take_loss(network(batch)) / len(batch.caption)  # the mean over captions
+                group["lr"] = learning_rate(config, run.step, epoch, run.total_steps)
+            with data.autocast(run.device):  # bfloat16, on a GPU that has it
+                loss = run.record(network(batch)) / len(batch.caption)  # the mean over captions
             loss.backward()
             # Differs from the paper, unless --hold-switches is 0: if p or q falls to 0 early, that
             # pointer gets no gradient and never recovers, so both are frozen at first.
@@ -781,90 +785,59 @@ def train(
                 nn.utils.clip_grad_norm_(model.parameters(), config.clip)
             optimizer.step()
             optimizer.zero_grad()
-            run.record(loss)
-        captions = predict(model, corpus, run.validation, replace(decoding, **run.decoding))
-        cider, val_loss = run.validate(captions)
-        run.finish_epoch(cider, val_loss)  # which keeps the weights if this CIDEr is the best yet
+        cider = run.validate(predict(model, corpus, run.validation, run.decoding))
+        if cider >= run.best_cider:
+            run.save_best()
 
 
-# ---- From Python, and from the command line -------------------------------------------------
+# ---- 10. The commands ------------------------------------------------------------------------
 
 
-def restore(checkpoint: data.Checkpoint) -> VisualNews:
-    model = VisualNews(Config(**checkpoint["config"]), Fitted(**checkpoint["fitted"]))
-    model.load_state_dict(checkpoint["weights"])
-    return model
+def restore(config: Config, fitted: Fields) -> VisualNews:
+    return VisualNews(config, Fitted(**fitted))
 
 
-def learn(source: StrPath | None = None, **settings: Any) -> VisualNews:
-    """The `train` command, on a corpus or else the demo, with its flags as keywords:
-    learn(pointer=False, epochs=3). Returns the best epoch's model."""
-    return from_support("app.python_api", "learn").learn(CAPTIONER, source, settings)
+def parts_read(model: VisualNews, corpus: Corpus, indices: Indices) -> list[str]:
+    """For `eval --errors`: the text of each article's opening, and then of its entity set."""
+    collate = model.collate(corpus)
+    results = []
+    for text in map(collate.with_headline, indices):
+        _, places = collate.places(text, collate.ids(text))
+        starts = set(places.tolist()) if model.config.entity_guide else set()
+        names = [text[start:end] for start, end in data.entity_spans(text) if start in starts]
+        pieces = [text[: model.config.article_length], *names]
+        results.append("\n".join(data.spell(piece, corpus.lexicon) for piece in pieces))
+    return results
 
 
-def evaluate(
-    model: VisualNews, source: StrPath | None = None, split: str = "test", **settings: Any
-) -> Fields:
-    """The scores of the `eval` command, on a corpus or else the model's own, with its flags as
-    keywords: evaluate(model, beam=3, shuffle_images=True)."""
-    api = from_support("app.python_api", "evaluate")
-    return api.evaluate(CAPTIONER, model, source, split, settings)
+def explain(model: VisualNews, corpus: Corpus, result: Caption) -> Any:
+    from support.explaining import by_token
+
+    return by_token(model, corpus, result)
 
 
-def load(run: StrPath | None = None, device: str = "auto") -> VisualNews:
-    """`restore` the best epoch of a run folder, by default of the latest run, ready to caption."""
-    return data.load_model(CAPTIONER, run, device)
-
-
-def caption(
-    model: VisualNews,
-    article: StrPath,
-    image: data.Photo | None = None,
-    *,
-    headline: str = "",
-    explain: StrPath | None = None,
-    moved: TextFields | None = None,
-    image_features: StrPath | None = None,
-    **decoding: Any,
-) -> Caption:
-    """Caption an image file or a PIL image, given its article's text or a Path to it.
-
-    `explain` names an .html or .png file for the attention. `moved` says where the model's own
-    "resnet", "spacy" or "vectors" is now. `image_features` is a .npy file to use for the image.
-    `headline` is read if `headline_length` is not 0. Other keywords are fields of Decoding.
-    """
-    corpus = data.new_sample(
-        model, article, image, headline, moved=moved, image_features=image_features
-    )
-    [result] = predict(model, corpus, np.array([0]), data.decoding_for(model, Decoding(), decoding))
-    if explain:
-        explanation = from_support("app.explaining", "--explain").by_token(model, corpus, result)
-        from_support("app.pipeline").write_explanation(explain, explanation, image)
-    return result
-
-
-CAPTIONER = data.Captioner(  # what the commands train, eval and caption call
+CAPTIONER = training.Captioner(
     name="visualnews",
     description=__doc__,
     presets=PRESETS,
     decoding=Decoding(),
+    paper_decoding=dict(
+        beam=1, no_repeat_ngram=0, tidy_names=False, close_holes=False, copy_bias=0.0
+    ),
     build=build,
-    train=train,
     restore=restore,
+    train=train,
     predict=predict,
-    caption=caption,
+    reads_headline=lambda model: model.config.headline_length > 0,
+    reads=parts_read,
+    explain=explain,
 )
-
-
-def main(argv: Argv = None, prog: str | None = None) -> None:
-    data.model_main(CAPTIONER, argv, prog)
-
-
-def _command() -> None:
-    metrics.run_command(main)
-
+# The commands, which also work from Python. `training.Captioner` describes each.
+learn = CAPTIONER.learn
+load = CAPTIONER.load
+evaluate = CAPTIONER.evaluate
+caption = CAPTIONER.caption
+main = CAPTIONER.main
 
 if __name__ == "__main__":
-    _command()
-else:
-    metrics.keep_old_names(__name__)
+    CAPTIONER.command()

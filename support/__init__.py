@@ -1,3 +1,1 @@
-"""Conveniences that are built on the four top-level modules. Nothing here is from either paper."""
-
-from support import released as released  # it makes earlier releases' import paths work
+"""Extras, each imported only by the function that needs it. Nothing here is from either paper."""

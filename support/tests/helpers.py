@@ -16,17 +16,15 @@ import torch
 
 import goodnews
 import visualnews
+from data import prepare, write_demo
 from metrics import run_command
-from support.app.preparing import prepare
-from support.corpus import demo
-from support.corpus.prepared import Preparation
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRATCH = Path(tempfile.mkdtemp(prefix="news-captioning-"))
 atexit.register(shutil.rmtree, SCRATCH, ignore_errors=True)
 os.environ["NEWS_CAPTIONING_DATA"] = str(SCRATCH / "cache")  # pretrained parts stay where they are
 
-SMALL_IMAGES = Preparation(resnet="resnet18", image_size=64)
+SMALL_IMAGES = dict(resnet="resnet18", image_size=64)
 TINY = ["--preset", "demo", "--hidden", "16", "--min-count", "2", "--batch-size", "8"]
 both_models = pytest.mark.parametrize(
     "paper", [goodnews, visualnews], ids=["goodnews", "visualnews"]
@@ -41,13 +39,13 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def demo_source(size=60, seed=0):
     folder = SCRATCH / f"demo-{size}-{seed}"
     if not folder.exists():
-        demo.write_demo(folder, size, seed)
+        write_demo(folder, size, seed)
     return folder
 
 
 @cache
 def demo_corpus(size=60, seed=0):
-    return prepare(demo_source(size, seed), how=SMALL_IMAGES)
+    return prepare(demo_source(size, seed), **SMALL_IMAGES)
 
 
 def write_rows(path, rows):

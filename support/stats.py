@@ -1,17 +1,17 @@
-"""A corpus in figures: Table 1 of both papers."""
+"""A corpus in figures: Table 1 of both papers. data.py imports this file, so it is given the
+Corpus, and imports nothing from there."""
 
 import math
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
-import data
 import metrics
-from data import Indices
 from metrics import Fields, Numbers, printable, progress, say
-from support.corpus import pretrained
-from support.corpus.prepared import Corpus
 
+Corpus = Any  # data.Corpus
+Indices = np.ndarray
 TAGGED = 2000  # captions of each source, evenly spaced, whose parts of speech are counted
 _PARTS_OF_SPEECH = {
     "nouns": ("NOUN",),
@@ -25,7 +25,7 @@ _PARTS_OF_SPEECH = {
 def _parts_of_speech(corpus: Corpus, indices: Indices) -> Numbers:
     captions = corpus.captions(indices[:: math.ceil(len(indices) / TAGGED)])
     try:
-        docs = pretrained.load_parser(corpus.parts["spacy"]).pipe(captions, disable=["parser"])
+        docs = metrics.load_parser(corpus.parts["spacy"]).pipe(captions, disable=["parser"])
     except metrics.NoSpacy as error:
         say(f"Parts of speech are left out: {error}")
         return {}
@@ -54,8 +54,8 @@ def _column(corpus: Corpus, indices: Indices) -> Fields:
         stats[f"{field}_sentences_with_entities"] = 100 * totals[3] / totals[2]
     found: Counter[bool] = Counter()  # this share bounds the recall of any insertion method
     for i in progress(indices, "Comparing entities"):
-        names = {e.text for e in data.entities(corpus.text(i, "article"), corpus.lexicon)}
-        wanted = data.entities(corpus.text(i, "caption"), corpus.lexicon)
+        names = {e.text for e in corpus.entities(i, "article")}
+        wanted = corpus.entities(i, "caption")
         found.update(e.text in names for e in wanted)
     stats["caption_entities_in_article"] = 100 * found[True] / max(1, found.total())
     return stats | _parts_of_speech(corpus, indices)

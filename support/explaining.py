@@ -1,6 +1,6 @@
 """What a model looked at for each word of a caption, gathered for a page or a picture."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +12,14 @@ from data import (
     FIRST_WORD,
     Caption,
     Entity,
-    Model,
     Photo,
     entity_spans,
     one_batch,
     spell,
 )
-from support.corpus.prepared import Corpus
+from data import Corpus
+
+Model = Any  # a GoodNews or a VisualNews, whose files import this one
 
 SHARES = ("generated", "copied from the article", "copied from the entities")
 
@@ -30,6 +31,7 @@ class Step(NamedTuple):
     texts: list[list[float]]  # attention over each of the explanation's texts
     shares: list[float]  # of the word's probability, as in SHARES; empty without a pointer
     sentence: int | None = None  # the one that the name came from
+    note: str = ""  # a sentence that the page shows for this step
 
     @property
     def shown(self) -> str:

@@ -1,1 +1,0 @@
-"""The command lines, statistics, pages and pictures, and all else that calls data.py."""

@@ -1,1 +1,0 @@
-"""From raw files to a prepared folder: readers, cleaning, pretrained parts and the demo."""

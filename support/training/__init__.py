@@ -1,1 +1,0 @@
-"""Run folders, checkpoints, devices, loading and beam search."""
