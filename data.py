@@ -197,7 +197,7 @@ def spacy_vectors(nlp: Any, words: Sequence[str]) -> np.ndarray:
 # ---- 2. The Corpus: every sample, annotated --------------------------------------------------
 
 SPLITS = ("train", "val", "test")
-# A sample is a few (start, end) spans. Three point into the corpus's tokens, and one into its records.
+# A sample is four (start, end) spans: three in the corpus's tokens, and one in its records.
 SAMPLE = np.dtype(
     [(name, "<i8", 2) for name in ("caption", "article", "headline", "record")]
     + [("split", "u1"), ("source", "<i4")]
@@ -629,7 +629,7 @@ def story_key(text: str) -> str:
 
 def article_groups(keys: Sequence[Sequence[str]]) -> list[int]:
     """Group the records that share a story, an article_id or a photo, directly or through other
-    records. `keys` has those three for each record. Returns the first record of each one's group."""
+    records. `keys` has those three for each record. A group is known by its first record."""
     earlier = list(range(len(keys)))  # for each record, an earlier one of its group, or itself
 
     def first_of(record: int) -> int:
@@ -722,8 +722,8 @@ def read_batch(corpus: Corpus, collate: Collate, with_images: bool, job: Job) ->
 
 
 class Loader:
-    """Gives batches on the device. With `workers`, other processes read the next batches while a GPU
-    works on this one. They start at the first call, and last as long as the Loader does."""
+    """Gives batches on the device. With `workers`, other processes read the next batches while a
+    GPU works on this one. They start at the first call, and last as long as the Loader does."""
 
     def __init__(
         self,
@@ -832,8 +832,8 @@ def one_batch(model: Any, corpus: Corpus, indices: Sequence[int] | Indices) -> A
 def eval_batches(
     model: Any, corpus: Corpus, indices: Indices, beam: int = 1
 ) -> Iterator[tuple[Indices, Any]]:
-    """These samples in order, as pairs of a batch's indices and the batch. Beam search keeps several
-    captions for each sample, so its batches are smaller, and need no more memory than training."""
+    """These samples in order, as pairs of a batch's indices and the batch. Beam search keeps
+    several captions for each sample, so it gets smaller batches to stay within the same memory."""
     size = max(1, model.config.batch_size // beam)
     groups = [indices[first : first + size] for first in range(0, len(indices), size)]
     loader = corpus.loader or loader_for(model, corpus)
@@ -847,9 +847,11 @@ def eval_batches(
 def block_repeats(
     log_probs: Tensor, written: Tensor, n: int, may_double: range = TAG_IDS
 ) -> Tensor:
-    """The papers decode greedily, which often loops. So in `log_probs` (B, V), set to -inf each next
-    word that would repeat an n-gram of `written` (B, t), or would repeat the last word. Only the ids
-    in `may_double` can stand twice in a row, as in PERSON_ PERSON_. With n = 0 nothing is blocked."""
+    """The papers decode greedily, which often loops. We block repeated n-grams; 0 turns that off.
+
+    In `log_probs` (B, V), each next word is set to -inf if it would repeat an n-gram of `written`
+    (B, t), or the last word. Ids in `may_double` can stand twice in a row, as in PERSON_ PERSON_.
+    """
     t = written.shape[1]
     if n == 0 or t == 0:
         return log_probs
@@ -930,15 +932,15 @@ def with_full_names(mentions: Sequence[Entity]) -> list[Entity]:
     """An article says "Ann Lee" once and then "Lee", where a caption wants the full name. A mention
     is changed only if there is no doubt who it is, and its tag never changes.
 
-    >>> people = [Entity(name, "PERSON", 0) for name in ("Ann Lee’s", "Lee", "Bo Li", "Al Li", "Li")]
-    >>> [entity.text for entity in with_full_names(people)]
+    >>> names = "Ann Lee’s", "Lee", "Bo Li", "Al Li", "Li"
+    >>> [entity.text for entity in with_full_names([Entity(name, "PERSON", 0) for name in names])]
     ['Ann Lee', 'Ann Lee', 'Bo Li', 'Al Li', 'Li']
     """
     # Differs from the paper: both papers insert a mention as it stands, as --no-tidy-names does.
     people = {entity.text for entity in mentions if entity.tag == "PERSON"}
 
     def bare(name: str) -> str:
-        """spaCy often counts an ’s as part of a name. It is not, if the surname also comes alone."""
+        """spaCy often takes an ’s into a name. Remove it if the surname also comes alone."""
         shorter = re.sub(r"(?<=\w)['’]s?$", "", name)
         return shorter if shorter in people or shorter.split()[-1] in people else name
 
@@ -1170,7 +1172,7 @@ def clean_caption(text: str) -> str:
 
 
 # ---- 9. Reading a source: from its tables to Records -----------------------------------------
-# `metrics.read_rows` gives the rows of one table. `read_records`, at the end, turns them into Records.
+# `metrics.read_rows` gives the rows of one table, and `read_records` turns them into Records.
 
 MAX_ARTICLE = 500_000  # characters
 
@@ -1957,7 +1959,7 @@ def with_cached_features(corpus: Corpus, device: torch.device, workers: int = -1
 
 
 def _write_features(path: Path, corpus: Corpus, loader: Loader, batch_size: int = 32) -> None:
-    """Batches are appended to a .partial file, so that an interrupted run keeps what it has done."""
+    """Batches are appended to a .partial file, so an interrupted run keeps what it has done."""
     unfinished = path.with_suffix(".partial")
     count = len(corpus.samples)
     shape = math.ceil(corpus.parts["image_size"] / 32) ** 2, corpus.parts["image_dim"]  # K, C
@@ -2137,7 +2139,7 @@ def _refuse_other_options(corpus: Corpus, source: Path, out: StrPath | None, giv
 
 
 def _prepare_source(source: Path, out: Path | None, how: Preparation) -> Corpus:
-    """A first pass over the records hashes them. If no folder has that hash, a second prepares it."""
+    """One pass over the records hashes them. If no folder has that hash, a second prepares it."""
     columns = Columns(how.columns, how.captioned)
 
     def records(limit: int = how.limit) -> Iterator[Record]:
@@ -2284,8 +2286,8 @@ def _photo_digest(path: str) -> str:
 
 @cache
 def preparing_code() -> str:
-    """A hash of the code whose results a prepared folder keeps. After an edit to any of it, the cache
-    prepares a source again."""
+    """A hash of the code whose results a prepared folder keeps. After an edit to any of it, the
+    cache prepares a source again."""
     steps = "_cleaned _shards _write_shard _choose_samples spacy_vectors crop image_features"
     return code_digest(__file__, steps.split())
 
@@ -2636,7 +2638,7 @@ def given(args: argparse.Namespace, *kinds: Any) -> Fields:
 
 
 def show(corpus: Corpus, name: str | None = None) -> str:
-    """One sample, from its text to the ids that GoodNews learns: that with this id, or the first."""
+    """The sample with this id, or the first, from its text to the ids that GoodNews learns."""
     ids = [corpus.record(index)["id"] for index in corpus.split("all")]
     if name is not None and name not in ids:
         raise UserError(f"{corpus.title} has no sample {name!r}. Give an id such as {ids[0]!r}.")

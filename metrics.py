@@ -9,8 +9,8 @@ to 1, and CIDEr to 10. `score` multiplies all of them by 100, as the papers prin
     3. METEOR                7. All the scores together
     4. ROUGE-L               8. Confidence intervals
 
-A first reader can stop there. This file needs no other, so it also holds the plumbing that the other
-four files share with it:
+A first reader can stop there. This file needs no other, so it also holds the plumbing that the
+other four files share with it:
 
     9. METEOR's stemmer      12. Files       14. spaCy
     10. COCO's tokeniser     13. Tables      15. The command line
@@ -1128,7 +1128,7 @@ def _rows_below(names: list[str], rows: Iterable[Cells], unit: str) -> Iterator[
 
 def _holds_other_rows(cell: str, place: int, width: int, delimiter: str) -> bool:
     """Whether a quoted cell has swallowed the rows below it, between two stray quotation marks.
-    Each of its lines then has a row's delimiters, which unlike a sentence's commas have no space."""
+    Each of its lines then has a row's delimiters, with no space after them as a sentence has."""
     lines = [line for line in cell.split("\n") if line.strip()]
     expected = [width - 1 - place, *[width - 1] * (len(lines) - 2), place]
     separator = rf"""{re.escape(delimiter)}(?![ "”’]|(?<=\d,)\d{{3}}\b)"""
