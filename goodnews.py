@@ -27,7 +27,7 @@ The first trains on a generated demo corpus. For your own corpus, add --data new
 
 import random
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import data  # first, as it sets how PyTorch's threads wait
@@ -62,7 +62,7 @@ from training import option
 # ---- 1. Configuration (§4.4) -----------------------------------------------------------------
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config(training.Settings):
     """Each field is a flag of `train`, and Settings adds a few more, such as --seed and --no-image.
     The defaults are the paper's, or else its released code's. Only `rescale` is ours."""
@@ -106,7 +106,6 @@ class Decoding(training.Options):
     )
     gold_templates: bool = option(False, "fill the reference's own template")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
-    _: KW_ONLY
     # Differs from the paper: the fields below are ours, and `--decoding paper` turns them all off.
     # Greedy decoding often loops, so we block repeated n-grams and the same word twice in a row.
     no_repeat_ngram: int = option(2, "write no N words twice; 0 allows any repeat", low=0)

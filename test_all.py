@@ -28,12 +28,13 @@ from torch.testing import assert_close
 import data
 import goodnews
 import metrics
+import training
 import visualnews
 from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag, one_batch
 
-CPU = torch.device("cpu")
 SCRATCH = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-BEAMS = [1, 3] if metrics.from_support("training.beam") else [1]  # a wider one needs support/
+SUPPORT = Path(__file__).with_name("support")
+BEAMS = [1, 3] if SUPPORT.exists() else [1]  # beam search is in support/
 both_models = pytest.mark.parametrize("paper", [goodnews, visualnews], ids=lambda m: m.__name__)
 
 
@@ -43,10 +44,15 @@ def write_news(rows):
     return path
 
 
+def prepared(rows, **options):
+    source = write_news(rows)
+    return data.prepare(source, source.with_name("prepared"), "cpu", **options)
+
+
 def text_corpus(*rows):
     """A corpus without images, of (article, caption, split) rows."""
     names = "article", "caption", "split"
-    return data.read_corpus(write_news(dict(zip(names, row, strict=True)) for row in rows))
+    return prepared(dict(zip(names, row, strict=True)) for row in rows)
 
 
 def invented_news(size=40):
@@ -71,9 +77,7 @@ def invented_news(size=40):
 
 @cache
 def news_corpus():
-    corpus = data.read_corpus(write_news(invented_news()), resnet="resnet18", image_size=64)
-    corpus.features = data.all_features(corpus, CPU)
-    return corpus
+    return prepared(invented_news(), resnet="resnet18", image_size=64)
 
 
 def random_corpus():
@@ -98,7 +102,7 @@ def random_corpus():
         tokens=tokens,
         samples=samples,
         records=np.frombuffer(record, np.uint8),
-        parts={"image_dim": 8},
+        parts={"image_dim": 8, "resnet": ""},
         info={"name": "random", "synthetic": True},
         features=rng.random((12, 4, 8)).astype(np.float16),
     )
@@ -172,17 +176,21 @@ def test_the_papers_example_becomes_its_template():
 def test_neighbouring_entities_stay_two_tags():
     text, lexicon = marked(("PERSON", "Ann", "Lee"), ("PERSON", "Bo"), "very", "very", "well")
     assert data.template(text, lexicon) == ["PERSON_", "PERSON_", "very", "very", "well"]
-    assert data.entities(text, lexicon) == [("Ann Lee", "PERSON", 0), ("Bo", "PERSON", 0)]
+    assert data.entities(text, lexicon) == [
+        Entity("Ann Lee", "PERSON", 0),
+        Entity("Bo", "PERSON", 0),
+    ]
 
 
 def test_entities_know_their_sentence_and_their_exact_characters():
     lexicon, [text] = data.annotate(["It rained all along.\n\nThe ticket cost $4.50 in Paris."])
-    assert data.entities(text, lexicon) == [("4.50", "MONEY", 1), ("Paris", "GPE", 1)]
+    assert data.entities(text, lexicon) == [Entity("4.50", "MONEY", 1), Entity("Paris", "GPE", 1)]
     assert data.spell(text, lexicon) == "It rained all along. The ticket cost $4.50 in Paris."
 
 
 @pytest.mark.parametrize(
-    "text", ["He said 'no' and \"yes\".", "The fans' £5 (a 2% rise) cannot last."]
+    "text",
+    ["He said 'no' and \"yes\".", "The fans' £5 (a 2% rise) cannot last.", "It — a pier — fell."],
 )
 def test_printing_undoes_tokenisation(text):
     lexicon, [tokens] = data.annotate([text])
@@ -218,7 +226,8 @@ def test_live_features_equal_cached_ones_until_the_crop_is_random():
     live = replace(cached, features=None)
 
     def images(corpus, seed=()):
-        return next(data.batches_of(corpus, indices, None, CPU, crop_seed=seed)).image
+        loader = data.loader_for(build(goodnews)[0], corpus)
+        return next(loader(indices, crop_seed=seed)).image
 
     assert_close(images(live), images(cached), atol=0.02, rtol=0.01)
     assert not torch.allclose(images(live, (0, 1)), images(live, (0, 2)), atol=0.1)
@@ -234,45 +243,47 @@ def test_an_epoch_has_every_sample_once_in_batches_of_similar_length():
 
 def test_records_that_share_an_article_or_a_photo_share_a_split():
     keys = [("a", "", "x"), ("b", "", "y"), ("c", "7", "x"), ("d", "7", ""), ("e", "", "")]
-    assert data.article_groups(keys) == ["a", "b", "a", "a", "e"]
+    assert data.article_groups(keys) == [0, 1, 0, 0, 4]
     splits = data.assign_splits(["00", "e8", "e9", "f4", "00", "f4"], [""] * 6)  # of 256 hashes
     assert splits == ["train", "train", "val", "test", "train", "test"]
 
 
-@pytest.mark.parametrize(
-    "row, words",
-    [
-        ({"caption": "A pier"}, "line 2: give a 'caption' and an 'article'"),
-        ({"caption": ["A", "pier"], "article": "It opened."}, "line 2: give each field as one"),
-        ({"caption": "A pier", "article": "It opened.", "split": "dev"}, "train, val or test"),
-        ({"caption": "A pier", "article": "It opened.", "image": "a.jpg"}, "some lines only"),
-        (["A pier"], "line 2 is no JSON object"),
-    ],
-)
-def test_a_line_that_cannot_be_used_is_refused(row, words):
-    with pytest.raises(data.UserError, match=words):
-        data.read_jsonl(write_news([{"caption": "A boat", "article": "It sailed."}, row]))
+def test_a_raw_row_is_cleaned_and_one_that_cannot_be_used_is_counted():
+    row = {"Caption": "<b>Jos&eacute;</b> [sic] waves.", "body": "<p>He [the mayor] waved.</p>"}
+    corpus = prepared([row | {"title": "A wave"}, row | {"Caption": " "}])
+    texts = [corpus.spelt(0, field) for field in ("caption", "article", "headline")]
+    assert texts == ["José waves.", "He the mayor waved.", "A wave"]
+    assert corpus.info["skipped"] == {"blank caption": 1}
 
 
-def test_the_best_epoch_is_kept_and_training_stops_when_patience_runs_out(tmp_path):
-    model, _ = build(goodnews, epochs=9, patience=2)
-    run = data.TrainingRun(tmp_path, "goodnews", model.config, news_corpus())
-    run.resume(model, torch.optim.Adam(model.parameters()))
-    for epoch, cider in zip(run.epochs(), [0.1, 0.3, 0.2, 0.25, 0.9], strict=False):
-        model.output.bias.data.fill_(epoch)
-        run.finish_epoch(cider)
-    assert len(run.history) == 4
-    assert torch.load(tmp_path / "best.pt")["weights"]["output.bias"].unique().tolist() == [1]
+def train(captioner, out, **settings):
+    """The `train` command on the invented news. Returns the run's history."""
+    small = dict(preset="demo", hidden=16, min_count=2, max_length=12, device="cpu", latest=False)
+    training.train_run(captioner, news_corpus().folder, out=out, **small | settings)
+    return json.loads((out / "history.json").read_text())
+
+
+@both_models
+def test_the_best_epoch_is_kept_and_training_stops_when_patience_runs_out(
+    paper, tmp_path, monkeypatch
+):
+    ciders = iter([0.1, 0.3, 0.2, 0.25, 0.9])
+    monkeypatch.setattr(metrics, "cider", lambda pairs: next(ciders))
+    assert len(train(paper.CAPTIONER, tmp_path, epochs=9, patience=2)) == 4
+    assert len(torch.load(tmp_path / "best.pt")["progress"]["history"]) == 2
 
 
 @both_models
 def test_training_minimises_the_mean_loss_of_a_caption(paper, tmp_path):
     corpus = news_corpus().with_train_size(5)
-    model, _ = build(paper, corpus, epochs=1, dropout=0.0, max_length=12)
-    expected = model(one_batch(model, corpus, range(5))).item() / 5  # the epoch is one batch
-    run = data.TrainingRun(tmp_path, paper.__name__, model.config, corpus)
-    paper.train(model, corpus, run)
-    assert run.history[0]["loss"] == approx(expected) and run.step == 1
+    model, _ = build(paper, corpus, dropout=0.0, max_length=12)
+    loss = model(one_batch(model, corpus, range(5))) / 5  # the epoch is one batch
+    [gradient] = torch.autograd.grad(loss, model.output.bias)
+    [epoch] = train(paper.CAPTIONER, tmp_path, epochs=1, dropout=0.0, train_size=5)
+    assert epoch["loss"] == approx(loss.item())
+    place = [name for name, _ in model.named_parameters()].index("output.bias")
+    adam = torch.load(tmp_path / "last.pt")["optimizer"][place]
+    assert_close(adam["exp_avg"], 0.1 * gradient)  # after one step, (1 - β1) times the gradient
 
 
 @both_models
@@ -281,7 +292,7 @@ def test_a_train_size_hides_the_later_samples_from_the_vocabulary(paper):
     corpus = text_corpus(("A test.", "A test.", "test"), *rows).with_train_size(1)
     words = paper.fit(paper.Config(min_count=1), corpus).words
     assert "graze" in words and "rained" not in words and len(corpus.split("test")) == 1
-    with pytest.raises(data.UserError, match="has 1 training samples"):
+    with pytest.raises(metrics.UserError, match="has 1 training samples"):
         corpus.with_train_size(2)
 
 
@@ -397,7 +408,9 @@ def test_an_article_has_a_row_for_each_sentence(encoding):
     text["sentence"][3] = True  # "a b a", then "b"
     glove, tf = tensor([[3.0, 0.0], [0.0, 12.0]]), tensor([0.001, 0.003])
     expected = {"avg": [[2.0, 4.0], [0.0, 12.0]], "wavg": [[1.0, 1.0], [0.0, 3.0]]}[encoding]
-    assert_close(goodnews.encode_text(text, glove, tf, goodnews.Config(encoding)), tensor(expected))
+    assert_close(
+        goodnews.encode_text(text, glove, tf, goodnews.Config(encoding=encoding)), tensor(expected)
+    )
 
 
 def test_tf_is_the_relative_frequency_with_each_article_counted_once():
@@ -501,7 +514,7 @@ def test_gold_templates_and_no_insertion_give_back_the_references_template():
 
 def test_a_model_without_templates_cannot_be_given_the_reference():
     model, _ = build(goodnews, templates=False)
-    with pytest.raises(data.UserError, match="writes no templates"):
+    with pytest.raises(metrics.UserError, match="writes no templates"):
         goodnews.predict(model, news_corpus(), np.arange(1), goodnews.Decoding(gold_templates=True))
 
 
@@ -795,7 +808,7 @@ def test_without_entity_tags_unknown_names_are_unk(tags):
 
 def test_the_headline_is_read_before_the_article_only_if_asked_for():
     rows = [row | {"headline": "Jane Brown wins in Madrid again"} for row in invented_news()]
-    corpus = data.read_corpus(write_news(row | {"image": ""} for row in rows))
+    corpus = prepared(row | {"image": ""} for row in rows)
     texts = {}
     for length in (0, 3, 99):
         model, batch = build(visualnews, corpus, headline_length=length)
@@ -806,14 +819,13 @@ def test_the_headline_is_read_before_the_article_only_if_asked_for():
     assert texts[99][-len(texts[0]) :] == texts[0] and len(texts[99]) == len(texts[0]) + 5
 
 
-def test_a_copy_bias_changes_our_decoding_but_neither_the_papers_nor_the_loss():
+def test_a_copy_bias_makes_the_model_copy():
     model, batch = build(visualnews, max_length=4)
     model.output.bias.data[-1] = 50  # a word to generate at any cost
-    loss, papers = model(batch), model.generate(batch)
-    model.config = replace(model.config, copy_bias=30.0)
-    for ids, *texts in zip(model.generate(batch, 1, 9), batch.article, batch.entities, strict=True):
+    copied = model.generate(batch, copy_bias=30.0)
+    for ids, *texts in zip(copied, batch.article, batch.entities, strict=True):
         assert set(ids) <= set(torch.cat(texts).tolist())
-    assert model(batch) == loss and model.generate(batch) == papers == [[papers[0][0]] * 4] * 6
+    assert model.generate(batch) == [[len(model.vocabulary) - 1] * 4] * 6 != copied
 
 
 def test_tag_cleaning_picks_the_most_frequent_entity_of_the_type():
@@ -834,6 +846,20 @@ def test_a_surname_counts_as_its_full_name_and_is_not_written_beside_it():
     entities = [Entity(name, "PERSON", 0) for name in names]
     filled = visualnews.clean_tags_in_turn([PERSON] * 3, entities)
     assert filled == [entities[2], entities[0], ""]
+
+
+@pytest.mark.parametrize(
+    "mentions",
+    [
+        [Entity("Paris Hilton", "PERSON", 0), Entity("Paris", "GPE", 1)],
+        [Entity("Paris Hilton", "PERSON", 0), Entity("Hilton", "ORG", 1)],
+        [Entity("McDonald’s", "ORG", 0), Entity("McDonald’s", "PERSON", 1)],
+        [Entity(name, "PERSON", 0) for name in ("Ann Jones", "Jones", "Bo Jones")],
+        [Entity("Bo Jones", "PERSON", 0), Entity("Jones", "PERSON", 1, titled=True)],
+    ],
+)
+def test_a_name_stays_itself_if_there_is_any_doubt(mentions):
+    assert data.with_full_names(mentions) == mentions
 
 
 def test_an_opening_tag_that_cannot_be_filled_takes_another_kind_of_name():
@@ -858,7 +884,7 @@ def test_an_opening_tag_that_cannot_be_filled_takes_another_kind_of_name():
 def test_a_tag_that_cannot_be_filled_leaves_no_hole(template, caption):
     words = [Tag(word) if word[-1] == "_" else word for word in template.split()]
     filled = data.without_repeats(goodnews.insert(words, [ANN, ROME], torch.zeros(2)))
-    assert data.finish(words, filled, [], "").caption == caption
+    assert data.finish(words, data.close_holes(words, filled), [], "").caption == caption
 
 
 def test_without_tag_cleaning_tags_are_dropped():
@@ -873,10 +899,11 @@ def test_without_tag_cleaning_tags_are_dropped():
 
 
 def test_learning_rate_warms_up_to_the_papers():
-    rates = [
-        visualnews.learning_rate(visualnews.Config(), step, 3) for step in (0, 1999, 3999, 9000)
-    ]
+    config = visualnews.Config()
+    rates = [visualnews.learning_rate(config, step, 3, 10_000) for step in (0, 1999, 3999, 9000)]
     assert rates == approx([0.0005 / 4000, 0.00025, 0.0005, 0.0005])
+    falling = replace(config, linear_fall=True)
+    assert visualnews.learning_rate(falling, 9000, 3, 10_000) == approx(0.00005)
 
 
 # ---- Both models ----------------------------------------------------------------------------
@@ -897,8 +924,15 @@ def test_a_caption_does_not_depend_on_its_batch_or_padding(paper, beam):
 
 
 def test_a_word_is_blocked_only_where_it_would_repeat_an_ngram():
-    blocked = data.block_repeats(torch.zeros(2, 5), tensor([[1, 2, 3, 1], [1, 2, 3, 4]]), 2)
-    assert blocked.isinf().nonzero().tolist() == [[0, 2]]  # 1 was followed by 2 before
+    written = FIRST_TAG + tensor([[1, 2, 3, 1], [1, 2, 3, 4]])
+    blocked = data.block_repeats(torch.zeros(2, FIRST_WORD), written, 2)
+    assert blocked.isinf().nonzero().tolist() == [[0, FIRST_TAG + 2]]  # 1 was followed by 2 before
+
+
+def test_a_word_cannot_come_twice_in_a_row_but_a_tag_can():
+    written, log_p = tensor([[FIRST_WORD], [FIRST_TAG]]), torch.zeros(2, FIRST_WORD + 1)
+    assert data.block_repeats(log_p, written, 3).isinf().nonzero().tolist() == [[0, FIRST_WORD]]
+    assert data.block_repeats(log_p, written, 0).isfinite().all()
 
 
 @both_models
@@ -1061,6 +1095,7 @@ def test_entity_scores_match_a_worked_example():
         "ne_partial_precision": 60,
         "ne_partial_recall": 75,
         "ne_recall_by_tag": {"GPE": 100, "PERSON": 0, "ORG": 0},
+        "ne_count_by_tag": {"GPE": 2, "PERSON": 1, "ORG": 1},
     }
 
 

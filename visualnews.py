@@ -30,7 +30,7 @@ The first trains on a generated demo corpus. For your own corpus, add --data new
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import data  # first, as it sets how PyTorch's threads wait
@@ -64,7 +64,7 @@ from training import option
 # ---- 1. Configuration (§5.1) -----------------------------------------------------------------
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config(training.Settings):
     """Each field is a flag of `train`, and Settings adds a few more, such as --seed and --no-image.
     The defaults are the paper's. It gives no sizes for the layers, so those are from its released
@@ -95,7 +95,6 @@ class Config(training.Settings):
     hold_switches: int = option(0, "epochs before the pointer's switches start to learn", low=0)
     epochs: int = option(200, "passes over the training split, at most")
     patience: int = option(20, "stop after this many epochs with no gain; 0 never does", low=0)
-    _: KW_ONLY
     clip: float = option(0.0, "largest norm of a step's gradient; 0 is no limit", low=0)
     headline_length: int = option(0, "tokens of the headline put before the article", low=0)
     linear_fall: bool = option(False, "lower the learning rate in a straight line, to 0 at the end")
@@ -160,7 +159,6 @@ class Decoding(training.Options):
 
     tag_cleaning: bool = option(True, "fill written tags; the TC ablation is --no-entity-tags")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
-    _: KW_ONLY
     # Differs from the paper: the fields below are ours, and `--decoding paper` turns them all off.
     # Greedy decoding often loops, so we block repeated n-grams and the same word twice in a row.
     no_repeat_ngram: int = option(2, "write no N words twice; 0 allows any repeat", low=0)
@@ -605,8 +603,8 @@ class VisualNews(nn.Module):
         def next_word(t: int, word: Tensor, cache: Cache, memory: Memory) -> tuple[Tensor, Cache]:
             x_t = self.embedding(word[:, None], positions[t:])  # (B, 1, H)
             out = self.decode(x_t, memory, cache)
-            # Differs from the paper, unless --copy-bias is 0: the likeliest word is often a safe one
-            # that fits any story, so this makes copying likelier.
+            # Differs from the paper, unless --copy-bias is 0: the likeliest word is often a safe
+            # one that fits any story, so this makes copying likelier.
             if out.switches is not None and copy_bias:
                 out.switches[..., 1:] += copy_bias
                 out = out._replace(switches=out.switches.log_softmax(-1))
@@ -764,7 +762,7 @@ def train(model: VisualNews, corpus: Corpus, run: training.Run) -> None:
     epochs = min(config.epochs, config.patience or config.epochs)
     if config.warmup > epochs * len(corpus.split("train")) / config.batch_size:
         say("Training may stop before the warm-up ends on so few samples. Lower --warmup.")
-    # A batch groups articles of similar length, which saves padding. The caption's length breaks ties.
+    # A batch groups articles of similar length, which saves padding. Caption lengths break ties.
     lengths = corpus.lengths("article").clip(max=config.article_length)
     lengths = lengths + corpus.lengths("caption") / 10_000
     # Differs from the paper, unless --weight-decay is 0: it keeps a model from memorising captions.
