@@ -417,7 +417,7 @@ class Run:
         return network
 
     def epochs(self) -> Iterator[int]:
-        """The epochs that are still to do, counted from 0, until `epochs` or `patience` runs out."""
+        """The remaining epochs, counted from 0, until `epochs` or `patience` runs out."""
         while not is_finished(_stopping(self.model.config, self.corpus), self.history):
             self._started = time.monotonic()
             epoch = len(self.history)
@@ -877,7 +877,7 @@ def folder_beside(folder: Path, config: Settings, digests: TextFields) -> tuple[
 
 
 class RunFolder:
-    """Nothing is written before the first checkpoint, so a `train` that fails early changes nothing."""
+    """Nothing is written before the first checkpoint, so an early failure leaves nothing."""
 
     def __init__(
         self, path: Path, model: str, about: Fields, code: list[Path], fresh: bool, latest: bool
@@ -891,7 +891,7 @@ class RunFolder:
         self._claimed = False
 
     def claim(self) -> None:
-        """Write run.json, and copy the code. A file that has been edited goes beside its first copy."""
+        """Write run.json, and copy the code. An edited file goes beside its first copy."""
         if self._claimed:
             return
         if self._fresh and (self.path / "run.json").is_file():
@@ -977,7 +977,8 @@ def train_run(
         raise UserError("--fresh starts again, and --resume goes on. Give only one of them.")
     execution = Execution(**hardware)
     device = data.pick_device(execution.device)
-    config, stored_decoding = captioner.presets[preset], {}
+    config = captioner.presets[preset]
+    stored_decoding: Fields = {}
     is_large = preset == "paper" and config != captioner.presets.get("small", config)
     if resume and out:  # a preset or the demo may have changed too, so take the run's own
         config, stored_decoding, own_corpus = _stored_run(captioner, Path(out))
@@ -1205,11 +1206,11 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
 
 
-def test_results(
+def stored_results(
     captioner: AnyCaptioner, folder: Path, corpus: Corpus, device: str = "auto"
 ) -> tuple[Fields, list[Caption]]:
-    """A finished run's test scores and its first few captions. They are stored, and used again until
-    the best weights, the code or the corpus change."""
+    """A finished run's test scores and its first few captions. They are stored, and used again
+    until the best weights, the code or the corpus change."""
     best = find_checkpoint(folder, captioner).stat()
     model = captioner.load(folder, device)
     decoding = decoding_for(captioner, origin_of(model).decoding)
@@ -1329,7 +1330,7 @@ def corpus_for(
         if preparation.get("captioned", True) and "image_features" not in preparation:
             say(f"This is the run's own corpus, so it is read from {own}, with the run's splits.")
             return corpus_for(captioner, model, own, kept, moved)
-    # One split needs few of the features, so they are used if they are cached, but not cached for it.
+    # One split needs few of the features, so a cache is used if there is one, but none is made.
     is_cached = corpus.folder is not None and (corpus.folder / "features.npy").exists()
     if with_images and preparation.get("features", "cached" if is_cached else "") == "cached":
         return data.with_cached_features(corpus, data.device_of(model))
@@ -1384,9 +1385,7 @@ def write_captions(
     """The captioner's own `predict`, once the corpus is seen to suit the model."""
     _check_parts(captioner, model, corpus)
     if origin_of(model).synthetic and data.SIGN_OFF not in _some_articles(corpus):
-        say(
-            "Warning: this model was trained on the synthetic demo, and writes nonsense for other text."
-        )
+        say("Warning: this model knows only the synthetic demo, so it garbles other text.")
     if captioner.reads_headline(model) and not corpus.lengths("headline")[indices].any():
         say("This model reads headlines, and was given none. It writes better captions with one.")
     _module(model).eval()
@@ -1665,7 +1664,7 @@ def _parser(captioner: AnyCaptioner, prog: str | None) -> Parser:
         command.add_argument(
             "--decoding",
             choices=("ours", "paper"),
-            help="paper turns off all our changes to the decoding; another flag overrides its field",
+            help="paper turns off all our changes to the decoding; a flag overrides its field",
         )
         title = "decoding, in validation" if command is train else "decoding (by default the run's)"
         only_eval = () if command is evaluate else ("gold_templates",)
@@ -1712,7 +1711,7 @@ def _print_results(
     if not len(corpus.split("test")):
         say("The test split is empty, so nothing is scored. Try `eval --split val`.")
         return print(json.dumps({"n": 0}) if args.json else folder)
-    scores, captions = test_results(captioner, folder, corpus, args.device or "auto")
+    scores, captions = stored_results(captioner, folder, corpus, args.device or "auto")
     first_line = heading(corpus, "test", trained_on=corpus)
     print(json.dumps(scores) if args.json else format_report(first_line, scores, captions))
 
@@ -1731,7 +1730,8 @@ def _use_model(captioner: AnyCaptioner, args: argparse.Namespace) -> None:
 
     own = _training_corpus(model)
     if own and not args.data:
-        if what := changed(args.run.parent, corpus_digests(own, model.config.image)):
+        digests = corpus_digests(own, model.config.image)
+        if what := changed(args.run.parent, digests):
             raise UserError(
                 f"{what} in {own.folder} changed since this run began. Train again, or to score "
                 f"it as it is, give --data {quoted(own.folder)}"
