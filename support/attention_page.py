@@ -1,21 +1,22 @@
-"""An explanation as one self-contained web page, from attention_page.html."""
+"""`caption --explain`: an explanation as a self-contained web page, or as a picture."""
 
 import base64
 import io
+from pathlib import Path
 
 import jinja2
 
-from data import Photo
-from support.app.explaining import SHARES, Explanation
-from support.app.figures import MARGIN
-from support.corpus.images import open_image
-from support.training.curves import COLOURS
+from data import Photo, open_image
+from metrics import UserError, check_ours, replacing
+from support import figures
+from support.explaining import COLOURS, MARGIN, SHARES, Explanation
 
-TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("support.app", "."), autoescape=True)
+TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("support", "."), autoescape=True)
+_MARK = b'Software\0news-captioning|"application/json" id="steps"'  # in our pictures and pages
 
 
 def jpeg(source: Photo, side: int) -> str:
-    """In base64."""
+    """The photo in base64, at most this many pixels a side."""
     photo = open_image(source)
     photo.thumbnail((side, side))
     file = io.BytesIO()
@@ -33,3 +34,15 @@ def render(explanation: Explanation) -> bytes:
         margin=100 * MARGIN,
     )
     return page.encode()
+
+
+def write_explanation(path: Path, explanation: Explanation, image: Photo | None) -> None:
+    draw = {".html": render, ".htm": render, ".png": figures.draw}.get(path.suffix.lower())
+    if not draw:
+        raise UserError(f"Cannot write the explanation to {path}. Name an .html or a .png file.")
+    if isinstance(image, str | Path) and Path(image).resolve() == path.resolve():
+        raise UserError(f"{path} is the photo itself. Give --explain another name.")
+    check_ours(path, "--explain", _MARK)
+    content = draw(explanation)
+    with replacing(path) as file:
+        file.write(content)

@@ -1,89 +1,82 @@
-"""An explanation as a picture for a slide."""
+"""An explanation as a picture for a slide: a card for each word of the caption."""
 
+import io
 import math
 import textwrap
+import warnings
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageOps
 
-from support.app.explaining import SHARES, Explanation, Step
-from support.corpus.images import open_image
-from support.training.curves import COLOURS, font, png
-
-MARGIN = 0.0625  # of the photo, on each side of the centre crop
-_CARD = 190  # pixels
-_GAP = 18
-
-
-def _wrap(text: str, size: int, width: int, lines: int) -> str:
-    """At most this many lines of this width."""
-    letters = width * len(text) // max(1, int(1.1 * font(size).getlength(text)))  # in a line
-    return textwrap.fill(text, max(4, letters), max_lines=lines, placeholder="...")
-
-
-def _lit(photo: Image.Image, weights: list[float]) -> Image.Image:
-    """The photo, dimmed where there is less attention, but never below half."""
-    grid = np.array(weights, np.float32).reshape(math.isqrt(len(weights)), -1) / max(weights)
-    mask = Image.fromarray((128 + 127 * grid).astype(np.uint8))
-    mask = mask.resize(photo.size, Image.Resampling.BILINEAR)
-    return Image.composite(photo, Image.new("RGB", photo.size), mask)
+import metrics
+from data import open_image
+from support.explaining import COLOURS, MARGIN, SHARES, Explanation, Step
 
 
 def _passage(step: Step, explanation: Explanation) -> str:
-    """The name's sentence, or else the piece of text with most attention."""
+    """The name's sentence, or else the piece of text with the most attention."""
     if explanation.by_sentence:
-        [beta] = step.texts
-        [sentences] = explanation.texts
-        j = int(np.argmax(beta)) if step.sentence is None else step.sentence
-        weight = f", {beta[j]:.2f}" if max(beta) else ""
-        return f"[{j + 1}{weight}] {sentences[j]}" if weight or step.name else ""
+        [weights] = step.texts
+        j = int(np.argmax(weights)) if step.sentence is None else step.sentence
+        weight = f", {weights[j]:.2f}" if max(weights) else ""
+        return f"[{j + 1}{weight}] {explanation.texts[0][j]}" if weight or step.name else ""
     n = int(step.shares[2:] > step.shares[1:2])  # the entity set, if it gave more than the article
     i = int(np.argmax(step.texts[n]))
-    pieces = explanation.texts[n]
-    before = "".join(pieces[max(0, i - 4) : i])
-    after = "".join(pieces[i + 1 : i + 5])
-    return f"{step.texts[n][i]:.2f}: {before} [{pieces[i].strip()}] {after}"
+    pieces = [piece.replace("\n", " · ") for piece in explanation.texts[n][: i + 5]]
+    pieces[i] = f"[{pieces[i].rstrip()}] "
+    return f"{step.texts[n][i]:.2f}: {''.join(pieces[max(0, i - 4) :])}"
 
 
-def _seen(width: int, height: int) -> tuple[float, float, float, float]:
-    """The box of a photo that the ResNet sees."""
-    return MARGIN * width, MARGIN * height, (1 - MARGIN) * width, (1 - MARGIN) * height
+def _draw_card(card: Any, step: Step, passage: str, photo: Image.Image | None) -> None:
+    """From the top: the word, the photo dimmed where attention is low, the shares, the passage."""
+    card.set(xlim=(0, 1), ylim=(1.6 if photo else 0.6, 0))
+    card.set_axis_off()
+    title = step.shown if step.name is None else f"{step.word} → {step.shown}"
+    card.set_title(textwrap.fill(title, 18, max_lines=2, placeholder="…"), loc="left")
+    if photo:
+        box = (0, photo.width / max(photo.size), photo.height / max(photo.size), 0)
+        card.imshow(photo, extent=box)
+        if step.image:
+            grid = np.reshape(step.image, (math.isqrt(len(step.image)), -1))
+            veil = np.zeros((*grid.shape, 4))  # black, with an opacity for each region
+            veil[..., 3] = 0.5 * (1 - grid / grid.max())
+            card.imshow(veil, extent=box, interpolation="bilinear")
+    top = 1.0 if photo else 0.0
+    card.barh(top + 0.04, step.shares, 0.04, np.cumsum([0, *step.shares])[:-1], color=COLOURS)
+    passage = textwrap.fill(passage, 24, max_lines=5, placeholder="…")
+    card.text(0, top + 0.1, passage, size=9, verticalalignment="top")
 
 
-def attention(explanation: Explanation) -> bytes:
-    """A card for each word: where it looked in the photo and in the text."""
-    steps = explanation.steps
+def draw(explanation: Explanation) -> bytes:
+    matplotlib = metrics.extra("matplotlib", "matplotlib", "--explain with a .png file")
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
     photo = None
     if explanation.photo:
-        whole = open_image(explanation.photo)
-        photo = whole.crop(_seen(*whole.size))
-        photo = ImageOps.contain(photo, (_CARD, _CARD))
+        photo = ImageOps.contain(open_image(explanation.photo), (256, 256))
+        photo = ImageOps.crop(photo, (round(MARGIN * photo.width), round(MARGIN * photo.height)))
+    steps = explanation.steps
     columns = min(10, max(5, math.ceil(len(steps) / 2)))
-    width = columns * (_CARD + _GAP) + _GAP
-    height = 160 + (photo.height if photo else 0)  # of a card
-    picture = Image.new("RGB", (width, 130 + height * math.ceil(len(steps) / columns)), "white")
-    pen = ImageDraw.Draw(picture)
-    title = _wrap(explanation.caption.caption, 28, width - 2 * _GAP, 2)
-    pen.text((_GAP, 14), title, "black", font(28))
-    key = "Under each word: [sentence, its attention] that the name came from, or that had most."
-    key = key if explanation.by_sentence else "Under each word: the token with most attention."
-    pen.text((_GAP, 92), key, "#555555", font(16))
-    x = _GAP + font(16).getlength(key)
-    for how, colour in zip(SHARES[: len(steps[0].shares) if steps else 0], COLOURS, strict=False):
-        pen.rectangle((x + 14, 96, x + 26, 108), colour)
-        pen.text((x + 31, 92), how, "#555555", font(16))
-        x += 31 + font(16).getlength(how)
-    for t, step in enumerate(steps):
-        x = _GAP + t % columns * (_CARD + _GAP)
-        y = 130 + t // columns * height
-        pen.text((x, y), _wrap(step.shown, 20, _CARD, 1), "black", font(20))
-        pen.text((x, y + 24), "" if step.name is None else step.word, COLOURS[2], font(13))
-        if photo:
-            picture.paste(_lit(photo, step.image) if step.image else photo, (x, y + 44))
-        y += height - 112
-        edges = x + _CARD * np.cumsum([0, *step.shares])
-        for left, right, colour in zip(edges, edges[1:], COLOURS, strict=False):
-            if right - left >= 1:
-                pen.rectangle((left, y, right - 1, y + 7), colour)
-        pen.text((x, y + 12), _wrap(_passage(step, explanation), 13, _CARD, 5), "black", font(13))
-    return png(picture)
+    rows = max(1, math.ceil(len(steps) / columns))
+    height = 1.1 + rows * (3.4 if photo else 1.6)  # inches, of which 1.1 are the heading's
+    key = "[sentence, its attention]" if explanation.by_sentence else "the most attended [token]"
+    file = io.BytesIO()
+    # matplotlib would read "$5 to $10" as a formula, and warn of each letter that its font lacks.
+    as_text = matplotlib.rc_context({"text.parse_math": False, "text.usetex": False})
+    with as_text, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure = Figure(figsize=(2 * columns, height))
+        figure.subplots_adjust(0.01, 0, 0.99, 1 - 1.6 / height, wspace=0.08, hspace=0.2)
+        title = textwrap.fill(explanation.caption.caption, 14 * columns, max_lines=2)
+        figure.suptitle(title, x=0.01, y=1 - 0.1 / height, size=17, horizontalalignment="left")
+        legend = [Patch(visible=False, label=f"Under each word: {key}")]
+        for n in range(len(steps[0].shares) if steps else 0):
+            legend.append(Patch(color=COLOURS[n], label=SHARES[n]))
+        figure.legend(handles=legend, loc=(0, 1 - 1.05 / height), ncols=4, frameon=False)
+        for t, step in enumerate(steps):
+            card = figure.add_subplot(rows, columns, t + 1)
+            _draw_card(card, step, _passage(step, explanation), photo)
+        figure.savefig(file, format="png", dpi=100, metadata={"Software": "news-captioning"})
+    return file.getvalue()

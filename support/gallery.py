@@ -1,62 +1,77 @@
-"""Many captions on one self-contained page, from gallery.html."""
+"""`--gallery`: many captions on one self-contained page, from gallery.html."""
 
-import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 import metrics
-from data import Caption, Indices
-from metrics import NoSpacy, progress
-from support.app.attention_page import TEMPLATES, jpeg
-from support.corpus.images import BadImage
-from support.corpus.prepared import Corpus
-from support.files import replacing
+from data import BadImage, Caption, Corpus, Indices
+from metrics import TextFields, UserError
+from support.attention_page import TEMPLATES, jpeg
+from support.errors import CAUSES, name_pattern
 
-MARK = b'<meta name="generator" content="caption gallery">'
-_MOST = 300  # samples
+MOST_CARDS = 300
+LONGEST_ARTICLE = 20_000  # characters that a card shows
+_MARK = b'<meta name="generator" content="caption gallery">'
+
+
+def check(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"Cannot write the gallery to {path}. Name an .html file.")
+    metrics.check_ours(path, "--gallery", _MARK)
+
+
+def _choose(ciders: list[float]) -> list[int]:
+    """The samples to show. Of too many: a quarter are the worst, a quarter the best, the rest any."""
+    shuffled = np.random.default_rng(0).permutation(len(ciders)).tolist()
+    ranked = sorted(shuffled, key=ciders.__getitem__)
+    quarter = MOST_CARDS // 4
+    distinct = dict.fromkeys(ranked[:quarter] + ranked[-quarter:] + shuffled)
+    return sorted(list(distinct)[:MOST_CARDS])
 
 
 def _names(texts: list[str], spacy: str) -> list[list[str]]:
     try:
         return [[name for name, _ in found] for found in metrics.find_entities(texts, spacy)]
-    except NoSpacy:
+    except metrics.NoSpacy:
         return [[] for _ in texts]
 
 
 def _marked(text: str, names: list[str], others: list[str], miss: str) -> list[tuple[str, str]]:
-    """The text in pieces, each with its class: '' for no name, 'right' if matched, else `miss`."""
+    """The text in pieces, each with its class. A name is 'right' if one of the `others` matches it,
+    'repeated' if its match is taken by an earlier mention, and else `miss`."""
     matched = metrics.match_entities(others, names, partial=False)
+    text = metrics.plain(text)  # as the recogniser saw it
     pieces = []
     for j, name in enumerate(names):
-        before, *after = re.split(rf"(?<!\w){re.escape(name)}(?!\w)", text, maxsplit=1)
-        if after:
-            pieces += [(before, ""), (name, "right" if j in matched else miss)]
-            [text] = after
+        if found := name_pattern(name).search(text):
+            is_repeat = metrics.match_entities(others, [name], partial=False)
+            kind = "right" if j in matched else "repeated" if is_repeat else miss
+            pieces += [(text[: found.start()], ""), (found[0], kind)]
+            text = text[found.end() :]
     return [*pieces, (text, "")]
 
 
-def is_gallery(path: Path) -> bool:
-    return MARK in path.read_bytes()
-
-
 def write(
-    path: Path, title: str, corpus: Corpus, indices: Indices, captions: list[Caption], spacy: str
+    path: Path,
+    title: str,
+    corpus: Corpus,
+    indices: Indices,
+    captions: list[Caption],
+    spacy: str,
+    causes: Sequence[list[TextFields]] = (),
 ) -> None:
+    """`causes` are those of `errors.find_causes`. With them, the page can filter by cause."""
     references = [caption.reference for caption in captions]
     generations = [caption.caption for caption in captions]
     ciders = metrics.cider_each(metrics.pair_up(references, generations))  # with the idf of all
-    shuffled = np.random.default_rng(0).permutation(len(captions)).tolist()
-    ranked = sorted(shuffled, key=ciders.__getitem__)
-    chosen = dict.fromkeys(
-        ranked[: _MOST // 4] + ranked[-_MOST // 4 :] + shuffled
-    )  # worst, best, any
-    shown = sorted(list(chosen)[:_MOST])
+    shown = _choose(ciders)
     wanted = _names([references[i] for i in shown], spacy)
     written = _names([generations[i] for i in shown], spacy)
     cards = []
-    for n, i in enumerate(progress(shown, "Drawing the gallery")):
+    for n, i in enumerate(metrics.progress(shown, "Drawing the gallery")):
         photo = ""
         with suppress(BadImage):  # there is none, or it has been moved
             seen = indices[i] if corpus.image_of is None else corpus.image_of[indices[i]]
@@ -68,10 +83,18 @@ def write(
             "cider": 100 * ciders[i] if judged else None,
             "reference": _marked(references[i], wanted[n], written[n], "missed"),
             "generation": _marked(generations[i], written[n], wanted[n], "wrong" if judged else ""),
+            "template": captions[i].template,
+            "headline": corpus.spelt(indices[i], "headline"),
+            "article": corpus.spelt(indices[i], "article"),
+            "causes": causes[i] if causes else [],
         }
         cards.append(card)
     page = TEMPLATES.get_template("gallery.html").render(
-        title=title, cards=cards, total=len(captions)
+        title=title,
+        cards=cards,
+        total=len(captions),
+        causes=CAUSES if causes else {},
+        longest=LONGEST_ARTICLE,
     )
-    with replacing(path) as file:
-        file.write(page.encode())
+    with metrics.replacing(path) as file:
+        file.write(page.encode(errors="replace"))
