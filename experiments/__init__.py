@@ -1,3 +1,3 @@
-"""Work built on the four top-level modules. Run each as `python -m experiments.NAME`."""
+"""Work built on the five top-level modules. Run each as `python -m experiments.NAME`."""
 
 import data  # noqa: F401 (before torch, to set how its threads wait)

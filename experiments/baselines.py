@@ -13,7 +13,6 @@ Shapes are those of goodnews.py.
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -23,26 +22,15 @@ from torch import Tensor, nn
 import data
 import goodnews
 import metrics
-from data import (
-    Caption,
-    Captioner,
-    Corpus,
-    Indices,
-    add_flags,
-    given,
-    made_from,
-    option,
-    pad,
-    spell,
-)
+import training
+from data import Caption, Corpus, Indices, Preparation, Text, pad, spell
 from experiments import closest
 from goodnews import AdditiveAttention, Attention, Batch, Fitted, GoodNews, Memory, State, lstm_step
-from metrics import FUNCTION_WORDS, Argv, Parser, UserError, run_command, say, stem
-from support import released
-from support.app import doubts, model_cli, outputs, pipeline
-from support.corpus.prepared import Preparation, is_prepared
+from metrics import FUNCTION_WORDS, Argv, Fields, Parser, UserError, run_command, say, stem
+from training import option
 
 Step = tuple[Tensor, State, Attention]
+_WORDS_READ = 300  # by BreakingNews
 
 
 @dataclass(frozen=True)
@@ -65,7 +53,7 @@ def _channels(fitted: Fitted) -> int:
 class ShowAndTell(GoodNews):
     """Vinyals et al. 2015: x_-1 = CNN(I). The image is the LSTM's first input, and no other."""
 
-    def __init__(self, config: Config, fitted: Fitted, inputs: int = 0) -> None:
+    def __init__(self, config: goodnews.Config, fitted: Fitted, inputs: int = 0) -> None:
         super().__init__(config, fitted._replace(image_dim=0))  # the LSTM without its attention
         self.fitted = fitted
         self.first_input = nn.Linear(inputs or _channels(fitted), config.hidden)
@@ -81,8 +69,8 @@ class ShowAndTell(GoodNews):
 
 class _WordCollate(goodnews.Collate):
     def __call__(self, indices: Indices) -> Batch:
-        """In place of sentences, GloVe (B, L, D) for the article's first 300 words."""
-        words = [self.corpus.text(index, "article")["word"][:300] for index in indices]
+        """In place of sentences, GloVe (B, L, D) for the article's first words."""
+        words = [self.corpus.text(index, "article")["word"][:_WORDS_READ] for index in indices]
         mask = pad([np.ones(len(some)) for some in words]).bool()
         vectors = pad([self.corpus.vectors[some] for some in words])
         return super().__call__(indices)._replace(sentences=vectors, mask=mask)
@@ -92,7 +80,7 @@ class BreakingNews(ShowAndTell):
     """After Ramisa et al. 2018: x_-1 = W [CNN(I); max_i ReLU(conv(w_i-2 ... w_i+2))]. The article
     is one vector, with no attention over it. The convolution is that of GoodNews's own version."""
 
-    def __init__(self, config: Config, fitted: Fitted) -> None:
+    def __init__(self, config: goodnews.Config, fitted: Fitted) -> None:
         filters = config.hidden // 2 + 1
         super().__init__(config, fitted, filters + fitted.image_dim)
         self.convolution = nn.Conv1d(fitted.word_vectors.shape[1], filters, 5, padding=2)
@@ -111,7 +99,7 @@ class _Attending(GoodNews):
     """What the next three share: regions v_k = ReLU(W I_k), an attention, and zeros to start."""
 
     def __init__(
-        self, config: Config, fitted: Fitted, inputs: int, gates: int, states: int
+        self, config: goodnews.Config, fitted: Fitted, inputs: int, gates: int, states: int
     ) -> None:
         super().__init__(config, fitted._replace(image_dim=0))
         H = config.hidden
@@ -131,7 +119,7 @@ class Att2in2(_Attending):
     """Rennie et al. 2017: c_t = f c_t-1 + i maxout(W_x x_t + W_h h_t-1 + W_I I_t). The attended
     image goes into the cell's input alone, and into none of the three gates."""
 
-    def __init__(self, config: Config, fitted: Fitted) -> None:
+    def __init__(self, config: goodnews.Config, fitted: Fitted) -> None:
         super().__init__(config, fitted, inputs=1, gates=5, states=2)
         self.image_to_cell = nn.Linear(config.hidden, 2 * config.hidden, bias=False)
 
@@ -150,7 +138,7 @@ class UpDown(_Attending):
     """Anderson et al. 2018: h¹_t = LSTM([x_t; mean v; h²_t-1]) asks, and h²_t = LSTM([Att(h¹_t, v);
     h¹_t]) writes. The regions are the ResNet's grid here, not a detector's boxes."""
 
-    def __init__(self, config: Config, fitted: Fitted) -> None:
+    def __init__(self, config: goodnews.Config, fitted: Fitted) -> None:
         super().__init__(config, fitted, inputs=3, gates=4, states=4)
         self.language_gates = nn.Linear(3 * config.hidden, 4 * config.hidden)
 
@@ -168,7 +156,7 @@ class Adaptive(_Attending):
     """Lu et al. 2017: the sentinel s_t = σ(W_x x_t + W_h h_t-1) ⊙ tanh(c_t) is one more region.
     Its share β of the attention is not spent on the image: ĉ_t = β s_t + (1 - β) Σ_k α_k v_k."""
 
-    def __init__(self, config: Config, fitted: Fitted) -> None:
+    def __init__(self, config: goodnews.Config, fitted: Fitted) -> None:
         super().__init__(config, fitted, inputs=2, gates=5, states=2)
 
     def advance(self, x_t: Tensor, state: State, memory: Memory) -> Step:
@@ -184,13 +172,28 @@ class Adaptive(_Attending):
         return context + h, (h, c), (alpha[:, :-1], None)
 
 
-def _captioner(name: str, kind: type[GoodNews]) -> Captioner:
-    def build(config: Config, corpus: Corpus) -> GoodNews:
-        return made_from(kind(config, goodnews.fit(config, corpus)), corpus)
+def _parts_read(model: GoodNews, corpus: Corpus, indices: Indices) -> list[str]:
+    """Insertion reads the whole article. Without templates, only BreakingNews reads any of it."""
+    end = _WORDS_READ if isinstance(model, BreakingNews) else 0
+    limit = None if model.config.templates else end
+    return [spell(corpus.text(index, "article")[:limit], corpus.lexicon) for index in indices]
 
-    restore = partial(pipeline.restore, kind, Config, Fitted)
-    return goodnews.CAPTIONER._replace(
-        name=name, description=__doc__, presets=PRESETS, build=build, restore=restore
+
+def _captioner(name: str, kind: type[GoodNews]) -> training.AnyCaptioner:
+    def build(config: goodnews.Config, corpus: Corpus) -> GoodNews:
+        return training.made_from(kind(config, goodnews.fit(config, corpus)), corpus)
+
+    def restore(config: goodnews.Config, fitted: Fields) -> GoodNews:
+        return kind(config, Fitted(**fitted))
+
+    return replace(
+        goodnews.CAPTIONER,
+        name=name,
+        description=__doc__,
+        presets=PRESETS,
+        build=build,
+        restore=restore,
+        reads=_parts_read,
     )
 
 
@@ -220,20 +223,29 @@ def textrank(sentences: Sequence[Sequence[str]], damping: float = 0.85) -> Tenso
 EXTRACTS = ("textrank", "lead", "headline")
 
 
+def _part_read(name: str, corpus: Corpus, index: int) -> Text:
+    """The headline, the article's first 18 words, or its first 200 sentences."""
+    if name == "headline":
+        return corpus.text(index, "headline")
+    article = corpus.text(index, "article")
+    if name == "textrank":
+        return np.concatenate(data.sentences(article)[:200])
+    words_before = np.cumsum(article["space"]) - article["space"]  # for each token
+    return article[words_before < 18]
+
+
 def extract(name: str, corpus: Corpus, indices: Indices) -> list[Caption]:
-    """The best sentence of the first 200 by TextRank, the first 18 words, or the headline."""
+    """The best sentence by TextRank, the first 18 words, or the headline."""
     if name == "headline" and not corpus.lengths("headline")[indices].any():
         raise UserError(f"{corpus.title} has no headlines. Give its records a 'headline' field.")
     captions = []
     for index, reference in zip(indices, corpus.captions(indices), strict=True):
-        text = corpus.text(index, "headline" if name == "headline" else "article")
+        text = _part_read(name, corpus, index)
         if name == "textrank":
-            parts = data.sentences(text)[:200]
+            parts = data.sentences(text)
             sentences = [metrics.normalise(spell(part, corpus.lexicon)) for part in parts]
             text = parts[int(textrank(sentences).argmax())]
-        caption = spell(text, corpus.lexicon)
-        caption = " ".join(caption.split()[:18]) if name == "lead" else caption
-        captions.append(Caption(caption, caption, [], reference))
+        captions.append(closest.as_caption(text, corpus, reference))
     return captions
 
 
@@ -241,28 +253,37 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
     parser = Parser(prog=prog, description="There is nothing to train: both commands score.")
     parser.add_argument("command", choices=("train", "eval"))
     parser.add_path("--data", "PATH", "(default: the demo)")
-    outputs.add_scoring_flags(parser)
+    training.add_scoring_flags(parser)
     parser.add_json()
     parser.add_argument("--preset", choices=list(PRESETS), help="makes no difference here")
-    add_flags(parser, {"": Preparation()}, "preparing a raw source")
+    data.add_preparation_flags(parser)
     args = parser.parse_args(argv)
-    outputs.check_outputs(args)
-    how = given(args, Preparation) | {"features": "live"}
-    if args.data and not is_prepared(args.data):
-        how.setdefault("resnet", "")  # none, as no extract looks at the photo
-    corpus = pipeline.open_corpus(args.data, how)
-    if not len(indices := corpus.split(args.split)):
-        raise UserError(f"The {args.split} split of {corpus.title} is empty. Change --split.")
+    training.check_outputs(args)
     if args.command == "train":
         say(f"{name} needs no training.")
+
+    options = data.given(args, Preparation) | {"features": "live"}
+    is_raw = args.data and not data.is_prepared(args.data)
+    if is_raw:
+        options.setdefault("resnet", "")  # none, as no extract looks at the photo
+    corpus = data.prepare(args.data, None, "cpu", **options)
+    say(data.summary(corpus))
+    # `train` scores the test split, as it does for the models that this is compared with.
+    is_test_set = args.command == "eval" and is_raw and not corpus.info.get("gives_splits")
+    split = args.split or ("all" if is_test_set else "test")
+    indices = training.samples_to_score(corpus, split)
+
     captions = extract(name, corpus, indices)
-    written = [one.caption for one in captions]
-    scores = metrics.score(
-        corpus.captions(indices), written, args.cased, corpus.parts["spacy"], args.protocol
-    )
-    doubts.about_scores(captions)
-    outputs.write_outputs(args, corpus, args.split, captions, corpus.parts["spacy"])
-    model_cli.report(args, corpus, args.split, scores, captions)
+    spacy = args.spacy or corpus.parts["spacy"]
+    scores = training.score_captions(corpus, indices, captions, spacy, args.cased, args.protocol)
+    result = training.Evaluation(corpus, split, captions, scores)
+    if args.errors:
+        from support.errors import find_causes
+
+        reads = [spell(_part_read(name, corpus, index), corpus.lexicon) for index in indices]
+        causes, totals = find_causes(corpus, indices, captions, spacy, reads)
+        result = result._replace(scores=scores | totals, causes=causes)
+    training.print_evaluation(args, result, trained_on=None)
 
 
 def main(argv: Argv = None) -> None:
@@ -279,10 +300,8 @@ def main(argv: Argv = None) -> None:
     elif args.model in EXTRACTS:
         _score_extract(args.model, rest, f"{prog} --model {args.model}")
     else:
-        model_cli.main(trained[args.model], rest, f"{prog} --model {args.model}")
+        trained[args.model].main(rest, f"{prog} --model {args.model}")
 
 
 if __name__ == "__main__":
     run_command(main)
-else:
-    released.keep(__name__)

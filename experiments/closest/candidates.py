@@ -1,6 +1,7 @@
 """What `closest` chooses from: a sample's headline and sentences, each cut and with its clues."""
 
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 import data
 from data import Corpus, Text
 from experiments.closest import matching
-from experiments.closest.passages import Breaks
+from experiments.closest.passages import Breaks, prose
 from experiments.closest.salience import Salience
 
 
@@ -33,6 +34,34 @@ class Clues(NamedTuple):
     in_headline: float  # the share of its content words that the headline has
 
 
+# Each clue in words. Of "more|less", the first is for a candidate with more of it than another.
+_IN_WORDS = {
+    "photo": "is more|less like the photo",
+    "photo_word": "has a word that is more|less like the photo",
+    "photo_nearby": "stands among sentences that are more|less like the photo",
+    "photo_person": "agrees more|less with the photo on whether to name a person",
+    "photo_length": "has a length that suits the photo more|less",
+    "headline": "is|isn't the headline",
+    "first": "is|isn't the story's first sentence",
+    "place": "comes later|earlier in the story",
+    "length": "is less|more like a caption in length",
+    "capitals": "has more|fewer words with capitals",
+    "person": "names somebody|nobody",
+    "overlap": "has more|fewer of the words that a caption is likely to use",
+    "in_headline": "repeats more|less of the headline",
+}
+
+
+def reasons(winner: Tensor, other: Tensor, weights: Tensor) -> list[str]:
+    """In words, the three clues that add most to the winner's lead over the other, or fewer."""
+    ahead = dict(zip(Clues._fields, (winner > other).tolist(), strict=True))
+    gains = dict(zip(Clues._fields, ((winner - other) * weights).tolist(), strict=True))
+    gains["place"] += gains.pop("place_squared")
+    best = sorted((name for name in gains if gains[name] > 0), key=lambda name: -gains[name])
+    choice = r"(\S+)\|(\S+)"
+    return [re.sub(choice, r"\1" if ahead[name] else r"\2", _IN_WORDS[name]) for name in best[:3]]
+
+
 class Candidates:
     def __init__(
         self, match: matching.Match, word_weights: Tensor, length: float, corpus: Corpus
@@ -50,11 +79,15 @@ class Candidates:
         end = ends[np.abs(ends - self.length).argmin()]
         return sentence if end >= len(sentence) - 1 else sentence[:end]
 
-    def __call__(self, index: int, seen: matching.Seen) -> tuple[list[Text], Tensor]:
+    def __call__(
+        self, index: int, seen: matching.Seen, only_prose: bool = False
+    ) -> tuple[list[Text], Tensor]:
         """The texts, headline first, and their clues (texts, Clues), given the photo's `seen`."""
         title = self.corpus.text(index, "headline")
-        article = self.corpus.text(index, "article")
-        sentences = [self._cut(sentence) for sentence in data.sentences(article)]
+        sentences = data.sentences(self.corpus.text(index, "article"))
+        if only_prose:  # before they are numbered, or a byline would count as the first sentence
+            sentences = prose(sentences, self.corpus.lexicon)
+        sentences = [self._cut(sentence) for sentence in sentences]
         texts = [title, *sentences] if len(title) else sentences
         photo = (matching.meanings(self.match, texts, self.corpus) @ seen.meaning).numpy()
         around = np.pad(photo, 1, "edge")

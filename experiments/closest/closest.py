@@ -4,16 +4,17 @@ Nothing is written: the caption is the headline or a sentence, cut at a clause. 
 scores a weighted sum of its clues (candidates.py), such as its cosine with what matching.py sees in
 the photo. The weights make softmax(score) proportional to the CIDEr that a candidate can expect.
 
+The shipped weights, which ship.py makes, have seen few news photos and recognise no faces.
+
     python -m experiments.baselines caption --model closest --image photo.jpg --article story.txt
     python -m experiments.baselines train --model closest --data news.jsonl
 """
 
 import re
 from collections.abc import Callable
-from dataclasses import KW_ONLY, asdict, dataclass
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -22,61 +23,41 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 import data
+import goodnews
 import metrics
-from data import (
-    FIRST_WORD,
-    Caption,
-    Captioner,
-    Checked,
-    Checkpoint,
-    Corpus,
-    Indices,
-    common_words,
-    count_words,
-    load_model,
-    made_from,
-    option,
-    spell,
-)
+import training
+from data import Caption, Corpus, Indices, Text, spell
 from experiments.closest import matching
-from experiments.closest.candidates import Candidates, Clues
+from experiments.closest.candidates import Candidates, Clues, reasons
 from experiments.closest.salience import Salience, WordClues
-from metrics import FUNCTION_WORDS, Fields, StrPath, progress, say
-from support.app import pipeline
-from support.app.explaining import Explanation, Step
-from support.training import devices
-from support.training.runs import Run
+from metrics import Fields, progress
+from training import option
 
 
 @dataclass(frozen=True)
-class Config(Checked):
+class Config(training.Settings):
     image: bool = option(True, "let the photo count")
     ridge: float = option(3000.0, "λ of the regression from photos to captions", low=1e-3)
     epochs: int = option(1, "one fits it wholly")
     patience: int = option(0, "makes no difference here", low=0)
     seed: int = option(0, "makes no difference here", low=0)
-    _: KW_ONLY
-    train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
+    # It is not trained in batches, so this is no flag.
+    batch_size: ClassVar[int] = 32  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
-class Decoding(Checked):
+class Decoding(training.Options):
     no_repeat_ngram: int = option(3, "pass over a sentence that has N words in a row twice", low=0)
+    only_prose: bool = option(True, "pass over bylines, datelines, menus and the like")
 
 
 class Fitted(NamedTuple):
-    words: list[str]  # the captions' commonest, to say what it sees in
-    word_vectors: Tensor  # (words, D): their meanings
     image_dim: int
     match: Fields  # the fields of a matching.Match
     length: float  # the median caption's, in tokens
 
 
 class Closest(nn.Module):
-    needs_vectors = True
-    needs_image = False
-    collate: Any = None  # it is not trained in batches
-
     def __init__(self, config: Config, fitted: Fitted) -> None:
         super().__init__()
         self.config = config
@@ -85,6 +66,15 @@ class Closest(nn.Module):
         self.weights = nn.Parameter(torch.zeros(len(Clues._fields)))
         self.word_weights = nn.Parameter(torch.zeros(len(WordClues._fields)))
         self.held_out: dict[int, matching.Seen] = {}  # see matching.fit
+        self.last_choice: tuple[
+            list[Text], Tensor, Tensor
+        ]  # texts, clues and scores, for `explain`
+
+    def collate(self, _: Corpus) -> data.Collate:
+        return matching.no_text
+
+    def see(self, corpus: Corpus, indices: Indices) -> list[matching.Seen]:
+        return matching.see(self.match, corpus, indices, data.device_of(self))
 
     def candidates(self, corpus: Corpus) -> Candidates:
         word_weights = self.word_weights.detach().cpu()
@@ -96,16 +86,10 @@ class Closest(nn.Module):
 
 def build(config: Config, corpus: Corpus) -> Closest:
     match, held_out = matching.fit(corpus, config.ridge, config.image)
-    counts = count_words(corpus, "caption", in_entities=False)
-    common = common_words(corpus.lexicon, counts, min_count=2, size=2000)
-    words = [w for w in common if w.isalpha() and w.islower() and w not in FUNCTION_WORDS][:1000]
-    vectors = matching.directions(match, data.word_vectors(words, corpus)[FIRST_WORD:])
     length = float(np.median(corpus.lengths("caption")[corpus.split("train")]))
-    model = Closest(
-        config, Fitted(words, vectors.half(), len(match.weight), match._asdict(), length)
-    )
+    model = Closest(config, Fitted(len(match.weight), match._asdict(), length))
     model.held_out = held_out
-    return made_from(model, corpus)
+    return training.made_from(model, corpus)
 
 
 def _minimise(loss: Callable[[], Tensor], weights: Tensor, samples: int) -> Tensor:
@@ -142,7 +126,7 @@ def learn(model: Closest, corpus: Corpus, indices: Indices) -> Tensor:
     """Fit the words' weights, then minimise -Σ_j CIDEr_j log softmax(score)_j over these samples.
     Returns its mean."""
     indices = indices[:10_000]  # plenty for so few weights
-    seen = matching.see(model.match, corpus, indices)
+    seen = model.see(corpus, indices)
     photos = {index: model.held_out.get(index, seen[i]) for i, index in enumerate(indices)}
     _learn_words(model, corpus, photos)
     candidates = model.candidates(corpus)
@@ -181,105 +165,89 @@ def _with_both_quotes(text: str) -> str:
     return text
 
 
+def as_caption(text: Text, corpus: Corpus, reference: str) -> Caption:
+    """A passage as it stands."""
+    spelt = spell(text, corpus.lexicon)
+    names = [{"text": e.text, "tag": e.tag} for e in data.entities(text, corpus.lexicon)]
+    return Caption(spelt, spelt, names, reference)
+
+
 @torch.no_grad()
 def predict(
     model: Closest, corpus: Corpus, indices: Indices, decoding: Decoding = Decoding()
 ) -> list[Caption]:
     candidates = model.candidates(corpus)
     results = []
-    for index, seen in zip(indices, matching.see(model.match, corpus, indices), strict=True):
-        texts, clues = candidates(index, seen)
-        spelt = [spell(text, corpus.lexicon) for text in texts]
-        repeats = torch.tensor([_repeats(text, decoding.no_repeat_ngram) for text in spelt])
-        best = int((model(clues) - 100 * repeats).argmax())
-        names = [{"text": e.text, "tag": e.tag} for e in data.entities(texts[best], corpus.lexicon)]
-        reference = corpus.record(index)["caption"]
-        results.append(Caption(_with_both_quotes(spelt[best]), spelt[best], names, reference))
+    for index, seen in zip(indices, model.see(corpus, indices), strict=True):
+        texts, clues = candidates(index, seen, decoding.only_prose)
+        repeats = [
+            _repeats(spell(text, corpus.lexicon), decoding.no_repeat_ngram) for text in texts
+        ]
+        scores = model(clues) - 100 * torch.tensor(repeats)
+        best = as_caption(texts[int(scores.argmax())], corpus, corpus.record(index)["caption"])
+        results.append(best._replace(caption=_with_both_quotes(best.caption)))
+        model.last_choice = texts, clues, scores
     return results
 
 
-def train(model: Closest, corpus: Corpus, run: Run) -> None:
-    run.resume(model, torch.optim.SGD(model.parameters()))  # `learn` keeps no state to save
-    model.held_out = (
-        model.held_out or matching.fit(corpus, model.config.ridge, model.config.image)[1]
-    )
-    references = corpus.captions(corpus.split("val"))
+def train(model: Closest, corpus: Corpus, run: training.Run) -> None:
+    run.start(torch.optim.SGD(model.parameters()))  # `learn` has its own, with no state to save
+    if not model.held_out:  # a resumed run was not built here
+        _, model.held_out = matching.fit(corpus, model.config.ridge, model.config.image)
     for _ in run.epochs():
         run.record(learn(model, corpus, corpus.split("train")))
-        results = predict(model, corpus, run.validation, Decoding(**run.decoding))
-        captions = devices.joined([result.caption for result in results])
-        run.finish_epoch(metrics.cider(metrics.pair_up(references, captions)))
+        captions = predict(model, corpus, run.validation, run.decoding)
+        if run.validate(captions, with_loss=False) >= run.best_cider:
+            run.save_best()
 
 
-def as_checkpoint(model: Closest) -> Checkpoint:
-    """As much of one as `restore` needs."""
-    return {
-        "config": asdict(model.config),
-        "fitted": model.fitted._asdict(),
-        "weights": model.state_dict(),
-    }
-
-
-restore = partial(pipeline.restore, Closest, Config, Fitted)
-
-
-def load(run: StrPath | None = None, device: str = "cpu") -> Closest:
-    """A run folder's model, or the latest run's, or without any the weights that come with it."""
-    return load_model(CAPTIONER, run, device)
-
-
-def _look(model: Closest, corpus: Corpus) -> list[int]:
-    """The five words that are most like the first photo."""
-    [seen] = matching.see(model.match, corpus, np.array([0]))
-    likeness = model.fitted.word_vectors.float() @ seen.meaning
-    return likeness.argsort(descending=True)[:5].tolist() if seen.meaning.any() else []
+def restore(config: Config, fitted: Fields) -> Closest:
+    """Checkpoints of earlier releases also hold a list of words, which is not needed."""
+    return Closest(config, Fitted(**{name: fitted[name] for name in Fitted._fields}))
 
 
 @torch.no_grad()
-def _explain(model: Closest, corpus: Corpus, result: Caption) -> Explanation:
-    """For the caption, each candidate's score; for each word that it sees, the candidates like it.
-    For all, the regions of the photo that are like them."""
-    texts, clues = model.candidates(corpus)(0, *matching.see(model.match, corpus, np.array([0])))
+def explain(model: Closest, corpus: Corpus, result: Caption) -> Any:
+    """For the caption that `predict` last chose: each candidate's score, why the best one won, and
+    the regions of the photo that are like it."""
+    from support.explaining import Explanation, Step
+
+    texts, clues, scores = model.last_choice
+    best = int(scores.argmax())
+    note = f"Number {best + 1} (outlined) is the only candidate."
+    if len(texts) > 1:
+        second = int(scores.index_fill(0, torch.tensor(best), -torch.inf).argmax())
+        why = reasons(clues[best], clues[second], model.weights.cpu())
+        if model(clues)[second] > model(clues)[best]:  # it lost by `no_repeat_ngram` alone
+            why = ["does not repeat itself"]
+        note = f"Number {best + 1} (outlined) beats the runner-up, number {second + 1}: "
+        note += f"it {'; it '.join(why or ['scores the same, and comes first'])}."
+    [meaning] = matching.meanings(model.match, [texts[best]], corpus)
+    likeness = matching.regions(model.match, corpus) @ meaning
+    over_photo = (3 * likeness).softmax(0).tolist()  # sharpened, to be visible
+    step = Step("the caption", None, over_photo, [scores.softmax(0).tolist()], [], best, note)
     pieces = [spell(text, corpus.lexicon) for text in texts]
-    meanings = matching.meanings(model.match, texts, corpus)
-    regions = matching.regions(model.match, corpus)
-
-    def step(word: str, vector: Tensor, scores: Tensor) -> Step:
-        over_photo = (3 * regions @ vector).softmax(0).tolist()  # sharpened, to be visible
-        return Step(word, None, over_photo, [scores.softmax(0).tolist()], [])
-
-    best = pieces.index(result.template)
-    scores = model(clues)
-    scores[scores > scores[best]] = -torch.inf  # these were passed over, as they repeat words
-    steps = [step("the caption", meanings[best], scores)._replace(sentence=best)]
-    for i in _look(model, corpus):
-        vector = model.fitted.word_vectors[i].float()
-        steps.append(step(model.fitted.words[i], vector, 10 * meanings @ vector))
-    return Explanation(result, steps, [pieces], True, corpus.photo(0))
+    return Explanation(result, [step], [pieces], True, corpus.photo(0))
 
 
-def _predict_aloud(model: Closest, corpus: Corpus, *rest: Any) -> list[Caption]:
-    if words := _look(model, corpus):
-        say(f"In the photo it sees: {', '.join(model.fitted.words[i] for i in words)}")
-    return predict(model, corpus, *rest)
-
-
-# As `goodnews.caption`, but the image may be left out.
-caption = partial(pipeline.caption, _predict_aloud, Decoding(), _explain)
-_HELPER_FILES = [
-    str(Path(__file__).with_name(f"{name}.py"))
-    for name in ("candidates", "matching", "passages", "salience")
-]
-CAPTIONER = Captioner(
+_FILES = "closest.py", "candidates.py", "matching.py", "passages.py", "salience.py"
+CAPTIONER = training.Captioner(
     name="closest",
     description=__doc__,
     presets=dict.fromkeys(("demo", "small", "medium", "paper"), Config()),
     decoding=Decoding(),
+    paper_decoding=dict(no_repeat_ngram=0, only_prose=False),
     build=build,
-    train=train,
     restore=restore,
+    train=train,
     predict=predict,
-    caption=caption,
-    also_uses=(*_HELPER_FILES, metrics.__file__),
+    needs_vectors=True,
+    needs_image=False,
+    reads_headline=lambda _: True,
+    explain=explain,
+    also_uses=(goodnews.__file__, *(str(Path(__file__).with_name(name)) for name in _FILES)),
     shipped=Path(__file__).with_name("closest.pt"),
 )
+load = CAPTIONER.load  # without any run, the shipped weights
+evaluate = CAPTIONER.evaluate
+caption = CAPTIONER.caption  # the image may be left out

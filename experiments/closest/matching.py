@@ -16,11 +16,12 @@ from torch import Tensor
 
 import data
 import goodnews
-from data import Corpus, Indices, Text, batches_of
+from data import Corpus, Indices, Text
 from metrics import Numbers
 
 _MOST = 50_000  # training samples that are fitted on
 _FOLDS = 5
+_CPU = torch.device("cpu")
 
 
 class Match(NamedTuple):
@@ -60,13 +61,22 @@ def names_person(text: Text) -> bool:
     return data.TAGS.index("PERSON") + 1 in text["tag"]
 
 
-def pooled(corpus: Corpus, indices: Indices) -> Tensor:
+class Photos(NamedTuple):
+    image: Tensor | None  # (B, K, C). `data.read_batch` adds it.
+
+
+def no_text(_: Indices) -> Photos:
+    """The Collate of a batch that has only photos."""
+    return Photos(None)
+
+
+def pooled(corpus: Corpus, indices: Indices, device: torch.device = _CPU) -> Tensor:
     """Each photo's mean feature: (samples, C). A ResNet's work is kept, so that it runs once."""
     kept = vars(corpus).setdefault("_pooled", {}) if corpus.features is None else {}
     photos = indices if corpus.image_of is None else corpus.image_of[indices]
     new = np.flatnonzero([photo not in kept for photo in photos])
     groups = [indices[new[first : first + 64]] for first in range(0, len(new), 64)]
-    batches = batches_of(corpus, groups, None, getattr(corpus, "_device", torch.device("cpu")))
+    batches = data.Loader(corpus, no_text, device, with_images=True)(groups)
     means = (row for batch in batches for row in batch.image.mean(1).cpu())
     kept.update(zip(photos[new], means, strict=True))
     return torch.stack([kept[photo] for photo in photos])
@@ -76,12 +86,12 @@ def _seen(rows: Tensor) -> list[Seen]:
     return [Seen(F.normalize(row[:-2], dim=0), float(row[-2]), float(row[-1])) for row in rows]
 
 
-def see(match: Match, corpus: Corpus, indices: Indices) -> list[Seen]:
+def see(match: Match, corpus: Corpus, indices: Indices, device: torch.device = _CPU) -> list[Seen]:
     """For each sample's photo; all zeros where there is none."""
     rows = torch.zeros(len(indices), len(match.bias))
     has_photo = np.array([corpus.features is not None or corpus.photo(i) != "" for i in indices])
     if len(match.weight) and corpus.parts["resnet"] and has_photo.any():
-        rows[has_photo] = pooled(corpus, indices[has_photo]) @ match.weight + match.bias
+        rows[has_photo] = pooled(corpus, indices[has_photo], device) @ match.weight + match.bias
     return _seen(rows)
 
 
@@ -89,7 +99,7 @@ def regions(match: Match, corpus: Corpus) -> Tensor:
     """(K, D): the match is linear, so it can be asked about each region of the first photo."""
     if not len(match.weight) or not corpus.parts["resnet"]:
         return torch.zeros(0, len(match.centre))
-    [batch] = batches_of(corpus, [np.array([0])], None, torch.device("cpu"))
+    [batch] = data.Loader(corpus, no_text, _CPU, with_images=True)([np.array([0])])
     each = (batch.image[0] @ match.weight + match.bias)[:, :-2]
     return each / each.mean(0).norm()
 

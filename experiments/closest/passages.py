@@ -1,5 +1,10 @@
-"""The rules by which plus.py keeps what it copies in whole clauses. Shapes are that file's."""
+"""Which parts of an article can stand as a caption: its prose, in whole clauses.
 
+`closest` uses `prose` and `Breaks`. The rest keeps what plus.py copies in whole clauses, and has
+that file's shapes. These rules know no grammar, so some cuts leave a fragment.
+"""
+
+import re
 from collections.abc import Container
 
 import numpy as np
@@ -7,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data import BOS, EOS, Text
+from data import BOS, EOS, Text, spell
 from metrics import FUNCTION_WORDS
 
 # A sentence that is cut before one of these is usually still a sentence.
@@ -19,6 +24,44 @@ CLAUSE_OPENERS = frozenset(
 AFTER_COMMA = frozenset("and so then where which who with".split())
 # A cut may not follow one of these, a clause opener or a function word.
 UNFINISHED = frozenset(", - ! ? described even just known only seen used versus well".split())
+
+_SENTENCE_END = re.compile(r"""[.!?…][”’"')\s]*$""")
+_DASHES = "-", "--", "–", "—"
+
+
+def _without_dateline(sentence: Text, lexicon: list[str]) -> Text:
+    """A dateline is a few words before a dash, with none in lower case. Its place is in capitals,
+    or it ends with an agency in brackets: "OSLO, May 5 –" or "Oslo (Reuters) –"."""
+    words = [lexicon[word] for word in sentence["word"]]
+    spaced = sentence["space"]  # a hyphen is a dash only if a space follows it
+    dashes = [
+        i for i, word in enumerate(words[:-1]) if word in _DASHES and (word != "-" or spaced[i])
+    ]
+    if not dashes or (dashes[0] == 1 and len(dashes) == 2):  # "NASA – America's agency – said"
+        return sentence
+    end = dashes[0]
+    is_marked = end == 0 or (words[0].isupper() and len(words[0]) > 1) or words[end - 1] == ")"
+    if not is_marked or any(word.islower() for word in words[: end + 2]):
+        return sentence
+    rest = sentence[end + 1 :].copy()
+    rest["sentence"][0] = True
+    return rest
+
+
+def prose(sentences: list[Text], lexicon: list[str]) -> list[Text]:
+    """The story's own sentences, or all of them if none looks like one.
+
+    Bylines, dates, menus and credits seldom end as a sentence does. Those that do are nearly all
+    names and numbers, with few words in lower case.
+    """
+    kept = []
+    for sentence in sentences:
+        text = spell(sentence, lexicon)
+        in_lower_case = sum(word.islower() for word in text.split())
+        if _SENTENCE_END.search(text) and in_lower_case >= 4:
+            kept.append(sentence)
+    first, *rest = kept or sentences
+    return [_without_dateline(first, lexicon), *rest]
 
 
 class Breaks:

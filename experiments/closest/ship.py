@@ -1,33 +1,33 @@
 """Make closest.pt, the weights that `closest` uses when there is no run.
 
 The match and the photo's weights come from the training split of a corpus with photos. The weights
-that concern text alone, and the caption's length, come from the validation split of one of news.
+that concern text alone, and the caption's length, come from the validation split of one of news,
+as news puts the story first and has shorter captions. The shipped file is from 3,281 figures of
+OpenStax textbooks (Rice University, CC BY 4.0) and 1,000 Guardian captions.
 
-    python -m experiments.ship PHOTOS NEWS experiments/closest/closest.pt
+    python -m experiments.closest.ship PHOTOS NEWS experiments/closest/closest.pt
 """
 
 from dataclasses import replace
 
 import numpy as np
 
+import data
+import training
 from experiments import closest
 from experiments.closest.candidates import Clues
 from experiments.closest.salience import WordClues
-from metrics import Argv, Parser, run_command
-from support.app.preparing import prepare
-from support.corpus.prepared import Preparation
-from support.files import check_ours
-from support.training import checkpoints
+from metrics import Argv, Parser, check_ours, run_command
 
 
 def main(argv: Argv = None) -> None:
-    parser = Parser(prog="python -m experiments.ship", description=__doc__)
+    parser = Parser(prog="python -m experiments.closest.ship", description=__doc__)
     for name in ("photos", "news", "out"):
         parser.add_path(name, name.upper())
     args = parser.parse_args(argv)
     check_ours(args.out, "OUT", b"(?s)^PK.*word_weights")
-    photos = prepare(args.photos, how=Preparation(resnet="resnet18", image_size=160))
-    news = prepare(args.news, how=Preparation(resnet="resnet18", image_size=160))
+    photos = data.prepare(args.photos, resnet="resnet18", image_size=160)
+    news = data.prepare(args.news, resnet="")
     on_photos = closest.build(closest.Config(), photos)
     closest.learn(on_photos, photos, photos.split("train"))
 
@@ -35,15 +35,19 @@ def main(argv: Argv = None) -> None:
     model = closest.Closest(on_photos.config, on_photos.fitted._replace(length=length))
     samples = np.tile(news.samples[news.split("val")], 2)
     samples["headline"][len(samples) // 2 :] = 0  # each again, as many users give no headline
-    closest.learn(model, replace(news, samples=samples, features=None), np.arange(len(samples)))
+    without_photos = replace(news, samples=samples, parts=news.parts | {"resnet": ""})
+    closest.learn(model, without_photos, np.arange(len(samples)))
     # Not photo_length: which photos have long captions is one publisher's habit.
     shared = "photo", "photo_word", "photo_nearby", "photo_person"
     photo = [Clues._fields.index(clue) for clue in shared]
     model.weights.data[photo] = on_photos.weights.data[photo]  # both are log-odds, so they add up
     by_word = [WordClues._fields.index(clue) for clue in ("photo", "photo_person")]
     model.word_weights.data[by_word] = on_photos.word_weights.data[by_word]
-    about = {"model": "closest", "parts": photos.parts, "data": "", "optimizer": {}, "progress": {}}
-    checkpoints.save(args.out, closest.as_checkpoint(model) | about)
+    training.made_from(
+        model, replace(photos, folder=None)
+    )  # a path of this machine would not travel
+    checkpoint = training.as_checkpoint("closest", model, closest.Decoding())
+    training.save_checkpoint(args.out, checkpoint)
     for clue, weight in zip(Clues._fields, model.weights.tolist(), strict=True):
         print(f"{clue:<15}{weight:6.2f}")
 

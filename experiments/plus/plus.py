@@ -2,14 +2,20 @@
 
 With ten thousand captions there is little to learn about the world, and much about what to copy.
 So these ideas make copying easy, tell the model which words matter, and keep what it copies in
-whole clauses. docs/results.md has its scores. Shapes are those of visualnews.py, with S = L + M
-places to copy from and R captions being written.
+whole clauses. Shapes are those of visualnews.py, with S = L + M places to copy from and R captions
+being written.
+
+CIDEr rewards names that are spliced together anyhow, and a model that is paid in CIDEr learns to
+write them. The splice cost keeps captions readable. It is free to start at any sentence, to go on
+copying, and to stop at the sentence's end or before a clause (closest/passages.py). Any other word
+pays the cost. The demo preset has no cost, as its captions are not passages of its articles.
 
     python -m experiments.plus train --data news.jsonl --preset small
     python -m experiments.plus eval --split val --no-block-repeats
     python -m experiments.plus caption --article story.txt --headline "Pier opens at last"
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import partial
@@ -22,31 +28,9 @@ from torch import Tensor, nn
 
 import data
 import metrics
+import training
 import visualnews
-from data import (
-    BOS,
-    EOS,
-    FIRST_TAG,
-    FIRST_WORD,
-    PAD,
-    TAGS,
-    TOKEN,
-    UNK,
-    Caption,
-    Captioner,
-    Checkpoint,
-    Corpus,
-    Entity,
-    Indices,
-    Text,
-    Vocabulary,
-    common_words,
-    count_words,
-    detokenize,
-    made_from,
-    option,
-    pad,
-)
+from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Caption, Corpus, Entity, Indices, Text
 from experiments import closest
 from experiments.closest import matching
 from experiments.closest.candidates import Clues
@@ -58,10 +42,9 @@ from experiments.closest.passages import (
     splices,
 )
 from experiments.plus import reranking
-from metrics import FUNCTION_WORDS, Argv, Numbers, UserError
-from support.app import model_cli, pipeline
-from support.training.beam import beam_search, select
-from support.training.runs import Run
+from metrics import FUNCTION_WORDS, Argv, Fields, Numbers, UserError
+from support.beam import beam_search, select
+from training import option
 from visualnews import Cache, Decoded, Memory
 
 
@@ -87,8 +70,8 @@ class Config(visualnews.Config):
         super().__post_init__()
         if not self.pointer:
             raise UserError("These ideas all work through the pointer. Drop --no-pointer.")
-        if self.copy_bias or self.headline_length:
-            raise UserError("--copy-bias and --headline-length are Visual News's alone. Drop them.")
+        if self.headline_length:
+            raise UserError("--headline-length is Visual News's alone. Drop it.")
         if self.max_length < 2:
             raise UserError("Here --max-length counts the caption's end too. Give 2 or more.")
 
@@ -129,19 +112,24 @@ class Decoding(visualnews.Decoding):
     no_repeat_ngram: int = option(3, "write no N words in a row twice, even in a passage", low=0)
     rerank: float = option(20.0, "with a photo match, weight of a caption's expected CIDEr", low=0)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.copy_bias:
+            raise UserError("--copy-bias is Visual News's alone. Drop it.")
+
 
 class Fitted(NamedTuple):
     words: list[str]
     image_dim: int
     word_vectors: Tensor  # (W, D)
-    chooser: Checkpoint | None = None  # of a `closest` model, with photos and `photo_match`
+    chooser: Fields | None = None  # a `closest` model, stored, with photos and `photo_match`
     lengths: list[float] | None = None  # of captions, for reranking with that model
 
 
 def fit(config: Config, corpus: Corpus) -> Fitted:
     if config.copy_unknown:  # the articles' words can be copied, so only the captions' are needed
-        counts = count_words(corpus, "caption")
-        words = common_words(corpus.lexicon, counts, config.min_count, config.max_words)
+        counts = data.count_words(corpus, "caption")
+        words = data.common_words(corpus.lexicon, counts, config.min_count, config.max_words)
     else:
         words = visualnews.fit(config, corpus).words
     if "." not in words:
@@ -152,8 +140,8 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
         return fitted
     chooser = closest.build(closest.Config(), corpus)
     closest.learn(chooser, corpus, corpus.split("train"))
-    lengths = reranking.caption_lengths(corpus)
-    return fitted._replace(chooser=closest.as_checkpoint(chooser), lengths=lengths)
+    stored = {"fitted": chooser.fitted._asdict(), "weights": chooser.state_dict()}
+    return fitted._replace(chooser=stored, lengths=reranking.caption_lengths(corpus))
 
 
 class Batch(NamedTuple):
@@ -169,7 +157,7 @@ class Batch(NamedTuple):
     expected: Sequence[reranking.Expected] = ()  # for each sample, if captions are reranked
 
 
-_FACTS = np.cumsum([0, 2 * (len(TAGS) + 1), 6, 2, 8, 2, 2])  # where each kind's rows start
+_FACTS = np.cumsum([0, 2 * (len(data.TAGS) + 1), 6, 2, 8, 2, 2])  # where each kind's rows start
 _COSINES = [-0.05, 0.03, 0.1, 0.17, 0.25]  # bounds of the rows for a cosine with the photo
 
 
@@ -192,7 +180,7 @@ class Collate(visualnews.Collate):
     def __init__(
         self,
         config: Config,
-        vocabulary: Vocabulary,
+        vocabulary: data.Vocabulary,
         corpus: Corpus,
         chooser: closest.Closest | None = None,
         caption_lengths: list[float] | None = None,
@@ -206,7 +194,7 @@ class Collate(visualnews.Collate):
         self._final = np.array([word in (".", "?", "!") for word in corpus.lexicon])
         self._breaks = Breaks(corpus.lexicon)
         stops = [(corpus.lexicon.index("."), 0, 0, 0, 1)] if "." in corpus.lexicon else []
-        self._stop = np.array(stops, TOKEN)
+        self._stop = np.array(stops, data.TOKEN)
 
     def _headline(self, index: int) -> Text:
         room = self.config.article_length // 2 if self.config.headline else 0
@@ -219,7 +207,7 @@ class Collate(visualnews.Collate):
         assert self._chooser
         if index in self._chooser.held_out:
             return self._chooser.held_out[index]
-        return matching.see(self._chooser.match, self.corpus, np.array([index]))[0]
+        return self._chooser.see(self.corpus, np.array([index]))[0]
 
     def _expected(self, indices: Indices) -> list[reranking.Expected]:
         if not self._candidates or not self._caption_lengths:
@@ -256,6 +244,13 @@ class Collate(visualnews.Collate):
             self._chosen[index] = chosen
         return chosen
 
+    def with_headline(self, index: int) -> Text:
+        return np.concatenate([self._headline(index), self._article(index)[0]])
+
+    def ids(self, text: Text) -> np.ndarray:
+        """A name that can be copied word by word needs no tag."""
+        return self.table[text["word"]] if self.config.copy_unknown else super().ids(text)
+
     def _facts(self, text: Text, title: int) -> np.ndarray:
         """Six for each token of a text whose first `title` tokens are the headline."""
         word = text["word"]
@@ -279,10 +274,8 @@ class Collate(visualnews.Collate):
         text = np.concatenate([title, article])
         caption = self.corpus.text(index, "caption")
         word = text["word"]
-        ids, target = (
-            self.table[one["word"]] if config.copy_unknown else self.ids(one)
-            for one in (text, caption)
-        )
+        ids = self.ids(text)
+        target = self.ids(caption)
         opening, names = self.places(text, ids)
         unknown = np.unique(word[np.append(opening, names) if config.entity_guide else opening])
         unknown = unknown[(self.table[unknown] == UNK) & config.copy_unknown]
@@ -304,16 +297,13 @@ class Collate(visualnews.Collate):
         )
         return sample, [self.corpus.lexicon[number] for number in unknown]
 
-    def words(self, index: int, ids: Sequence[int]) -> list[str]:
-        return _spell(ids, self.vocabulary, self._read(index)[1])
-
     def read_back(self, index: int, ids: Sequence[int]) -> tuple[list[str], list[Entity]]:
-        _, entities = super().read_back(index, [])
-        return self.words(index, ids), entities
+        _, unknown = self._read(index)
+        return _spell(ids, self.vocabulary, unknown), self.corpus.entities(index, "article")
 
     def __call__(self, indices: Indices) -> Batch:  # type: ignore[override]
         samples, spellings = zip(*map(self._read, indices), strict=True)
-        article, entities, caption, breaks, *about = map(pad, zip(*samples, strict=True))
+        article, entities, caption, breaks, *about = map(data.pad, zip(*samples, strict=True))
         return Batch(
             image=None,
             article=article,
@@ -328,7 +318,7 @@ class Collate(visualnews.Collate):
         )
 
 
-def _spell(ids: Sequence[int], vocabulary: Vocabulary, unknown: list[str]) -> list[str]:
+def _spell(ids: Sequence[int], vocabulary: data.Vocabulary, unknown: list[str]) -> list[str]:
     W = len(vocabulary)
     return [vocabulary.tokens[i] if i < W else unknown[i - W] for i in ids]
 
@@ -355,7 +345,6 @@ class _Shared(NamedTuple):
 
 
 class Plus(visualnews.VisualNews):
-    needs_vectors = True
     config: Config
     fitted: Fitted  # type: ignore[assignment]
     word_vectors: Tensor
@@ -381,9 +370,11 @@ class Plus(visualnews.VisualNews):
         self.register_buffer("word_vectors", fitted.word_vectors, False)
 
     def collate(self, corpus: Corpus) -> Collate:
-        chooser = closest.restore(self.fitted.chooser) if self.fitted.chooser else None
-        if chooser and self.training:
-            chooser.held_out = self.held_out
+        chooser = None
+        if stored := self.fitted.chooser:
+            chooser = closest.restore(closest.Config(), stored["fitted"])
+            chooser.load_state_dict(stored["weights"])
+            chooser.held_out = self.held_out if self.training else {}
         lengths = None if self.training else self.fitted.lengths  # training reranks nothing
         return Collate(self.config, self.vocabulary, corpus, chooser, lengths)
 
@@ -522,6 +513,7 @@ class Plus(visualnews.VisualNews):
         batch: Batch,  # type: ignore[override]
         beam: int = 1,
         no_repeat_ngram: int = 0,
+        copy_bias: float = 0.0,  # which `Decoding` keeps at 0
     ) -> list[list[int]]:
         def expected_cider(first: int, sample: int, ids: list[int]) -> float:
             words = _spell(ids, self.vocabulary, batch.spellings[first + sample])
@@ -543,7 +535,7 @@ class Plus(visualnews.VisualNews):
         samples = self.config.samples
         texts, references = [], []
         for i, ids in enumerate(drawn):
-            text = detokenize(_spell(ids, self.vocabulary, batch.spellings[i // samples]))
+            text = data.detokenize(_spell(ids, self.vocabulary, batch.spellings[i // samples]))
             texts.append(text if len(ids) < self.config.max_length - 1 else "")
             references.append(batch.references[i // samples])
         pairs = metrics.pair_up(references, texts)
@@ -561,22 +553,22 @@ class Plus(visualnews.VisualNews):
             return loss
         rows = torch.arange(len(batch.caption), device=loss.device)
         memory, breaks = select((memory, batch.breaks), rows.repeat_interleave(config.samples))
-        training = self.training
+        was_training = self.training
         with torch.no_grad():
             drawn = self.eval()._search(memory, breaks, 1, config.temperature)
         if self.embedding.lstm:  # no dropout yet, but cuDNN takes no gradient in eval mode
             self.embedding.lstm.train()
         reward = self.rewards(batch, drawn).to(loss.device)
         # An EOS that was forced counts too: it was not drawn, but leaving it out scores worse.
-        captions = pad([np.array([BOS, *ids, EOS]) for ids in drawn]).to(loss.device)
+        captions = data.pad([np.array([BOS, *ids, EOS]) for ids in drawn]).to(loss.device)
         gain = (reward - reward.mean(1, keepdim=True)).flatten() / config.samples
         likelihoods = self.log_likelihoods(captions, memory)
-        self.train(training)
+        self.train(was_training)
         return loss - config.self_critical * gain @ likelihoods
 
 
 def build(config: Config, corpus: Corpus) -> Plus:
-    return made_from(Plus(config, fit(config, corpus)), corpus)
+    return training.made_from(Plus(config, fit(config, corpus)), corpus)
 
 
 def predict(
@@ -584,45 +576,55 @@ def predict(
 ) -> list[Caption]:
     model.decoding = decoding
     if model.fitted.chooser:
-        matching.pooled(corpus, indices)  # now, as a loader's workers cannot use the GPU
+        # Pool the photos now, as a loader's workers cannot use the GPU.
+        matching.pooled(corpus, indices, data.device_of(model))
     return visualnews.predict(model, corpus, indices, decoding)
 
 
-def train(model: Plus, corpus: Corpus, run: Run) -> None:
+def train(model: Plus, corpus: Corpus, run: training.Run) -> None:
     model.history = run.history
     if model.fitted.chooser:
+        used = np.append(corpus.split("train"), run.validation)
+        matching.pooled(corpus, used, run.device)  # as in `predict`
         _, model.held_out = matching.fit(corpus, closest.Config().ridge)
-        matching.pooled(corpus, np.append(corpus.split("train"), run.validation))  # as in `predict`
     if model.config.self_critical and model.config.self_critical_after < model.config.epochs:
         some = corpus.split("train")[:50_000]  # enough to tell what is rare
         references = [[metrics.sentence(text)] for text in corpus.captions(some)]
         model.rarity = metrics.inverse_document_frequency(references)
-    model.decoding = Decoding(**run.decoding)
-    visualnews.train(model, corpus, run, model.decoding)
+    model.decoding = run.decoding
+    visualnews.train(model, corpus, run)
 
 
-restore = partial(pipeline.restore, Plus, Config, Fitted)
-caption = partial(pipeline.caption, predict, Decoding(), None)
-CAPTIONER = Captioner(
+def restore(config: Config, fitted: Fields) -> Plus:
+    return Plus(config, Fitted(**fitted))
+
+
+_OURS_OFF = dict(block_repeats=False, splice_share=0.0, rerank=0.0)
+CAPTIONER = training.Captioner(
     name="plus",
     description=__doc__,
     presets=PRESETS,
     decoding=Decoding(),
+    paper_decoding=visualnews.CAPTIONER.paper_decoding | _OURS_OFF,
     build=build,
-    train=train,
     restore=restore,
+    train=train,
     predict=predict,
-    caption=caption,
-    explains=False,
+    needs_vectors=True,
+    reads_headline=lambda model: model.config.headline,
+    reads=visualnews.parts_read,
     also_uses=(
         visualnews.__file__,
-        closest.__file__,
         reranking.__file__,
+        inspect.getfile(beam_search),
         *closest.CAPTIONER.also_uses,
     ),
 )
-load = partial(pipeline.load, CAPTIONER)
+learn = CAPTIONER.learn
+load = CAPTIONER.load
+evaluate = CAPTIONER.evaluate
+caption = CAPTIONER.caption
 
 
 def main(argv: Argv = None, prog: str = "python -m experiments.plus") -> None:
-    model_cli.main(CAPTIONER, argv, prog)
+    CAPTIONER.main(argv, prog)
