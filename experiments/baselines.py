@@ -281,7 +281,7 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
         from support.errors import find_causes
 
         reads = [spell(_part_read(name, corpus, index), corpus.lexicon) for index in indices]
-        causes, totals = find_causes(corpus, indices, captions, spacy, reads)
+        causes, totals = find_causes(corpus, indices, captions, spacy, reads, args.protocol)
         result = result._replace(scores=scores | totals, causes=causes)
     training.print_evaluation(args, result, trained_on=None)
 

@@ -227,7 +227,12 @@ def explain(model: Closest, corpus: Corpus, result: Caption) -> Any:
     over_photo = (3 * likeness).softmax(0).tolist()  # sharpened, to be visible
     step = Step("the caption", None, over_photo, [scores.softmax(0).tolist()], [], best, note)
     pieces = [spell(text, corpus.lexicon) for text in texts]
-    return Explanation(result, [step], [pieces], True, corpus.photo(0))
+    heading = "The candidates, each with its probability"
+    return Explanation(result, [step], [pieces], True, corpus.photo(0), heading=heading)
+
+
+def parts_read(_: Closest, corpus: Corpus, indices: Indices) -> list[str]:
+    return [f"{corpus.spelt(i, 'headline')}\n{corpus.spelt(i, 'article')}" for i in indices]
 
 
 _FILES = "closest.py", "candidates.py", "matching.py", "passages.py", "salience.py"
@@ -244,6 +249,7 @@ CAPTIONER = training.Captioner(
     needs_vectors=True,
     needs_image=False,
     reads_headline=lambda _: True,
+    reads=parts_read,
     explain=explain,
     also_uses=(goodnews.__file__, *(str(Path(__file__).with_name(name)) for name in _FILES)),
     shipped=Path(__file__).with_name("closest.pt"),

@@ -26,24 +26,24 @@ AFTER_COMMA = frozenset("and so then where which who with".split())
 UNFINISHED = frozenset(", - ! ? described even just known only seen used versus well".split())
 
 _SENTENCE_END = re.compile(r"""[.!?…][”’"')\s]*$""")
-_DASHES = "-", "--", "–", "—"
+_DASH = re.compile(r"–|—|--|(?<!\S)-(?= )")
+# What stands before a dateline's dash or colon: "OSLO, May 5 –", "Oslo (Reuters) –" or "OSLO:".
+_DATELINE = re.compile(rf"(?:[A-Z]{{2}}.*?|.*?\) ?|)(?:{_DASH.pattern})|[A-Z]{{2}}[A-Z ]*: ")
 
 
 def _without_dateline(sentence: Text, lexicon: list[str]) -> Text:
-    """A dateline is a few words before a dash, with none in lower case. Its place is in capitals,
-    or it ends with an agency in brackets: "OSLO, May 5 –" or "Oslo (Reuters) –"."""
+    """A dateline has no word in lower case, and nor has the word after it."""
+    text = spell(sentence, lexicon)
+    if not (dateline := _DATELINE.match(text)):
+        return sentence
+    if len(dateline[0].split()) == 2 and len(_DASH.findall(text)) == 2:
+        return sentence  # "NASA – Europe's partner – sent a team"
     words = [lexicon[word] for word in sentence["word"]]
-    spaced = sentence["space"]  # a hyphen is a dash only if a space follows it
-    dashes = [
-        i for i, word in enumerate(words[:-1]) if word in _DASHES and (word != "-" or spaced[i])
-    ]
-    if not dashes or (dashes[0] == 1 and len(dashes) == 2):  # "NASA – America's agency – said"
+    ends = np.cumsum([len(word) for word in words] + sentence["space"])  # of each token, in `text`
+    first = int(np.searchsorted(ends, dateline.end())) + 1  # the token after the dateline
+    if first == len(words) or any(word.islower() for word in words[: first + 1]):
         return sentence
-    end = dashes[0]
-    is_marked = end == 0 or (words[0].isupper() and len(words[0]) > 1) or words[end - 1] == ")"
-    if not is_marked or any(word.islower() for word in words[: end + 2]):
-        return sentence
-    rest = sentence[end + 1 :].copy()
+    rest = sentence[first:].copy()
     rest["sentence"][0] = True
     return rest
 
@@ -58,10 +58,9 @@ def prose(sentences: list[Text], lexicon: list[str]) -> list[Text]:
     for sentence in sentences:
         text = spell(sentence, lexicon)
         in_lower_case = sum(word.islower() for word in text.split())
-        if _SENTENCE_END.search(text) and in_lower_case >= 4:
-            kept.append(sentence)
-    first, *rest = kept or sentences
-    return [_without_dateline(first, lexicon), *rest]
+        if _SENTENCE_END.search(text) and in_lower_case >= 5:
+            kept.append(_without_dateline(sentence, lexicon))
+    return kept or sentences
 
 
 class Breaks:
