@@ -1,0 +1,200 @@
+"""A pretrained language model, fine-tuned to write captions: BART (Lewis et al. 2020).
+
+The papers' models learn English from captions alone. BART knows it already, and can spell any name
+from byte pairs. Its encoder reads the photo's K regions as extra tokens before the article's S.
+
+    python -m experiments.pretrained train --data news.jsonl --preset small
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import data
+import training
+from data import Caption, Corpus, Indices
+from metrics import UserError, extra, run_command
+from training import option
+
+BOS, PAD, EOS, UNK = range(4)  # BART's own, which are not data.py's
+transformers = partial(extra, "transformers", "transformers", "BART")  # imports it when called
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(training.Settings):
+    bart: str = option("facebook/bart-base", "its name on huggingface.co, or a folder")
+    article_length: int = option(128, "byte pairs of the headline and article", low=3, high=512)
+    max_length: int = option(60, "byte pairs in a caption, at most", high=1000)
+    frozen_layers: int = option(3, "lowest encoder layers left as they are, for speed", low=0)
+    dropout: float = option(0.0, "for training of several epochs", low=0, high=0.99)
+    batch_size: int = option(8, "samples in a step, over all processes")
+    learning_rate: float = option(6e-5, "for AdamW; it falls to 0 over the epochs", low=1e-12)
+    warmup: int = option(30, "steps over which the rate rises")
+    epochs: int = option(1, "passes over the training split")
+
+
+@dataclass(frozen=True)
+class Decoding(training.Options):
+    beam: int = option(1, "beam width; 1 is greedy", high=1000)
+    no_repeat_ngram: int = option(3, "write no N byte pairs twice; 0 allows any repeat", low=0)
+
+
+class Fitted(NamedTuple):
+    image_dim: int  # or 0 without images
+    architecture: str  # BART's sizes as JSON, so that a checkpoint opens without a download
+
+
+class Batch(NamedTuple):
+    image: Tensor | None  # the ResNet's regions, which the loader adds
+    article: Tensor  # (B, S): BOS, the byte pairs, EOS, and then PAD
+    caption: Tensor  # (B, T): the same after one more EOS, where BART's decoder always starts
+
+
+def fetch(kind: Any, name: str, **options: Any) -> Any:
+    try:
+        return kind.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise UserError(f"Cannot load {name} ({cause}). Give --bart a folder with it.") from None
+
+
+@cache
+def tokeniser(name: str) -> Any:
+    return fetch(transformers().AutoTokenizer, name, split_special_tokens=True)  # "</s>" is text
+
+
+def make_batch(config: Config, corpus: Corpus, indices: Indices) -> Batch:
+    stories = []
+    for index in indices:
+        texts = corpus.text(index, "headline"), corpus.text(index, "article")
+        spelt = [data.spell(text[: config.article_length], corpus.lexicon) for text in texts]
+        stories.append("\n\n".join(spelt).strip())
+    encode = partial(tokeniser(config.bart), padding=True, truncation=True, return_tensors="pt")
+    articles = encode(stories, max_length=config.article_length).input_ids
+    # A caption that is too long loses its EOS, so the model never learns to stop in mid-word.
+    captions = encode(corpus.captions(indices)).input_ids[:, : 1 + config.max_length]
+    return Batch(None, articles, F.pad(captions, (1, 0), value=EOS))
+
+
+class Pretrained(nn.Module):
+    def __init__(self, config: Config, fitted: Fitted) -> None:
+        super().__init__()
+        self.config = config
+        self.fitted = fitted
+        dropouts = dict(dropout=config.dropout, attention_dropout=0.0, activation_dropout=0.0)
+        sizes = transformers().BartConfig(**json.loads(fitted.architecture) | dropouts)
+        self.bart = transformers().BartForConditionalGeneration(sizes)
+        encoder = self.bart.get_encoder()
+        embeddings = encoder.embed_tokens, encoder.embed_positions, encoder.layernorm_embedding
+        for part in (*embeddings, *encoder.layers[: config.frozen_layers]):
+            part.requires_grad_(False)
+        if fitted.image_dim:
+            self.project = nn.Linear(fitted.image_dim, sizes.d_model, bias=False)
+            nn.init.zeros_(self.project.weight)  # so that BART does not begin by reading noise
+
+    def collate(self, corpus: Corpus) -> data.Collate:
+        return partial(make_batch, self.config, corpus)
+
+    def inputs(self, batch: Batch) -> dict[str, Tensor]:
+        """For the encoder: BOS, the projected regions, and then the article."""
+        tokens = self.bart.get_encoder().embed_tokens(batch.article)  # (B, S, H)
+        mask = (batch.article != PAD).long()
+        if batch.image is not None:
+            regions = self.project(F.layer_norm(batch.image, batch.image.shape[-1:]))  # (B, K, H)
+            tokens = torch.cat([tokens[:, :1], regions, tokens[:, 1:]], 1)  # (B, K + S, H)
+            mask = F.pad(mask, (regions.shape[1], 0), value=1)
+        return dict(inputs_embeds=tokens, attention_mask=mask)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """-Σ_t log P(target_t) for each byte pair after BOS, summed over the batch."""
+        output = self.bart(**self.inputs(batch), decoder_input_ids=batch.caption[:, :-1])
+        logits = output.logits[:, 1:].flatten(0, 1).float()
+        targets = batch.caption[:, 2:].flatten()
+        return F.cross_entropy(logits, targets, ignore_index=PAD, reduction="sum")
+
+
+def spell_out(config: Config, decoding: Decoding, ids: list[int]) -> str:
+    text = tokeniser(config.bart).decode(ids, clean_up_tokenization_spaces=False)
+    text = " ".join(text.replace("\ufffd", "").split())  # drops bytes that make no character
+    if len(ids) == config.max_length:
+        text = text.rsplit(" ", 1)[0].rstrip(",;:")  # the limit may have cut the last word
+    if decoding.no_repeat_ngram:  # a doubled word need not be a doubled pair, so look at the text
+        text = re.sub(r"(?i)(?<![\w-])(\S+)( \1)+(?![\w-])", r"\1", text)
+    return text
+
+
+@torch.no_grad()
+def predict(model: Pretrained, corpus: Corpus, indices: Indices, how: Decoding) -> list[Caption]:
+    model.eval()
+    search = dict(num_beams=how.beam, no_repeat_ngram_size=how.no_repeat_ngram)
+    limits = dict(max_new_tokens=model.config.max_length, min_length=0, forced_eos_token_id=None)
+    generate = partial(model.bart.generate, suppress_tokens=[BOS, PAD, UNK], **search, **limits)
+    results = []
+    for samples, batch in data.eval_batches(model, corpus, indices, how.beam):
+        with data.autocast(data.device_of(model)):
+            written = generate(**model.inputs(batch), decoder_input_ids=batch.caption[:, :2])
+        for index, ids in zip(samples, data.before_end(written[:, 2:], EOS), strict=True):
+            text = [spell_out(model.config, how, ids)]
+            entities = data.entities(corpus.text(index, "article"), corpus.lexicon)
+            results.append(data.finish(text, text, entities, corpus.record(index)["caption"]))
+    return results
+
+
+def build(config: Config, corpus: Corpus) -> Pretrained:
+    if fetch(transformers().AutoConfig, config.bart).model_type != "bart":
+        raise UserError(f"{config.bart} is no BART. Give --bart one, such as {Config.bart}.")
+    bart = fetch(transformers().BartForConditionalGeneration, config.bart)
+    image_dim = corpus.parts["image_dim"] if config.image else 0
+    model = Pretrained(config, Fitted(image_dim, bart.config.to_json_string()))
+    model.bart.load_state_dict(bart.state_dict())
+    return training.made_from(model, corpus)
+
+
+def train(model: Pretrained, corpus: Corpus, run: training.Run) -> None:
+    config = model.config
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    network = run.start(optimizer)
+    for _ in run.epochs():
+        for batch in run.batches():
+            share = min(1, (run.step + 1) / config.warmup) * (1 - run.step / run.total_steps)
+            optimizer.param_groups[0]["lr"] = config.learning_rate * share
+            with data.autocast(run.device):
+                loss = run.record(network(batch)) / len(batch.caption)
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        cider = run.validate(predict(model, corpus, run.validation, run.decoding), with_loss=False)
+        if cider >= run.best_cider:
+            run.save_best()
+
+
+def parts_read(model: Pretrained, corpus: Corpus, indices: Indices) -> list[str]:
+    """For `eval --errors`: the opening of each article, as far as the model reads it."""
+    articles = make_batch(model.config, corpus, indices).article
+    return tokeniser(model.config.bart).batch_decode(articles, skip_special_tokens=True)
+
+
+PRESETS = dict.fromkeys(["small", "medium", "paper"], Config())  # there is no paper to follow
+CAPTIONER = training.Captioner(
+    name="pretrained",
+    description=__doc__,
+    presets={"demo": Config(train_size=320, warmup=5), **PRESETS},
+    decoding=Decoding(),
+    paper_decoding=dict(beam=1, no_repeat_ngram=0),
+    build=build,
+    restore=lambda config, fitted: Pretrained(config, Fitted(**fitted)),
+    train=train,
+    predict=predict,
+    reads_headline=lambda _: True,
+    reads=parts_read,
+)
+
+if __name__ == "__main__":
+    run_command(lambda: CAPTIONER.main(prog="python -m experiments.pretrained"))
