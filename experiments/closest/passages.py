@@ -28,7 +28,7 @@ UNFINISHED = frozenset(", - ! ? described even just known only seen used versus 
 _SENTENCE_END = re.compile(r"""[.!?…][”’"')\s]*$""")
 _DASH = re.compile(r"–|—|--|(?<!\S)-(?= )")
 # What stands before a dateline's dash or colon: "OSLO, May 5 –", "Oslo (Reuters) –" or "OSLO:".
-_DATELINE = re.compile(rf"(?:[A-Z]{{2}}.*?|.*?\) ?|)(?:{_DASH.pattern})|[A-Z]{{2}}[A-Z ]*: ")
+_DATELINE = re.compile(rf"(?:[A-Z]{{2}}.*?|.*?\) ?|)(?:{_DASH.pattern})|[A-Z]{{2}}[^a-z]*?: ")
 
 
 def _without_dateline(sentence: Text, lexicon: list[str]) -> Text:

@@ -586,6 +586,7 @@ def train(model: Plus, corpus: Corpus, run: training.Run) -> None:
     if model.fitted.chooser:
         used = np.append(corpus.split("train"), run.validation)
         matching.pooled(corpus, used, run.device)  # as in `predict`
+        corpus.loader = None  # it was made from a copy of the corpus, which lacks those
         _, model.held_out = matching.fit(corpus, closest.Config().ridge)
     if model.config.self_critical and model.config.self_critical_after < model.config.epochs:
         some = corpus.split("train")[:50_000]  # enough to tell what is rare

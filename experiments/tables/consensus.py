@@ -4,8 +4,7 @@ import unicodedata
 from collections import Counter
 from pathlib import Path
 
-from metrics import UserError
-from support.corpus.table_files import read_rows
+from metrics import UserError, read_rows
 
 
 def _label(value: object) -> str:
@@ -15,7 +14,9 @@ def _label(value: object) -> str:
 def read_votes(path: Path) -> dict[str, Counter[str]]:
     """For each image, the votes for each system. A row is one vote: `image` and `choice`."""
     votes: dict[str, Counter[str]] = {}
-    for row in read_rows(path, ("image", "choice")):
+    for row in read_rows(
+        path, {"image", "choice"}.issubset, "Give the columns 'image' and 'choice'."
+    ):
         image, choice = (_label(row.fields.get(name)) for name in ("image", "choice"))
         if row.problem or not image or not choice:
             problem = row.problem or "give both an 'image' and a 'choice'"

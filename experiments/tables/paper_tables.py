@@ -9,7 +9,7 @@ visualnews-2        train on one source, test on another
 visualnews-3        the ablations, beside that paper's figures on the GoodNews data set
 visualnews-4        the same runs, beside its figures on the Visual News data set
 visualnews-5        parameters
-scaling             both models at 10,000, 30,000 and 100,000 captions, with a picture
+scaling             both models at 10,000, 30,000 and 100,000 captions
 plus                what each idea of experiments.plus adds
 
   python -m experiments.tables goodnews-3 --seeds 3
@@ -18,33 +18,34 @@ plus                what each idea of experiments.plus adds
 
 import argparse
 import json
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 import data
 import goodnews
+import metrics
+import training
 import visualnews
-from data import TAGS, add_flags
+from data import Corpus, Preparation
 from experiments import baselines, plus, tell
-from experiments.tables import consensus, planning, published, study
-from experiments.tables.study import Score, Study
+from experiments.tables import consensus, published, study
+from experiments.tables.study import Row, Score, Study
 from experiments.tell import roberta
-from metrics import PROTOCOLS, Argv, Fields, Parser, TextFields, UserError, say
-from support.app import pipeline
-from support.app.comparing import HEADINGS, Table
-from support.app.python_api import point_to_a_smaller_preset
-from support.corpus.prepared import Corpus, Preparation
-from support.files import MissingExtra
-from support.training import curves, devices
+from metrics import Argv, Fields, Parser, TextFields, UserError, say
+from support.comparing import Table
+from training import flag
 
+_HEADINGS = (
+    metrics.SCORE_NAMES
+    | metrics.ENTITY_SCORE_NAMES
+    | {"gain": "CIDEr gain", "spice_spacy": "spice_spacy"}
+)
 _TEXT = "bleu1", "bleu4", "meteor", "rouge_l", "cider", "spice_spacy"
 _ENCODINGS = "avg", "wavg", "tbb"
 _VISUAL = {"Att2in2": "att2in2", "Up-Down": "up-down", "Adaptive": "adaptive"}
@@ -70,23 +71,21 @@ _PLUS = {
     "beam": 1,
     "length_penalty": 0.5,
 }
-Row = Callable[[], dict[str, Score]]  # it trains only when it is called
-Rows = dict[str, Row]
 _SIZES = 10_000, 30_000, 100_000
+Rows = dict[str, Row]
 
 
 def _where(how: Study) -> str:
     spread = f"the standard deviation over {how.seeds} seeds"
     spread = spread if how.seeds > 1 else "a bootstrap standard error, for one seed"
-    epochs = f", {how.epochs} epochs" if how.epochs else ""
+    epochs = f", {how.settings['epochs']} epochs" if "epochs" in how.settings else ""
     return f"{how.corpus.title}, {how.split} split, preset `{how.preset}`{epochs}; ± is {spread}."
 
 
 def _protocol(how: Study) -> str:
-    n = how.no_repeat_ngram
-    flags = f"--protocol {how.protocol} --{'' if how.cased else 'no-'}cased"
-    decoding = "each model's default" if n is None else f"`--no-repeat-ngram {n}`"
-    return f"Ours have {decoding} for decoding, where the papers' is 0, and `{flags}` for scoring."
+    decoding = " ".join(f"{flag(name)} {value}" for name, value in how.decoding.items())
+    scoring = f"--protocol {how.protocol} --{'' if how.cased else 'no-'}cased"
+    return f"Ours are with `{decoding} {scoring}`."
 
 
 def _table(
@@ -98,7 +97,7 @@ def _table(
     paper_data: str = "GoodNews",
     gains_over: TextFields | None = None,
 ) -> Table:
-    rows = {name: row() for name, row in how.pick(wanted).items()}
+    rows = {name: how.scores(row) for name, row in how.pick(wanted).items()}
     for name, below in (gains_over or {}).items():
         if name in rows and below in rows:
             rows[name]["gain"] = rows[name]["cider"].minus(rows[below]["cider"])
@@ -106,11 +105,8 @@ def _table(
         paper = {}
     ours = [key for key in keys if any(key in row for row in rows.values())]
     theirs = [key for key in keys if any(key in row for row in paper.values())]
-    header = [
-        "",
-        *(HEADINGS[key] for key in ours),
-        *(f"*paper: {HEADINGS[key]}*" for key in theirs),
-    ]
+    header = ["", *(_HEADINGS[key] for key in ours)]
+    header += [f"*paper: {_HEADINGS[key]}*" for key in theirs]
     cells: list[list[object]] = []
     for name, row in rows.items():
         given = paper.get(name, {})
@@ -123,9 +119,7 @@ def _table(
     if "meteor" in theirs:
         notes.append("Our METEOR has no synonyms, and reads lower.")
     if not how.corpus.parts["resnet"] and paper:
-        notes.append(
-            "This corpus has no images, so rows that differ only in their use are left out."
-        )
+        notes.append("This corpus has no images, so the rows that need them are left out.")
         if any(name.startswith(_PLAIN) for name in rows):
             notes.append(f"{_PLAIN} is then a language model with no input.")
     if "spice_spacy" in ours:
@@ -133,18 +127,16 @@ def _table(
     return Table(f"{title}: {_where(how)}", header, cells, " ".join(notes))
 
 
-def _two_stage(how: Study, name: str, insertion: str) -> Row:
+def _two_stage(name: str, insertion: str) -> Row:
     """A row of GoodNews's tables: an encoding or a visual baseline, and an insertion."""
     if name in _VISUAL:
-        return partial(
-            how.trained, baselines.CAPTIONERS[_VISUAL[name]], {}, {"insertion": insertion}
-        )
-    changes = {"encoding": "none" if name == _PLAIN else name}
-    return partial(how.trained, goodnews.CAPTIONER, changes, {"insertion": insertion})
+        return Row(baselines.CAPTIONERS[_VISUAL[name]], {}, {"insertion": insertion})
+    encoding = "none" if name == _PLAIN else name
+    return Row(goodnews.CAPTIONER, {"encoding": encoding}, {"insertion": insertion})
 
 
-def _filled(how: Study, names: Sequence[str], insertions: Sequence[str]) -> Rows:
-    return {f"{name} + {way}": _two_stage(how, name, way) for way in insertions for name in names}
+def _filled(names: Sequence[str], insertions: Sequence[str]) -> Rows:
+    return {f"{name} + {way}": _two_stage(name, way) for way in insertions for name in names}
 
 
 def _visual(how: Study) -> list[str]:
@@ -152,34 +144,31 @@ def _visual(how: Study) -> list[str]:
 
 
 def goodnews_2(how: Study) -> Table:
-    rows = {name: _two_stage(how, name, "none") for name in (*_visual(how), *_ENCODINGS)}
+    rows = {name: _two_stage(name, "none") for name in (*_visual(how), *_ENCODINGS)}
     return _table("GoodNews Table 2, templates", how, rows, _TEXT, published.GOODNEWS_2)
 
 
 def goodnews_3(how: Study) -> Table:
     words: Fields = {"templates": False, "encoding": "none"}
-    rows: Rows = {f"{_PLAIN}, no templates": partial(how.trained, goodnews.CAPTIONER, words)}
-    rows |= _filled(how, _visual(how), ("rand", "ctx"))
-    rows["BreakingNews, no templates"] = partial(
-        how.trained, baselines.CAPTIONERS["breakingnews"], words
-    )
-    rows |= _filled(how, ["tbb"], ["rand"]) | _filled(how, _ENCODINGS, ("ctx", "att", "att-mean"))
+    rows: Rows = {f"{_PLAIN}, no templates": Row(goodnews.CAPTIONER, words)}
+    rows |= _filled(_visual(how), ("rand", "ctx"))
+    rows["BreakingNews, no templates"] = Row(baselines.CAPTIONERS["breakingnews"], words)
+    rows |= _filled(["tbb"], ["rand"]) | _filled(_ENCODINGS, ("ctx", "att", "att-mean"))
     return _table("GoodNews Table 3, captions", how, rows, _TEXT, published.GOODNEWS_3)
 
 
 def goodnews_4(how: Study) -> Table:
-    rows = _filled(how, [_PLAIN], ["ctx"]) | _filled(how, _ENCODINGS, ("ctx", "att", "att-mean"))
-    keys = [key for key in HEADINGS if key.startswith("ne_")]
+    rows = _filled([_PLAIN], ["ctx"]) | _filled(_ENCODINGS, ("ctx", "att", "att-mean"))
+    keys = list(metrics.ENTITY_SCORE_NAMES)
     return _table("GoodNews Table 4, entities", how, rows, keys, published.GOODNEWS_4)
 
 
 def goodnews_figure_4(how: Study) -> Table:
-    scores = how.pick({"avg + att": _two_stage(how, "avg", "att")})["avg + att"]()
-    seen = Counter[str]()
-    for index in how.corpus.split("train"):
-        caption = how.corpus.text(index, "caption")
-        seen.update(entity.tag for entity in data.entities(caption, how.corpus.lexicon))
-    tags = sorted((tag for tag in TAGS if tag in scores), key=lambda tag: -seen[tag])
+    [row] = how.pick(_filled(["avg"], ["att"])).values()
+    scores = how.scores(row)
+    names = (name for i in how.corpus.split("train") for name in how.corpus.entities(i, "caption"))
+    seen = Counter(name.tag for name in names)
+    tags = sorted((tag for tag in data.TAGS if tag in scores), key=lambda tag: -seen[tag])
     cells = [[tag, seen[tag], scores[tag]] for tag in tags]
     counts = np.log1p([seen[tag] for tag in tags])
     recalls = [scores[tag].value for tag in tags]
@@ -194,17 +183,18 @@ def visualnews_2(how: Study) -> Table:
     corpus = how.corpus
     sources = corpus.sources()
     if not 2 <= len(sources) <= 8 or not corpus.parts["resnet"]:
-        raise UserError(
-            f"This table needs images and 2 to 8 values of 'source'; see {corpus.title}."
-        )
-    training = {name: np.intersect1d(some, corpus.split("train")) for name, some in sources.items()}
-    share = min(map(len, training.values()))  # every source trains on the same number
+        raise UserError(f"This table needs images and 2 to 8 sources. See {corpus.title}.")
+    train = {name: np.intersect1d(some, corpus.split("train")) for name, some in sources.items()}
+    share = min(map(len, train.values()))  # every source trains on the same number
     views = {
-        name: study.only(corpus, np.setdiff1d(some, training[name][share:]))
+        name: study.only(corpus, np.setdiff1d(some, train[name][share:]))
         for name, some in sources.items()
     }
-    scores = partial(how.trained, baselines.CAPTIONERS["show-and-tell"], {"templates": False}, None)
-    cells = [[a, *(scores(views[a], views[b])["cider"] for b in views)] for a in how.pick(views)]
+    row = Row(baselines.CAPTIONERS["show-and-tell"], {"templates": False})
+    cells = [
+        [name, *(how.scores(row, train_on, test_on)["cider"] for test_on in views.values())]
+        for name, train_on in how.pick(views).items()
+    ]
     within, across = published.VISUALNEWS_2
     note = f"*The paper, on its own four outlets, has {within} within one and {across} across two.*"
     note = "" if corpus.info["synthetic"] else f"{note} {_protocol(how)}"
@@ -215,38 +205,32 @@ def visualnews_2(how: Study) -> Table:
 def _can_tell() -> bool:
     try:
         roberta.library()
-    except MissingExtra as error:
+    except UserError as error:
         say(f"A row is left out, as {error}")
         return False
     return True
 
 
 def visualnews_ladder(number: int, how: Study) -> Table:
-    rows: Rows = {
-        "TextRank": partial(how.extracted, "textrank"),
-        "first 18 words": partial(how.extracted, "lead"),
-    }
+    rows = {"TextRank": Row("textrank"), "first 18 words": Row("lead")}
     if how.corpus.lengths("headline")[how.corpus.split(how.split)].any():
-        rows["headline"] = partial(how.extracted, "headline")
-    rows |= _filled(how, [_PLAIN, "avg"], ["ctx"]) | _filled(how, ["tbb"], ["att"])
+        rows["headline"] = Row("headline")
+    rows |= _filled([_PLAIN, "avg"], ["ctx"]) | _filled(["tbb"], ["att"])
     switches = dict.fromkeys(_LADDER.values(), False)
-    rows["Transformer"] = partial(how.trained, visualnews.CAPTIONER, switches)
+    rows["Transformer"] = Row(visualnews.CAPTIONER, switches)
     below = {}
     for name, switch in _LADDER.items():
         switches = switches | {switch: True}
         if switch != "visual_selective" or how.corpus.parts["resnet"]:
             below[name] = list(rows)[-1]
-            rows[name] = partial(how.trained, visualnews.CAPTIONER, switches)
+            rows[name] = Row(visualnews.CAPTIONER, switches)
     keys = "bleu4", "meteor", "rouge_l", "cider", "gain", "spice_spacy", "ne_precision", "ne_recall"
-    if number == 3:
-        if _can_tell():
-            rows[published.TELL] = partial(how.trained, tell.CAPTIONER, {})
-        return _table(
-            "Visual News Table 3", how, rows, keys, published.VISUALNEWS_3, gains_over=below
-        )
-    return _table(
-        "Visual News Table 4", how, rows, keys, published.VISUALNEWS_4, "Visual News", below
-    )
+    title = f"Visual News Table {number}"
+    if number == 4:
+        return _table(title, how, rows, keys, published.VISUALNEWS_4, "Visual News", below)
+    if _can_tell():
+        rows[published.TELL] = Row(tell.CAPTIONER)
+    return _table(title, how, rows, keys, published.VISUALNEWS_3, "GoodNews", below)
 
 
 def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
@@ -257,71 +241,54 @@ def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
         changes: Fields = {switch: False} if switch else {}
         with torch.device("meta"):
             model = visualnews.VisualNews(replace(config, **changes), fitted)
-        name = f"`--no-{switch.replace('_', '-')}`" if switch else "the whole model"
-        cells.append([name, f"{pipeline.count_parameters(model):,}", f"*{millions}M*"])
+        name = f"`{flag('no_' + switch)}`" if switch else "the whole model"
+        cells.append([name, f"{training.count_parameters(model):,}", f"*{millions}M*"])
     note = ""
     if _can_tell():
+        sizes = tell.PRESETS[preset]
         with torch.device("meta"):
-            other = tell.Tell(
-                tell.PRESETS[preset], tell.describe(tell.PRESETS[preset], fitted.image_dim)
-            )
-        count = pipeline.count_parameters(other)
+            other = tell.Tell(sizes, tell.describe(sizes, fitted.image_dim))
+        count = training.count_parameters(other)
         cells.append([published.TELL, f"{count:,}", f"*{published.TELL_MILLIONS}M*"])
         note = f"Our {published.TELL} has no face or object streams. Frozen parts are not counted."
-    sizes = f"{len(fitted.words):,} words, {fitted.image_dim:,} image channels"
-    title = f"Visual News Table 5: preset `{preset}`, {sizes}."
+    inputs = f"{len(fitted.words):,} words, {fitted.image_dim:,} image channels"
+    title = f"Visual News Table 5: preset `{preset}`, {inputs}."
     return Table(title, ["", "parameters", "*paper*"], cells, note)
 
 
 def plus_ideas(how: Study) -> Table:
     """Each row changes one thing in the whole model."""
-    whole = partial(how.trained, plus.CAPTIONER, {})
-    rows: Rows = {
-        "the paper's model": partial(how.trained, visualnews.CAPTIONER, {}),
-        "plus": whole,
-    }
+    rows = {"the paper's model": Row(visualnews.CAPTIONER), "plus": Row(plus.CAPTIONER)}
     has_match = how.corpus.parts["resnet"] and plus.PRESETS[how.preset].photo_match
     for name, value in _PLUS.items():
         if name in ("photo_match", "rerank") and not has_match:
             continue
+        label = flag(f"no_{name}") if value is False else f"{flag(name)} {value:g}"
         if hasattr(plus.Config, name):
-            row = partial(how.trained, plus.CAPTIONER, {name: value})
+            rows[f"`{label}`"] = Row(plus.CAPTIONER, changes={name: value})
         else:
-            row = partial(how.trained, plus.CAPTIONER, {}, decoding={name: value})
-        flag = data.flag(f"no_{name}") if value is False else f"{data.flag(name)} {value:g}"
-        rows[f"`{flag}`"] = row
+            rows[f"`{label}`"] = Row(plus.CAPTIONER, decoding={name: value})
     keys = "bleu4", "rouge_l", "cider", "gain", "spice_spacy", "ne_precision", "ne_recall"
-    return _table(
-        "Beyond the papers", how, rows, keys, {}, gains_over=dict.fromkeys([*rows][2:], "plus")
-    )
+    below = dict.fromkeys(list(rows)[2:], "plus")
+    return _table("Beyond the papers", how, rows, keys, {}, gains_over=below)
 
 
-def scaling(how: Study, plot: Path | None = None) -> Table:
-    """CIDEr against the number of training captions, as a table and a picture."""
+def scaling(how: Study) -> Table:
     total = len(how.corpus.split("train"))
-    sizes = [*(size for size in _SIZES if size < total), total]
-    models = {
-        "Visual News": (visualnews.CAPTIONER, {}),
-        "GoodNews": (goodnews.CAPTIONER, {}),
-        "GoodNews, --encoding none": (goodnews.CAPTIONER, {"encoding": "none"}),
-    }
-    rows = {  # a train_size of 0 is all, as in a plain `train`, whose run this then shares
-        name: [how.trained(model, changes | {"train_size": n % total})["cider"] for n in sizes]
-        for name, (model, changes) in how.pick(models).items()
+    sizes = [size for size in _SIZES if size < total]
+    rows = {
+        "Visual News": Row(visualnews.CAPTIONER),
+        "GoodNews": Row(goodnews.CAPTIONER),
+        "GoodNews, --encoding none": Row(goodnews.CAPTIONER, {"encoding": "none"}),
     }
     if how.corpus.lengths("headline").any():
-        rows["The article's headline"] = [how.extracted("headline")["cider"]] * len(sizes)
-    ticks = {math.log(size): f"{size:,}" for size in sizes}
+        rows["The article's headline"] = Row("headline")
+    cells = []
+    for name, row in how.pick(rows).items():
+        each = [row._replace(changes=row.changes | {"train_size": n}) for n in (*sizes, 0)]
+        cells.append([name, *(how.scores(one)["cider"] for one in each)])  # a size of 0 is all
     title = f"CIDEr by the number of training captions: {_where(how)}"
-    if plot and how.plan is None:
-        lines = {
-            name: [(x, y.value) for x, y in zip(ticks, row, strict=True)]
-            for name, row in rows.items()
-        }
-        panel = {f"CIDEr on the {how.split} split of {how.corpus.title}": lines}
-        curves.write_plot(plot, curves.chart(panel, "training captions", ticks, width=560))
-        say(f"The picture is in {plot}")
-    return Table(title, ["", *ticks.values()], [[name, *row] for name, row in rows.items()])
+    return Table(title, ["", *(f"{size:,}" for size in (*sizes, total))], cells)
 
 
 def votes_table(path: Path) -> Table:
@@ -349,8 +316,6 @@ _TRAINED: dict[str, Callable[[Study], Table]] = {
     "plus": plus_ideas,
     "scaling": scaling,
 }
-
-
 _MODELS = goodnews, visualnews, plus, tell
 
 
@@ -362,88 +327,83 @@ def _parser() -> Parser:
     add("--preset", choices=list(goodnews.PRESETS), help="(default: paper with --data, else demo)")
     add("--seeds", type=int, default=1, metavar="N", help="runs for each row (default: 1)")
     add("--split", choices=("val", "test"), help="(default: test, but val for plus)")
-    add("--epochs", type=int, default=0, metavar="N", help="makes runs of its own")
     add("--device", default="auto", help="(default: auto)")
     add("--rows", nargs="+", default=(), metavar="ROW", help="only these, by name or number")
     add("--dry-run", action="store_true", help="list the runs and their time, and train nothing")
     theirs = "(default: the paper's, beside its figures)"
-    add("--no-repeat-ngram", type=int, metavar="N", help=theirs)
+    add("--decoding", choices=("ours", "paper"), help=theirs)
+    add("--no-repeat-ngram", type=int, metavar="N", help="overrides that field of --decoding")
     add("--cased", action=argparse.BooleanOptionalAction, help=theirs)
-    add("--protocol", choices=PROTOCOLS[:2], help=theirs)
+    add("--protocol", choices=metrics.PROTOCOLS, help=theirs)
     add("--spice", action="store_true", help="add spice_spacy, which is not comparable with SPICE")
     parser.add_path("--votes", "FILE", "a row for each vote: 'image' and 'choice'")
-    parser.add_path("--plot", "OUT.png", "for scaling (default: scaling.png)")
     parser.add_json()
-    add_flags(parser, {"": Preparation()}, "preparing a raw source")
-    taken = {"epochs", "seed"}
+    data.add_preparation_flags(parser)
+    taken = {"seed"}
     for model in _MODELS:  # a flag is passed to every model that has its field
-        own = vars(model.Config()).keys() - taken
-        add_flags(parser, model.PRESETS, model.CAPTIONER.name, list(own))
-        taken |= own
+        training.add_flags(parser, model.PRESETS, model.CAPTIONER.name, without=list(taken))
+        taken |= vars(model.Config()).keys()
     return parser
 
 
-def _trained_table(args: argparse.Namespace, corpus: Corpus, preset: str, settings: Any) -> Table:
+def _corpus(args: argparse.Namespace) -> Corpus:
+    """As `train` opens it, so that the two share their runs."""
+    options = data.given(args, Preparation) | {"features": "live"}
+    if args.data and args.image is False:
+        options["resnet"] = ""
+    corpus = data.prepare(args.data, None, "cpu", **options)
+    say(data.summary(corpus))
+    return corpus
+
+
+def _trained_table(args: argparse.Namespace, preset: str, settings: Fields) -> Table:
+    corpus = _corpus(args)
     paper = "" if corpus.info["synthetic"] else args.name.partition("-")[0]
-    beside_a_paper = paper in ("goodnews", "visualnews") and args.no_repeat_ngram is None
+    usual = "paper" if paper in ("goodnews", "visualnews") else "ours"
+    decoding = {"decoding": args.decoding or usual} | data.given(args, goodnews.Decoding)
     how = Study(
         corpus,
         preset,
         args.seeds,
         split=args.split or ("val" if args.name == "plus" else "test"),
         device=args.device,
-        epochs=args.epochs,
+        features=args.features or "auto",
         spice=args.spice,
         cased=paper == "goodnews" if args.cased is None else args.cased,
-        no_repeat_ngram=0 if beside_a_paper else args.no_repeat_ngram,
         protocol=args.protocol or ("coco" if paper == "visualnews" else "ours"),
+        decoding=decoding,
         settings=settings,
         rows=args.rows,
     )
     make = _TRAINED[args.name]
-    if args.name == "scaling":
-        curves.check_plot(plot := args.plot or Path("scaling.png"))
-        make = partial(scaling, plot=plot)
-    plan: dict[Path, study.Planned] = {}
+    plan: study.Plan = {}
     make(replace(how, plan=plan))  # which finds any mistake before the first run
     for name in settings:
-        if not any(hasattr(run.config, name) for run in plan.values()):
-            raise UserError(f"No model of this table has {data.flag(name)}. Drop it.")
+        if plan and not any(hasattr(config, name) for _, config, _ in plan.values()):
+            raise UserError(f"No model of this table has {flag(name)}. Drop it.")
     if args.dry_run:
-        return planning.plan_table(plan, preset, devices.choose_device(args.device))
+        return study.plan_table(plan, preset, data.pick_device(args.device))
     return make(how)
 
 
 def main(argv: Argv = None) -> None:
     args = _parser().parse_args(argv)
-    if args.seeds < 1 or args.epochs < 0:
-        raise UserError("Give --seeds and --epochs of 1 or more.")
+    if args.seeds < 1:
+        raise UserError("Give --seeds of 1 or more.")
     if (args.name == "consensus") != bool(args.votes):
         raise UserError("The consensus table needs --votes FILE, and no other table reads one.")
-    if args.plot and args.name != "scaling":
-        raise UserError("Only the scaling table draws a picture. Drop --plot.")
-    settings = {k: v for model in _MODELS for k, v in data.given(args, model.Config).items()}
-    del settings["epochs"]
+    settings = data.given(args, *(model.Config for model in _MODELS))
     if args.name not in _TRAINED and (settings or args.rows):
         raise UserError(f"{args.name} trains nothing. Drop --rows and any flags of a model.")
     usual = "medium" if args.name == "scaling" else "paper"
     preset = args.preset or (usual if args.data or args.name == "visualnews-5" else "demo")
     if args.votes:
         table = votes_table(args.votes)
-    elif args.name == "visualnews-5" and not args.data:
-        table = visualnews_5(preset)
+    elif args.name == "visualnews-5":
+        fitted = args.data and visualnews.fit(visualnews.PRESETS[preset], _corpus(args))
+        table = visualnews_5(preset, fitted)
     else:
-        on_a_gpu = devices.choose_device(args.device).type != "cpu"
-        live = preset == "paper" and on_a_gpu  # as in train
-        corpus = pipeline.open_corpus(
-            args.data, data.given(args, Preparation), args.device, "", live
-        )
-        if args.name == "visualnews-5":
-            table = visualnews_5(preset, visualnews.fit(visualnews.PRESETS[preset], corpus))
-        else:
-            if preset == "paper" and not on_a_gpu:
-                point_to_a_smaller_preset(len(corpus.split("train")))
-            table = _trained_table(args, corpus, preset, settings)
+        table = _trained_table(args, preset, settings)
     cells = [
         [{"value": c.value, "spread": c.spread} if isinstance(c, Score) else c for c in row]
         for row in table.cells

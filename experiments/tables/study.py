@@ -1,26 +1,26 @@
 """Training what a table needs, once, and scoring it with a spread."""
 
-import copy
-import json
+import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
+from tqdm import tqdm
 
-from data import Captioner, Indices, digest, flag
-from experiments import baselines
-from experiments.tables import spice
-from metrics import Fields, UserError
-from support.app import listing, pipeline
-from support.app.resampling import Sheet, score_sheet, scorer
-from support.corpus.prepared import Corpus
-from support.files import code_digest, write_json
-from support.training import checkpoints, folders, runs
+import data
+import metrics
+import training
+from data import Caption, Corpus, Indices
+from experiments import baselines, spice
+from metrics import Fields, Numbers, UserError, digest
+from support.comparing import Table
+from training import AnyCaptioner, flag
 
-RESAMPLES = 200
+T = TypeVar("T")
 
 
 class Score(NamedTuple):
@@ -39,61 +39,49 @@ class Score(NamedTuple):
         return Score(self.value - other.value, self.draws - other.draws)
 
 
-def summarise(sheets: list[Sheet], cased: bool = False, protocol: str = "ours") -> dict[str, Score]:
-    count = len(sheets[0]["references"])
-    scorers = [scorer(sheet, cased, protocol) for sheet in sheets]
-    values = draws = [scores(np.arange(count)) for scores in scorers]
-    if len(sheets) == 1:
-        resamples = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
-        draws = [scorers[0](chosen) for chosen in resamples]
-    return {
-        key: Score(float(np.mean([v[key] for v in values])), np.array([d[key] for d in draws]))
-        for key in values[0]
-        if all(key in v for v in values)
-    }
+def summarise(seeds: list[metrics.Counts]) -> dict[str, Score]:
+    each = [metrics.scores_of(counts) for counts in seeds]
+    values = {key: np.array([scores[key] for scores in each]) for key in each[0]}
+    draws = values if len(seeds) > 1 else metrics.bootstrap(seeds[0], resamples=200)
+    return {key: Score(float(values[key].mean()), draws[key]) for key in values}
 
 
 def only(corpus: Corpus, indices: Indices) -> Corpus:
     """A view in which the other samples belong to no split."""
-    view = copy.copy(corpus)
-    view.samples = np.array(corpus.samples)
-    view.samples["split"][np.setdiff1d(np.arange(len(view.samples)), indices)] = 255
-    view.info = corpus.info | {"digest": digest(corpus.info["digest"], indices.tolist())}
-    return view
+    samples = corpus.samples.copy()
+    samples["split"][np.setdiff1d(np.arange(len(samples)), indices)] = len(data.SPLITS)
+    info = corpus.info | {"digest": digest(corpus.info["digest"], indices.tolist())}
+    return replace(corpus, samples=samples, info=info)
 
 
-class Planned(NamedTuple):
-    """A run that a table needs."""
-
-    method: Captioner
-    config: Any
-    corpus: Corpus
+class Row(NamedTuple):
+    model: AnyCaptioner | str  # or the name of a baseline that needs no training
+    changes: Fields = {}  # to the preset
+    decoding: Fields = {}  # for scoring only, so rows that differ in this share their runs
 
 
-def _no_scores() -> dict[str, Score]:
-    return defaultdict(lambda: Score(0, np.zeros(2)))
+Plan = dict[Path, tuple[AnyCaptioner, Any, Corpus]]  # each run's folder, model, config and corpus
 
 
 @dataclass
 class Study:
-    """A corpus and how its tables are made. Runs go where `train` would put them, unless
-    `epochs` sets them apart."""
+    """A corpus and how its tables are made. Runs go where `train` would put them."""
 
     corpus: Corpus
     preset: str
     seeds: int = 1
     split: str = "test"
     device: str = "auto"
-    epochs: int = 0  # in place of the presets', unless 0
+    features: str = "auto"
     spice: bool = False
     cased: bool = False
-    no_repeat_ngram: int | None = None  # in place of each model's default, in validation too
     protocol: str = "ours"
+    decoding: Fields = field(default_factory=dict)  # the flags, for validation too
     settings: Fields = field(default_factory=dict)  # for each model that has the field
     rows: Sequence[str] = ()  # the names or numbers of the only rows to work out
-    plan: dict[Path, "Planned"] | None = None  # if there is one, runs are noted in it, not trained
+    plan: Plan | None = None  # if there is one, runs are noted in it and not trained
 
-    def pick(self, rows: Fields) -> Fields:
+    def pick(self, rows: Mapping[str, T]) -> dict[str, T]:
         names = {str(number): name for number, name in enumerate(rows, 1)}
         wanted = [names.get(row, row) for row in self.rows or rows]
         if unknown := [row for row in wanted if row not in rows]:
@@ -101,85 +89,112 @@ class Study:
             raise UserError(f"This table has no row {unknown[0]}. Give --rows some of: {known}.")
         return {name: row for name, row in rows.items() if name in wanted}
 
-    def _indices(self, corpus: Corpus) -> np.ndarray:
-        if len(indices := corpus.split(self.split)) < 2:
-            raise UserError(f"The {self.split} split of {corpus.title} is too small to score.")
-        return indices
-
-    def _kept(self, path: Path, make: Callable[[], Sheet], entities: bool) -> Sheet:
-        try:
-            sheet = json.loads(path.read_bytes())
-            sheet["entities" if entities else "generations"]
-        except (OSError, ValueError, KeyError, TypeError):
-            write_json(path, sheet := make())
-        if self.spice and "spice" not in sheet:
-            references = [[text] for text in sheet["references"]]
-            spacy = self.corpus.parts["spacy"]
-            sheet["spice"] = spice.spice_each(references, sheet["generations"], spacy)
-            write_json(path, sheet)
-        return {key: value for key, value in sheet.items() if self.spice or key != "spice"}
-
-    def trained(
-        self,
-        method: Captioner,
-        changes: Fields,
-        decoding: Fields | None = None,
-        train_on: Corpus | None = None,
-        test_on: Corpus | None = None,
+    def scores(
+        self, row: Row, train_on: Corpus | None = None, test_on: Corpus | None = None
     ) -> dict[str, Score]:
-        """The scores of the preset with these changes, training whichever seed is missing."""
-        train_on = train_on or self.corpus
+        """A row's scores, after training whichever of its seeds is missing."""
         test_on = test_on or self.corpus
-        if self.no_repeat_ngram is not None:
-            validation = replace(method.decoding, no_repeat_ngram=self.no_repeat_ngram)
-            method = method._replace(decoding=validation)
-        how = replace(method.decoding, **decoding or {})
-        indices = self._indices(test_on)
-        spacy = None if getattr(how, "insertion", "") == "none" else test_on.parts["spacy"]
-        preset = method.presets[self.preset]
-        if varied := self.settings.keys() & changes.keys():
-            raise UserError(f"This table's rows set {flag(min(varied))} themselves. Drop it.")
-        changes = changes | {
-            name: self.settings[name] for name in self.settings.keys() & vars(preset)
-        }
-        changes |= {"epochs": self.epochs} if self.epochs else {}
-
-        def sheet(seed: int) -> Sheet:
-            config = replace(preset, **changes, seed=seed)
-            validation = pipeline.decoding_changes(method)
-            folder = folders.default_folder(method.name, config, train_on, validation)
-            folder = folder.with_name(f"{folder.name}-{self.epochs}") if self.epochs else folder
-            digests = pipeline.digests(method, config, train_on)
-            folder = folders.for_digests(folder, digests, "Undo the change to use the old one.")
-            if (done := len(listing.stored(folder / "history.json"))) > config.epochs:
-                raise UserError(f"{folder} has {done} epochs, not {config.epochs}. Move it away.")
-            if self.plan is not None:
-                self.plan[folder] = Planned(method, config, train_on)
-                return {}
-            execution = runs.Execution(self.device)
-            pipeline.train(method, config, train_on, folder, execution, remember=False)
-            best = checkpoints.find(folder, method.name).stat()
-            key = digest(asdict(how), self.split, test_on.info["digest"], best.st_mtime_ns)
-
-            def make() -> Sheet:
-                model = pipeline.load(method, folder, self.device)
-                return score_sheet(method.predict(model, test_on, indices, how), spacy)
-
-            return self._kept(folder / "tables" / f"{key}.json", make, bool(spacy))
-
-        sheets = [sheet(seed) for seed in range(self.seeds)]
-        return summarise(sheets, self.cased, self.protocol) if all(sheets) else _no_scores()
-
-    def extracted(self, name: str) -> dict[str, Score]:
-        """The scores of a baseline that needs no training, and so is the same for every seed."""
+        indices = training.samples_to_score(test_on, self.split, at_least=2)
+        runs = [self._train(row, seed, train_on or self.corpus) for seed in range(self.seeds)]
         if self.plan is not None:
-            return _no_scores()
-        corpus = self.corpus
-        indices = self._indices(corpus)
-        key = digest(code_digest(baselines.__file__), corpus.info["digest"], self.split)
-        path = checkpoints.RUNS / name / f"{key}.json"
+            return defaultdict(lambda: Score(0, np.zeros(2)))
+        if isinstance(row.model, str):  # it is the same for every seed
+            captions = baselines.extract(row.model, test_on, indices)
+            return summarise([self._counts(row, captions)] * self.seeds)
+        seeds = []
+        for folder, corpus in runs:
+            view = replace(test_on, features=corpus.features)  # which training has cached
+            captions = self._captions(row.model, row.decoding, folder, view)
+            seeds.append(self._counts(row, captions))
+        return summarise(seeds)
 
-        def make() -> Sheet:
-            return score_sheet(baselines.extract(name, corpus, indices), corpus.parts["spacy"])
+    def _train(self, row: Row, seed: int, corpus: Corpus) -> tuple[Path, Corpus]:
+        if isinstance(row.model, str):
+            return Path(), corpus
+        if varied := self.settings.keys() & row.changes.keys():
+            raise UserError(f"This table's rows set {flag(min(varied))} themselves. Drop it.")
+        preset = row.model.presets[self.preset]
+        changes = {name: self.settings[name] for name in self.settings.keys() & vars(preset)}
+        changes |= row.changes | {"seed": seed}
+        folder, corpus = training.train_run(
+            row.model,
+            corpus,
+            preset=self.preset,
+            device=self.device,
+            features=self.features,
+            latest=False,
+            dry_run=self.plan is not None,
+            **changes | self.decoding,
+        )
+        if self.plan is not None:
+            self.plan[folder] = row.model, replace(preset, **changes), corpus
+        return folder, corpus
 
-        return summarise([self._kept(path, make, True)] * self.seeds, self.cased, self.protocol)
+    def _captions(
+        self, captioner: AnyCaptioner, decoding: Fields, folder: Path, corpus: Corpus
+    ) -> list[Caption]:
+        """They are kept in the run's folder, under a digest of all that shapes them."""
+        how = training.decoding_for(captioner, {}, **self.decoding | decoding)
+        weights = training.find_checkpoint(folder, captioner).stat().st_mtime_ns
+        code = training.code_digests(captioner, how)
+        key = digest(asdict(how), self.split, corpus.info["digest"], weights, code)
+        path = folder / "tables" / f"{key}.json"
+        if stored := training.stored_json(path):
+            return [Caption(*caption) for caption in stored]
+        model = captioner.load(folder, self.device)
+        captions = training.write_captions(captioner, model, corpus, corpus.split(self.split), how)
+        metrics.write_json(path, [caption[:4] for caption in captions])
+        return captions
+
+    def _counts(self, row: Row, captions: list[Caption]) -> metrics.Counts:
+        references = [[one.reference] for one in captions]
+        written = [one.caption for one in captions]
+        spacy = self.corpus.parts["spacy"]
+        has_names = row.decoding.get("insertion") != "none"
+        recogniser = spacy if has_names else None
+        counts = metrics.sample_counts(references, written, self.cased, recogniser, self.protocol)
+        if self.spice:
+            each = spice.spice_each(references, written, spacy)
+            counts["spice_spacy"] = np.array([(value, 1) for value in each])
+        return counts
+
+
+def _seconds_for_a_sample(
+    captioner: AnyCaptioner, config: Any, corpus: Corpus, device: torch.device
+) -> float:
+    """From two steps of a model that is then thrown away. The first is slow, and is not timed."""
+    train = corpus.split("train")
+    corpus = corpus.with_train_size(min(len(train), 10_000))  # enough for a vocabulary
+    model = captioner.build(config, corpus).to(device)
+    some = train[: config.batch_size]
+    for _ in range(2):
+        started = time.perf_counter()
+        with data.autocast(device):
+            loss = training.loss_and_terms(model(data.one_batch(model, corpus, some)))["loss"]
+        loss.backward()
+        loss.item()  # which waits for the device
+    return (time.perf_counter() - started) / len(some)
+
+
+def plan_table(plan: Plan, preset: str, device: torch.device) -> Table:
+    """For --dry-run: the runs that a table needs, and about how long the unfinished ones take."""
+    rates: Numbers = {}  # for each kind of model
+    cells = []
+    total = 0.0
+    for folder, (captioner, config, corpus) in plan.items():
+        history = training.stored_json(folder / "history.json") or []
+        left = "finished"
+        if not training.is_finished(config, history):
+            if captioner.name not in rates:
+                rates[captioner.name] = _seconds_for_a_sample(captioner, config, corpus, device)
+            samples = len(corpus.split("train")) * (config.epochs - len(history))
+            total += (seconds := rates[captioner.name] * samples)
+            left = tqdm.format_interval(seconds)
+        changes = vars(config).items() - vars(captioner.presets[preset]).items()
+        flags = " ".join(f"{flag(name)} {value}" for name, value in sorted(changes))
+        cells.append([str(folder), flags, f"{len(history)} of {config.epochs}", left])
+    note = (
+        f"About {tqdm.format_interval(total)} in all, from one timed step of each kind of model. "
+        "Validation adds to that, and --patience may end a run sooner."
+    )
+    return Table("The runs that this table needs.", ["run", "flags", "epochs", "left"], cells, note)

@@ -15,8 +15,6 @@ from typing import TYPE_CHECKING
 
 import metrics
 from metrics import Argv, Parser, progress, run_command
-from support.corpus import pretrained
-from support.corpus.predictions import read_predictions
 
 if TYPE_CHECKING:
     from spacy.tokens import Doc, Token
@@ -60,7 +58,7 @@ def spice_each(
 ) -> list[float]:
     """The F-score of each generation against the union of its references' tuples."""
     texts = list(dict.fromkeys([*generations, *(text for some in references for text in some)]))
-    docs = progress(pretrained.load_parser(spacy).pipe(texts), "Parsing", total=len(texts))
+    docs = progress(metrics.load_parser(spacy).pipe(texts), "Parsing", total=len(texts))
     of = dict(zip(texts, map(tuples, docs), strict=True))
     pairs = zip(references, generations, strict=True)
     return [f_score(of[text], set().union(*map(of.__getitem__, some))) for some, text in pairs]
@@ -72,7 +70,8 @@ def main(argv: Argv = None) -> None:
     parser.add_argument("--spacy", default=metrics.SPACY, help="(default: %(default)s)")
     parser.add_json()
     args = parser.parse_args(argv)
-    each = spice_each(*read_predictions(args.file), args.spacy)
+    references, generations = metrics.sides(metrics.read_predictions(args.file))
+    each = spice_each(references, generations, args.spacy)
     score = 100 * sum(each) / len(each)
     text = f"spice_spacy {score:.1f} (not comparable with SPICE's Java scorer)"
     print(json.dumps({"n": len(each), "spice_spacy": score}) if args.json else text)

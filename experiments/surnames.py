@@ -6,8 +6,7 @@ python -m experiments.surnames mine.jsonl
 
 import re
 
-from metrics import Argv, Parser, UserError, run_command
-from support.corpus.predictions import read_predictions
+from metrics import Argv, Parser, UserError, read_predictions, run_command
 
 _UNKNOWN = r"\b[A-Z][a-z]{5}(?:sen|ski)\b"  # how the demo's val and test invent theirs
 
@@ -18,7 +17,7 @@ def main(argv: Argv = None) -> None:
     path = parser.parse_args(argv).file
     right = [
         name in re.findall(r"\w+", generation)
-        for references, generation in zip(*read_predictions(path), strict=True)
+        for references, generation in read_predictions(path).values()
         for name in re.findall(_UNKNOWN, references[0])
     ]
     if not right:
