@@ -65,27 +65,12 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads: each core
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from PIL import Image, ImageDraw, PngImagePlugin
+from PIL import Image, ImageDraw, ImageOps, PngImagePlugin
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 import metrics
-from metrics import (
-    MAX_CAPTION,
-    SPACY,
-    Argv,
-    Fields,
-    Row,
-    StrPath,
-    TextFields,
-    UserError,
-    cache_folder,
-    digest,
-    load_spacy,
-    progress,
-    replacing,
-    say,
-)
+from metrics import Fields, Row, StrPath, TextFields, UserError, digest, progress, replacing, say
 
 # ---- 1. Sentences and entities (GoodNews §4, Visual News §4.2) -------------------------------
 
@@ -112,7 +97,7 @@ TOKEN = np.dtype(
 _PIECE = re.compile(r".{1,10000}(?:$|(?<=[.!?]) )|.{1,10000} |.{1,10000}")
 
 
-def annotate(texts: list[str], spacy: str = SPACY) -> tuple[list[str], list[Text]]:
+def annotate(texts: list[str], spacy: str = metrics.SPACY) -> tuple[list[str], list[Text]]:
     """Split texts into tokens and sentences and mark their entities.
     Returns a lexicon, and the texts with their words as places in it."""
     # Differs from the paper: Visual News drops non-ASCII characters and (brackets). They stay here.
@@ -128,7 +113,7 @@ def annotate(texts: list[str], spacy: str = SPACY) -> tuple[list[str], list[Text
     ]
     longest = max((len(piece) for piece, _ in paragraphs), default=1)
     batch_size = min(64, 50_000 // longest)
-    for doc, i in load_spacy(spacy).pipe(paragraphs, as_tuples=True, batch_size=batch_size):
+    for doc, i in metrics.load_spacy(spacy).pipe(paragraphs, as_tuples=True, batch_size=batch_size):
         for token in doc:
             word = lexicon.setdefault(token.text, len(lexicon))
             tag = tag_numbers.get(token.ent_type_, 0)
@@ -511,7 +496,7 @@ def fetch_resnet(name: str) -> Path:
 
     url = get_model_weights(name)["IMAGENET1K_V1"].url
     mirror = f"https://huggingface.co/timm/{name}.tv_in1k/resolve/main/pytorch_model.bin"
-    path = cache_folder("models") / f"{name}.pt"
+    path = metrics.cache_folder("models") / f"{name}.pt"
     for place in (path, Path(torch.hub.get_dir(), "checkpoints", Path(url).name)):
         if place.exists():
             return place
@@ -545,24 +530,13 @@ def load_resnet(name: str, device: torch.device = torch.device("cpu")) -> nn.Seq
 
 MAX_PIXELS = 100_000_000
 PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # bytes: photo editors keep more than Pillow's 1 MB of notes
-_EXIF_ORIENTATION = 274
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     """Any picture as 8-bit RGB, turned as its camera says, and on white if it is transparent."""
-    image.load()
-    # Pillow's exif_transpose also rewrites the other EXIF tags, and fails if one is mistyped.
-    with suppress(Exception):
-        image = image.transpose(_TURNS[image.getexif()[_EXIF_ORIENTATION]])
+    image = image.copy()
+    with suppress(Exception):  # it turns the picture first, and only then fails on a mistyped tag
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow would clip 16-bit grey to white
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
         white = 65535 if ";16" in image.mode or values.max() > 255 else 255
@@ -601,10 +575,9 @@ def decode_image(content: bytes, name: object, formats: list[str] | None = None)
             return upright_rgb(image)
     except Image.DecompressionBombError:
         raise BadImage(name, f"image over {MAX_PIXELS // 10**6} megapixels") from None
-    except Image.UnidentifiedImageError:
-        raise BadImage(name, "truncated or unreadable image") from None
     except Exception as error:  # Pillow's decoders raise errors of many kinds
-        raise BadImage(name, "truncated or unreadable image", error) from None
+        cause = "" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise BadImage(name, "truncated or unreadable image", cause) from None
 
 
 def open_image(photo: Photo) -> Image.Image:
@@ -928,6 +901,11 @@ _LEADS_TO_A_NAME = _ARTICLES | frozenset(
 _FOLLOWS_A_PHRASE = metrics.FUNCTION_WORDS | _LEADS_TO_A_NAME | set(".;!?()’”")
 
 
+def _without_possessive(name: str) -> str:
+    """spaCy often counts an ’s as part of a name."""
+    return re.sub(r"(?<=\w)['’]s?$", "", name)
+
+
 def with_full_names(mentions: Sequence[Entity]) -> list[Entity]:
     """An article says "Ann Lee" once and then "Lee", where a caption wants the full name. A mention
     is changed only if there is no doubt who it is, and its tag never changes.
@@ -938,25 +916,30 @@ def with_full_names(mentions: Sequence[Entity]) -> list[Entity]:
     """
     # Differs from the paper: both papers insert a mention as it stands, as --no-tidy-names does.
     people = {entity.text for entity in mentions if entity.tag == "PERSON"}
-
-    def bare(name: str) -> str:
-        """spaCy often takes an ’s into a name. Remove it if the surname also comes alone."""
-        shorter = re.sub(r"(?<=\w)['’]s?$", "", name)
-        return shorter if shorter in people or shorter.split()[-1] in people else name
-
-    bearers: dict[str, set[str]] = {}  # for each word, the full names that have it
-    for name in map(bare, people):
-        for word in name.split() if " " in name else []:
+    others = {entity.text for entity in mentions if entity.tag != "PERSON"}
+    places = {entity.text for entity in mentions if entity.tag == "GPE"}
+    bearers: dict[str, set[str]] = {}  # for each word, the longer names that may be meant by it
+    for entity in mentions:
+        name = _without_possessive(entity.text)
+        words = name.split() if " " in name else []
+        for word in words if entity.tag == "PERSON" else words[-1:]:  # the tag may be a mistake
             bearers.setdefault(word, set()).add(name)
+
+    def is_certain(surname: str) -> bool:
+        return surname in people and surname not in places and len(bearers.get(surname, ())) == 1
+
     introduced: TextFields = {}  # for each surname so far, its full name
     result = []
     for entity in mentions:
         if entity.tag == "PERSON":
-            name = bare(entity.text)
+            name = entity.text
+            bare = _without_possessive(name)
+            if name not in others and (bare in people or is_certain(bare.split()[-1])):
+                name = bare  # but McDonald’s, if it is also a company here, keeps its ’s
             if " " in name:
                 introduced[name.split()[-1]] = name
-            elif name in introduced and len(bearers[name]) == 1 and not entity.titled:
-                name = introduced[name]  # but "Mrs Lee" may be another of the family
+            elif is_certain(name) and not entity.titled:  # "Mrs Lee" may be another of the family
+                name = introduced.get(name, name)
             entity = entity._replace(text=name)
         result.append(entity)
     return result
@@ -1074,36 +1057,33 @@ _HTML_INLINE = (
 )
 
 _TAG = re.compile(r'<(/?)(!doctype|[a-z][\w:-]*)((?:[\s/](?:[^<>"]|"[^"<]*")*)?)>', re.I)
-_HIDDEN = re.compile(r"<(!--)|<(script|style|figcaption)(?:\s[^<>]*)?>", re.I)
+_HIDDEN = {  # how each kind of hidden text opens and closes
+    "<!--": "-->",
+    r"<script\b[^<>]*>": r"</script\s*>",
+    r"<style\b[^<>]*>": r"</style\s*>",
+    r"<figcaption\b[^<>]*>": r"</fig(caption|ure)\s*>",
+}
 _INVISIBLE = re.compile(
     "\x1b\\[[\\d;]*[A-Za-z]|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\ud800-\udfff]"
 )
 # Windows-1252 that was once read as Latin-1 has its quotation marks and dashes here.
 _WINDOWS = {n: bytes([n]).decode("cp1252", "ignore") for n in range(0x80, 0xA0) if n != 0x85}
 _NOTE = re.compile(r" ?\[(?:sic|\d{1,3}|[ .…]*)\]", re.I)
+_PART_OF_A_WORD = re.compile(r"(?<=\w)\[([a-z]{1,3})\]|\[([A-Za-z])\](?=\w)")  # run[s], [W]e
 # Text that is wrapped has no line this long, so such a line is a paragraph.
 _LONG_LINE = re.compile(r"""^[^a-z\s].{100,}[.!?]["”’)]? *$""", re.M)
-_RUN_TOGETHER = re.compile(r"""(?<=\w\w[.!?])(["”’)]?)(?=["“‘]?(?:[A-Z][a-z’']|[AI]\s[a-z]))""")
-_ADDRESS = re.compile(r"@\w|://|www\.|\w\.(?:com|org|net|gov|edu|co|io|ai|js|tv)(?![\w-])", re.I)
+_RUN_TOGETHER = r"""(?<=\w\w[.!?])(["”’)]?)(?=["“‘]?(?:[A-Z][a-z’']|[AI]\s[a-z]))"""
+_ADDRESS = r"(?i:(?<!\S)\S*?(?:@\w|://|www\.|\w\.(?:com|org|net|gov|edu|co|io|ai|js|tv)\b)\S*)"
 
 
 def _without_hidden(text: str) -> str:
     """Drop comments, scripts, styles and figure captions. A figure's caption may be the very one
     that the model must write. An element that never ends is not markup, and stays."""
-    kept = []
-    place = 0
-    endless = set()
-    for opening in _HIDDEN.finditer(text):
-        name = (opening[2] or "").lower().replace("figcaption", "fig(caption|ure)")
-        end = rf"</{name}\s*>" if name else "-->"
-        if opening.start() < place or end in endless:
-            continue
-        if closing := re.compile(end, re.I).search(text, opening.end()):
-            kept.append(text[place : opening.start()])
-            place = closing.end()
-        else:
-            endless.add(end)
-    return " ".join([*kept, text[place:]])
+    for opening, closing in _HIDDEN.items():
+        # Past the last closing, each opening would search to the end of the text in vain.
+        end = max((match.end() for match in re.finditer(closing, text, re.I)), default=0)
+        text = re.sub(f"(?is){opening}.*?{closing}", " ", text[:end]) + text[end:]
+    return text
 
 
 def _without_tag(match: re.Match[str]) -> str:
@@ -1126,28 +1106,24 @@ def _decoded(match: re.Match[str]) -> str:
 
 def _without_brackets(paragraph: str) -> str:
     """[sic], [3] and [...] go. Any other brackets go too, but the words in them stay."""
-    paragraph = re.sub(r"(?<=[^\W\d]\])(?=\[[^\W\d])", " ", paragraph)  # [Ana][Ruiz]
-    paragraph = _NOTE.sub("\0", " ".join(paragraph.split()))
-    paragraph = re.sub("\0+(?![\0\\w])", "", paragraph).replace("\0", " ")
+    paragraph = _NOTE.sub("[]", " ".join(paragraph.split()))
+    paragraph = _PART_OF_A_WORD.sub(r"\1\2", paragraph)
+    paragraph = re.sub(r"(?<=[\w.,;:!?)”])[\[\]]+(?=\w)", " ", paragraph)  # between two words
     return " ".join(re.sub(r"[\[\]]", "", paragraph).split())
 
 
 def _separate_sentences(paragraph: str) -> str:
     """'said Sunday.Investigators' gets its space back, on the right side of any quotation mark.
     'Amazon.Com' is left alone."""
-    addresses: set[int] = set()
-    for word in re.finditer(r"\S+", paragraph):
-        if _ADDRESS.search(word[0]):
-            addresses.update(range(*word.span()))
     quotes = [mark.start() for mark in re.finditer('"', paragraph)]
     opening = set(quotes[::2])
 
     def with_space(match: re.Match[str]) -> str:
-        if match.start() in addresses:
+        if match[1] is None:  # an address
             return match[0]
         return ' "' if match.start() in opening and match[1] else f"{match[1]} "
 
-    return _RUN_TOGETHER.sub(with_space, paragraph)
+    return re.sub(f"{_ADDRESS}|{_RUN_TOGETHER}", with_space, paragraph)
 
 
 def clean(text: str) -> str:
@@ -1192,15 +1168,8 @@ class Record(NamedTuple):
     detail: str = ""
 
 
-_SPLIT_NAMES = dict(
-    training="train",
-    restval="train",
-    valid="val",
-    validation="val",
-    dev="val",
-    development="val",
-    testing="test",
-)
+_SPLIT_NAMES = {"training": "train", "restval": "train", "testing": "test"}
+_SPLIT_NAMES |= dict.fromkeys(["valid", "validation", "dev", "development"], "val")
 _RELEASE_FILES = "captioning_dataset.json article+caption.json article_caption.json data.json"
 _TABLE = re.compile(  # a table, but not one of the files that stand beside one
     r"(?![.~]|(img_splits|image_urls|dataset_infos?)\.json)"
@@ -1371,11 +1340,12 @@ class Columns:
             chosen.setdefault("caption" if has_article else "article", "text")
         return chosen
 
-    def fits(self, names: list[str]) -> bool:
-        chosen = self._choose(names)
-        has_article = "article" in chosen or "article_path" in chosen
-        is_nytimes = "parsed_section" in names
-        return is_nytimes or (has_article and ("caption" in chosen or not self._captioned))
+    def suffice(self, ours: Collection[str]) -> bool:
+        has_article = "article" in ours or "article_path" in ours
+        return has_article and ("caption" in ours or not self._captioned)
+
+    def fits(self, theirs: list[str]) -> bool:
+        return "parsed_section" in theirs or self.suffice(self._choose(theirs))  # NYTimes800k's
 
     def __call__(self, row: Fields) -> Fields:
         pictures = [name for name, value in row.items() if _is_picture(value)]
@@ -1398,16 +1368,6 @@ class Columns:
         return f"{text} Ignored: {', '.join(ignored[:30])}." if ignored else text
 
 
-_NOT_TEXT = {
-    rb"\s*%PDF-": "a PDF",
-    rb"\s*{\\rtf": "an RTF document",
-    rb"PK\x03\x04": "a Word or other zipped document",
-    rb"\xd0\xcf\x11\xe0": "a Word document",
-    rb"bplist|From: <Saved by|MIME-Version:": "a web archive",
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|\0...ftyp": "an image",
-}
-
-
 def names_a_file(article: str) -> bool:
     """Whether this is a file's name where an article's text was expected."""
     ends_so = re.search(r"\.(te?xt|md|html?|pdf|rtf|docx?|odt)(\.gz)?$", article[-10:], re.I)
@@ -1426,9 +1386,8 @@ def story_of(text: str, name: object) -> str:
 def read_article(path: Path) -> str:
     """From a text file or a saved web page. The path - is standard input."""
     content = sys.stdin.buffer.read() if str(path) == "-" else metrics.read_bytes(path)
-    for signature, kind in _NOT_TEXT.items():
-        if re.match(signature, content[:64], re.S):
-            raise metrics.NotText(f"{path} is {kind}. Save the story as plain text, and give that.")
+    if re.match(rb"\s*(%PDF-|{\\rtf|PK\x03\x04|From: <Saved by|MIME-Version:)", content):
+        raise metrics.NotText(f"{path} is PDF, RTF, Word or a web archive. Save it as plain text.")
     return story_of(metrics.decode(content, path), path)
 
 
@@ -1446,9 +1405,10 @@ def _text(value: object) -> str:
 def _optional(value: Any) -> str:
     """An id, a headline or a source. NewsAPI, the Times and MongoDB keep some in an object."""
     if isinstance(value, dict):
-        value = value.get("name") or value.get("main") or value.get("$oid")
+        keys = "name", "main", "$oid", "$numberInt", "$numberLong"
+        value = next((value[key] for key in keys if value.get(key)), None)
     with suppress(TypeError):
-        return _text(value)[:MAX_CAPTION]
+        return _text(value)[: metrics.MAX_CAPTION]
     return ""
 
 
@@ -1463,7 +1423,7 @@ def _locate(name: str, folders: list[Path]) -> str:
 def _unpacked(image: bytes) -> str:
     """An image that a table holds becomes a file in the cache, named for its bytes."""
     name = hashlib.sha256(image).hexdigest()[:32]
-    path = cache_folder("data") / "images" / name[:2] / name
+    path = metrics.cache_folder("data") / "images" / name[:2] / name
     if not path.exists():
         with replacing(path) as file:
             file.write(image)
@@ -1530,12 +1490,14 @@ def _record(row: Row, columns: Columns, home: Path, folders: list[Path]) -> Reco
         return record._replace(problem="field of the wrong type", detail=str(error))
     if record.problem:
         return record
-    if not columns.fits(list(values)):
+    if not columns.suffice(values):
         return record._replace(problem="no caption or article field", detail=", ".join(row.fields))
     if len(record.article) > MAX_ARTICLE:
         return record._replace(article="", problem=f"article over {MAX_ARTICLE:,} characters")
-    if len(record.caption) > MAX_CAPTION:
-        return Record(row.where, record.id, problem=f"caption over {MAX_CAPTION:,} characters")
+    if len(record.caption) > metrics.MAX_CAPTION:
+        return Record(
+            row.where, record.id, problem=f"caption over {metrics.MAX_CAPTION:,} characters"
+        )
     if record.split and record.split not in SPLITS:
         return record._replace(problem="unknown split name", detail=record.split)
     return record
@@ -1594,7 +1556,7 @@ class Preparation:
 
     images: str = ""
     resnet: str = "resnet152"  # empty to prepare the text alone, without opening any image
-    spacy: str = SPACY
+    spacy: str = metrics.SPACY
     limit: int = 0
     sampling: str = "all"
     image_size: int = 224
@@ -1832,7 +1794,7 @@ def _write_tokens(folder: Path, shards: list[Path], count: int, spacy: str) -> N
             file.write(tokens.tobytes())
     words = list(lexicon)
     metrics.write_json(folder / "lexicon.json", words)
-    nlp = load_spacy(spacy)
+    nlp = metrics.load_spacy(spacy)
     with replacing(folder / "vectors.npy") as file:
         _write_header(file, "<f4", (len(words), nlp.vocab.vectors_length))
         for first in progress(range(0, len(words), 10_000), "Looking up vectors"):
@@ -1908,14 +1870,13 @@ def is_prepared(path: Path) -> bool:
 def open_prepared(folder: Path) -> Corpus:
     folder = folder.resolve()
     info = _read_json(folder / "corpus.json")
-    if not isinstance(info, dict) or "format" not in info:
-        raise _damaged(folder / "corpus.json")
-    if info["format"] != FORMAT:
+    if isinstance(info, dict) and info.get("format", FORMAT) != FORMAT:
         raise UserError(
             f"{folder} has format version {info['format']}, and this code reads {FORMAT}. "
             "Update the code."
         )
-    if not {"parts", "digest", "name", "splits", "skipped", "sources", "synthetic"} <= set(info):
+    needed = {"format", "parts", "digest", "name", "splits", "skipped", "sources", "synthetic"}
+    if not isinstance(info, dict) or not needed <= set(info):
         raise _damaged(folder / "corpus.json")
     names = ("vectors.npy", "tokens.npy", "samples.npy", "records.jsonl")
     vectors, tokens, samples, records = (map_file(folder / name) for name in names)
@@ -2049,7 +2010,7 @@ def describe_parts(spacy: str, resnet: str, image_size: int) -> Parts:
     return Parts(
         spacy=spacy,
         vectors="",
-        vectors_id=fingerprint(spacy_vectors(load_spacy(spacy), ["the", "news", "Paris"])),
+        vectors_id=fingerprint(spacy_vectors(metrics.load_spacy(spacy), ["the", "news", "Paris"])),
         resnet=resnet,
         resnet_id=fingerprint(bias) if resnet else "",
         image_size=image_size if resnet else 0,
@@ -2175,7 +2136,7 @@ def _prepare_source(source: Path, out: Path | None, how: Preparation) -> Corpus:
     info |= {"digest": key, "source": content, "code": preparing_code()}
 
     # The images' paths are part of the folder's name, because live features are read from them.
-    out = out or cache_folder("data") / f"prepared-{digest(key, paths, info['code'])}"
+    out = out or metrics.cache_folder("data") / f"prepared-{digest(key, paths, info['code'])}"
     with nullcontext() if is_prepared(out) else metrics.locked(out):  # a cache may be read-only
         if not is_prepared(out):
             if metrics.is_taken(out):
@@ -2237,7 +2198,7 @@ def prepare_one(article: str, image: Photo | None, parts: Parts, headline: str =
     sample = (0, 0), (0, ends[0]), ends, (0, len(record)), SPLITS.index("test"), 0
     corpus = Corpus(
         lexicon=lexicon,
-        vectors=spacy_vectors(load_spacy(parts["spacy"]), lexicon),
+        vectors=spacy_vectors(metrics.load_spacy(parts["spacy"]), lexicon),
         tokens=np.concatenate(texts),
         samples=np.array([sample], SAMPLE),
         records=np.frombuffer(record, np.uint8),
@@ -2340,16 +2301,8 @@ _SYLLABLES = "bar dor fen gal hol kas lin mor nev pel ros tam vik wen zor".split
 _PLACES = "Berlin Boston Cairo Chicago Dublin Madrid Nairobi Oslo Rome Tokyo".split()
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
 _ROLES = "actor banker dentist farmer lawyer nurse".split()
-_CAUSES = (
-    "stray dogs",
-    "flood victims",
-    "cancer research",
-    "school libraries",
-    "army veterans",
-    "church repairs",
-    "solar power",
-    "homeless shelters",
-)
+_CAUSES = ["stray dogs", "flood victims", "cancer research", "school libraries"]
+_CAUSES += ["army veterans", "church repairs", "solar power", "homeless shelters"]
 _ACTIVITIES = {  # two wordings for articles, then the caption's
     "boat": ("sailed a racing boat", "crewed a wooden boat", "sailing a boat"),
     "bicycle": ("rode a tandem bicycle", "pedalled a folding bicycle", "riding a bicycle"),
@@ -2512,7 +2465,7 @@ def write_demo(out: Path, size: int = DEMO_SIZE, seed: int = 0) -> None:
 
 def demo_source() -> Path:
     """The demo corpus in the cache, generated on first use."""
-    folder = cache_folder("data") / f"demo-source-{code_digest(__file__, ['write_demo'])}"
+    folder = metrics.cache_folder("data") / f"demo-source-{code_digest(__file__, ['write_demo'])}"
     with nullcontext() if folder.exists() else metrics.locked(folder):
         if not folder.exists():
             write_demo(folder)
@@ -2606,7 +2559,7 @@ def add_preparation_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("preparing a raw source").add_argument
     add("--images", metavar="DIR", help="the folder of images, if it is not beside the source")
     add("--resnet", metavar="NAME", help="a torchvision ResNet or its file (default: resnet152)")
-    add("--spacy", metavar="NAME", help=f"a spaCy pipeline or its folder (default: {SPACY})")
+    add("--spacy", metavar="NAME", help=f"a pipeline or its folder (default: {metrics.SPACY})")
     add("--limit", type=int, metavar="N", help="read only the first N records")
     add("--image-size", type=int, metavar="N", help="the side of the ResNet's crop (default: 224)")
     add("--image-features", metavar="FILE", help="your own encoder's, as .npy: a row a record")
@@ -2709,7 +2662,7 @@ def _parser() -> metrics.Parser:
     return parser
 
 
-def main(argv: Argv = None) -> None:
+def main(argv: metrics.Argv = None) -> None:
     args = _parser().parse_args(argv)
     options = given(args, Preparation)
     if args.command == "demo":

@@ -862,18 +862,19 @@ class NotText(UserError):
     """A file cannot be read as text."""
 
 
-def decode(content: bytes, name: object) -> str:
+def decode(content: bytes, name: object, unzipped: int = MAX_UNZIPPED) -> str:
     """UTF-8, UTF-16 or Windows-1252 text, gzipped or not. Every line end becomes \\n."""
     if content.startswith(b"\x1f\x8b"):
         try:
-            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_UNZIPPED + 1)
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(unzipped + 1)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise NotText(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
-        if len(content) > MAX_UNZIPPED:
-            raise NotText(f"{name} holds over {MAX_UNZIPPED >> 30} GB. Unzip it first.")
-    encodings = ["utf_8", "utf_16", "cp1252"]
+        if len(content) > unzipped:
+            raise NotText(f"{name} holds over {unzipped >> 20:,} MB. Unzip it first.")
+    # Without "ascii" in the list, the library may take valid UTF-8 for Windows-1252.
+    encodings = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
     matches = charset_normalizer.from_bytes(
-        content, cp_isolation=encodings, preemptive_behaviour=False
+        content, threshold=0.1, cp_isolation=encodings, preemptive_behaviour=False
     )
     with suppress(UnicodeDecodeError):
         if (best := matches.best()) is not None:
@@ -989,7 +990,7 @@ MAX_RECORD = 16 * 2**20  # characters in one JSON Lines or CSV record
 MAX_DEPTH = 100  # levels of JSON nesting
 _HEADER_WITHIN = 50  # lines
 # How R, pandas, databases and spreadsheets write a missing value.
-_MISSING = re.compile(r"\s*(NA|<NA>|NaN|NULL|null|\\N|#(N/A|NAME\?|DIV/0!|[A-Z]+!))\s*")
+_MISSING = r"N/?A|<NA>|NaN|nan|None|NULL|null|\\N|#(N/A|NAME\?|(DIV/0|REF|VALUE|NUM|NULL|SPILL)!)"
 Fits = Callable[[list[str]], bool]  # whether a header has the columns that are needed
 
 
@@ -1000,6 +1001,7 @@ class Row(NamedTuple):
     key: str = ""  # its key, where the file is one JSON object of rows
 
 
+@lru_cache(maxsize=1000)
 def column(name: str) -> str:
     """'Article ID ' and 'articleId' both name the column article_id. MongoDB's _id stays itself."""
     name = re.sub(r"(?<=[a-z])(?=I[dD]$|Path$)", "_", name.strip())
@@ -1024,7 +1026,7 @@ def _row(where: str, values: Any, key: str = "") -> Row:
     for name, value in values.items():
         if column(name) in fields:
             return Row(where, {}, f"two keys that both mean '{column(name)}'", key)
-        is_missing = isinstance(value, str) and _MISSING.fullmatch(value)
+        is_missing = isinstance(value, str) and re.fullmatch(_MISSING, value.strip())
         fields[column(name)] = "" if is_missing else value
     return Row(where, fields, key=key)
 
@@ -1072,11 +1074,11 @@ def _records_in(document: Fields, path: Path, fits: Fits) -> list[Any] | None:
     values = list(document.values())
     lists = [value for value in values if isinstance(value, list)]
     if fits([column(name) for name in document]):
+        if len(lists) == len(values) and len(set(map(len, lists))) == 1:  # a list for each column
+            return [dict(zip(document, row, strict=True)) for row in zip(*lists, strict=True)]
         if all(isinstance(cells, dict) for cells in values):  # pandas's default: by column
             keys = dict.fromkeys(key for cells in values for key in cells)
             return [{name: cells.get(key) for name, cells in document.items()} for key in keys]
-        if len(lists) == len(values):
-            raise UserError(f"{path} has a list for each column. Save an object for each row.")
         return [document]
     if isinstance(document.get("annotations"), list):  # COCO's
         return document["annotations"]
@@ -1126,32 +1128,36 @@ def _rows_below(names: list[str], rows: Iterable[Cells], unit: str) -> Iterator[
             yield _row(f"{unit} {number}", dict(zip(names, cells, strict=False)))
 
 
-def _holds_other_rows(cell: str, place: int, width: int, delimiter: str) -> bool:
-    """Whether a quoted cell has swallowed the rows below it, between two stray quotation marks.
-    Each of its lines then has a row's delimiters, with no space after them as a sentence has."""
-    lines = [line for line in cell.split("\n") if line.strip()]
-    expected = [width - 1 - place, *[width - 1] * (len(lines) - 2), place]
-    separator = rf"""{re.escape(delimiter)}(?![ "”’]|(?<=\d,)\d{{3}}\b)"""
-    found = (len(re.findall(separator, line)) for line in lines)
-    return len(lines) > 1 < width and all(a >= b for a, b in zip(found, expected, strict=True))
+def _is_several_rows(cells: list[str], width: int, delimiter: str) -> bool:
+    """Whether two stray quotation marks have made one row out of several. Each of its lines then
+    has as many delimiters as a row needs. A comma in a sentence or in a number does not count."""
+    lines = "\0".join(cells).split("\n")
+    separator = rf"""\0|{re.escape(delimiter)}(?![ "'”’)]|(?<=\d,)\d{{3}}(?!\d))"""
+    counts = (len(re.findall(separator, line)) + 1 for line in lines)
+    return width > 1 and all(count == width for count in counts)
 
 
-def _split_cells(lines: list[str], first: int, width: int, **dialect: Any) -> list[Cells]:
+def _split_cells(
+    lines: list[str], first: int, width: int, delimiter: str, quoting: Any
+) -> list[Cells]:
     """Raises csv.Error with the number of the line, if the quotation marks are not CSV's."""
-    reader = csv.reader(lines, strict=True, skipinitialspace=True, **dialect)
+    reader = csv.reader(
+        lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True
+    )
     rows = []
     number = first
     try:
         for cells in reader:
-            for place, cell in enumerate(cells):
-                if "\n" in cell and _holds_other_rows(cell, place, width, dialect["delimiter"]):
-                    raise csv.Error
-            if "quoting" in dialect and len(cells) not in (0, width):
+            if quoting == csv.QUOTE_NONE and len(cells) not in (0, width):
                 raise csv.Error
             rows.append((number, cells))
             number = first + reader.line_num
     except csv.Error:
         raise csv.Error(number) from None
+    tall = {number: cells for number, cells in rows if any("\n" in cell for cell in cells)}
+    merged = [n for n, cells in tall.items() if _is_several_rows(cells, width, delimiter)]
+    if len(merged) > len(tall) / 10:  # a rare one among many is an article with a typing slip
+        raise csv.Error(merged[0])
     return rows
 
 
@@ -1170,21 +1176,21 @@ def _delimited(text: str, path: Path, fits: Fits, needed: str) -> Iterator[Row]:
         raise _no_header(path, needed)
     number, delimiter, names = header
     body = lines[number:]
-    readings: list[tuple[list[str], Fields]] = [(body, {})]
+    readings: list[tuple[list[str], int]] = [(body, csv.QUOTE_MINIMAL)]
     if '\\"' in text:  # Spark and R's write.table put a backslash before a quotation mark
-        readings.append(([line.replace('\\"', '""') for line in body], {}))
+        readings.append(([line.replace('\\"', '""') for line in body], csv.QUOTE_MINIMAL))
     if delimiter == "\t":  # TSV often quotes nothing
-        readings.append((body, {"quoting": csv.QUOTE_NONE}))
+        readings.append((body, csv.QUOTE_NONE))
     failures = []
-    for some, dialect in readings:
+    for some, quoting in readings:
         try:
-            rows = _split_cells(some, number + 1, len(names), delimiter=delimiter, **dialect)
+            rows = _split_cells(some, number + 1, len(names), delimiter, quoting)
             return _rows_below(names, rows, "line")
         except csv.Error as line:
             failures.append(str(line))
     raise UserError(
         f"{path}, line {failures[0]}: a quotation mark leaves it unclear where this row ends, or "
-        f"the row is over {MAX_RECORD >> 20} MB. Quote each cell that has one, and double the mark."
+        f"the row is over {MAX_RECORD >> 20} MB. Double each mark that is text, or use JSON Lines."
     )
 
 
@@ -1328,14 +1334,21 @@ def load_parser(name: str = SPACY) -> "Language":
 # ---- 15. The command line --------------------------------------------------------------------
 
 Predictions = dict[str, tuple[list[str], str]]  # for each id, the references and the generation
-_ID_COLUMNS = "image_id id image image_path file_name filename img photo".split()
+_PICTURE_COLUMN = "(image|img|photo|picture|pic|file|coco)_?(id|name|file|filename|path|url)?|url"
 _SPECIAL = r"<[/|]?\w+\|?>|\[(?:CLS|SEP|PAD|UNK|[BSE]OS)]|\b(?:start|end)seq\b"  # a model's tokens
 
 
+def _first_cell(row: Row, columns: str) -> str:
+    """The first value in a column whose name matches this pattern, or ''."""
+    values = [value for name, value in row.fields.items() if re.fullmatch(columns, name)]
+    given = [str(value).strip() for value in values if value not in (None, "")]
+    return given[0].removesuffix(".0") if given else ""
+
+
 def _id(row: Row) -> str:
-    values = (row.fields.get(name) for name in _ID_COLUMNS)
-    given = [value for value in values if value not in (None, "")]
-    return str(given[0]).strip().removesuffix(".0") if given else row.key
+    """In COCO's annotations, `id` is only that of one caption."""
+    ids = (_first_cell(row, columns) for columns in ("image_id", "id", _PICTURE_COLUMN))
+    return next(filter(None, ids), row.key)
 
 
 def _texts(path: Path, row: Row, name: str, cure: str) -> list[str]:
@@ -1346,8 +1359,9 @@ def _texts(path: Path, row: Row, name: str, cure: str) -> list[str]:
         raise UserError(f"{where}: {row.problem}. Mend or remove it.")
     value = listed(row.fields.get(name))
     texts: list[Any] = value if isinstance(value, list) else [value]
-    if not texts or not all(isinstance(text, str) for text in texts):
-        raise UserError(f"{where} has no text in '{name}'. {cure}")
+    spelt_out = re.compile(r"""(\[?{|c\()['"]""")  # a Python dict, or an R vector
+    if not texts or not all(isinstance(text, str) and not spelt_out.match(text) for text in texts):
+        raise UserError(f"{where} has no plain text in '{name}'. {cure}")
     if any(len(text) > MAX_CAPTION for text in texts):
         raise UserError(f"{where}: over {MAX_CAPTION:,} characters. Shorten it.")
     return texts
@@ -1368,16 +1382,22 @@ def _generation(path: Path, row: Row, name: str, cure: str) -> str:
 
 
 def _from_one_file(path: Path) -> Predictions:
-    """Rows with one id are one sample with several references."""
+    """Rows with one id, or with one photo and one generation, are one sample with several
+    references. A row with neither is known by its number."""
     cure = "Give the columns caption and generation, or with COCO's two files give --references."
     samples: Predictions = {}
-    for row in read_rows(path, lambda names: {"caption", "generation"} <= set(names), cure):
+    first_id: dict[tuple[str, str], str] = {}  # of each photo with its generation
+    rows = read_rows(path, lambda names: {"caption", "generation"} <= set(names), cure)
+    for number, row in enumerate(rows, 1):
         references = _references(path, row, cure)
         generation = _generation(path, row, "generation", cure)
-        earlier, first = samples.setdefault(_id(row) or row.where, ([], generation))
+        key = _id(row) or f"row {number}"
+        if photo := _first_cell(row, _PICTURE_COLUMN):
+            key = first_id.setdefault((photo, generation), key)
+        earlier, first = samples.setdefault(key, ([], generation))
         if generation != first:
             raise UserError(
-                f"{path}, {row.where}: '{_id(row)}' already has another generation. "
+                f"{path}, {row.where}: '{key}' already has another generation. "
                 "Give each sample an id of its own."
             )
         earlier.extend(references)
@@ -1463,6 +1483,10 @@ def main(argv: Argv = None) -> None:
     args = parser.parse_args(argv)
     options = args.cased, args.spacy, args.protocol
     ours = read_predictions(args.file, args.references)
+    theirs = ours
+    if args.against:
+        theirs = in_order_of(ours, read_predictions(args.against, args.references), args.against)
+        _warn_of_form(sides(theirs)[1], f"generations of {args.against}")
     references, generations = sides(ours)
     _warn_of_form([several[0] for several in references], "references")
     _warn_of_form(generations, "generations")
@@ -1472,7 +1496,6 @@ def main(argv: Argv = None) -> None:
         raise UserError(f"{args.file}: {error}") from None
     text = format_scores(scores)
     if args.against:
-        theirs = in_order_of(ours, read_predictions(args.against, args.references), args.against)
         counts = [sample_counts(*sides(samples), *options) for samples in (ours, theirs)]
         scores["against"] = compare(*counts)
         text += f"\n\n{printable(args.file)} minus {printable(args.against)}\n"

@@ -4,16 +4,15 @@ import html
 import json
 import os
 import re
+from datetime import datetime
 from pathlib import Path
 from urllib.parse import quote
 
-from metrics import TextFields, UserError, keep_old_names, progress
-from support.corpus.visiting import Later, Skip, Visitor
-from support.files import write_json
+from metrics import TextFields, UserError, progress, write_json
+from support.visiting import Refused, Skip, Visitor
 
 NYT_ARCHIVE = "https://api.nytimes.com/svc/archive/v1/{year}/{month}.json"
 NYT_DELAY = 12.0  # seconds: it allows 5 calls a minute, and 500 a day
-MAX_LIST = 2**28  # characters
 _LIST = r"\s*(<[?!][^>]*>\s*)*<(urlset|sitemapindex|rss|feed|rdf:RDF)\b"
 _LINK = r"""(?xs) (?: <loc> | <item\b (?:(?!</item).)*? <link> ) \s* (?:<!\[CDATA\[)? ([^<>\s\]]+)
     | <entry\b (?:(?!</entry).)*? <link\b (?![^>]*rel=.(?!alternate)) [^>]* href=.([^"']+)"""
@@ -39,7 +38,7 @@ def _months(span: str) -> list[tuple[int, int]]:
 
 
 def from_nyt(span: str, folder: Path) -> Known:
-    """Each month is asked for once, and kept in `folder`."""
+    """Each month is kept in `folder`. It is asked for again only if it was not over at the time."""
     months = _months(span)
     if not (key := os.environ.get("NYT_API_KEY", "").strip()):
         raise UserError("--nyt needs a key from developer.nytimes.com. Put it in NYT_API_KEY.")
@@ -47,7 +46,8 @@ def from_nyt(span: str, folder: Path) -> Known:
     known: Known = {}
     for year, month in progress(months, "Listing", unit=" months"):
         path = folder / f"{year}-{month:02}.json"
-        if not path.exists():
+        over = datetime(year + month // 12, month % 12 + 1, 3)  # with time for the last stories
+        if not path.exists() or datetime.fromtimestamp(path.stat().st_mtime) < over:
             url = f"{NYT_ARCHIVE.format(year=year, month=month)}?api-key={quote(key)}"
             try:
                 docs = json.loads(visitor.get(url, robots=False)[1])["response"]["docs"]
@@ -59,13 +59,12 @@ def from_nyt(span: str, folder: Path) -> Known:
                     for doc in docs
                     if doc.get("web_url")
                 }
+            except Refused:
+                raise UserError("The Archive API refused the key. Check NYT_API_KEY.") from None
             except (Skip, ValueError, KeyError, TypeError) as error:
                 cause = error if isinstance(error, Skip) else "not the expected JSON"
-                cure = "Run the same command later" if isinstance(error, Later) else "Check the key"
-                raise UserError(f"The Archive API gave no {path.stem} ({cause}). {cure}.") from None
+                message = f"The Archive API gave no {path.stem} ({cause}). Try again later."
+                raise UserError(message) from None
             write_json(path, listed)
         known |= json.loads(path.read_bytes())
     return known
-
-
-keep_old_names(__name__)

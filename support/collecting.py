@@ -6,30 +6,26 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from data import digest
-from metrics import Fields, TextFields, UserError, printable, progress, say
-from support.corpus import addresses, web_pages
-from support.corpus.images import BadImage, decode_image, is_address
-from support.corpus.scraping import Figure
-from support.corpus.visiting import MAX_BYTES, Later, Skip, Visitor, joined
-from support.files import (
-    as_text,
-    extra,
-    is_taken,
-    json_line,
-    locked,
-    read_text,
-    replacing,
-    write_json,
-)
+from PIL.Image import Image
+
+import metrics
+from metrics import Fields, TextFields, UserError, printable, progress, replacing, say, write_json
+from support import addresses, web_pages
+from support.scraping import Figure
+from support.visiting import MAX_BYTES, Later, Skip, Visitor, as_declared, joined
 
 SIDE = 256  # pixels, on a picture's short side
 _STATE = ".collected"  # a file for each page that is done
+Decode = Callable[[bytes, str], Image]  # data.decode_image, which raises a UserError with a reason
+
+
+def _is_address(name: str) -> bool:
+    return bool(re.match("https?://", name, re.I))
 
 
 class Saved:
@@ -40,15 +36,12 @@ class Saved:
         self._hosts = [path.name for path in self.folder.glob("*.*") if path.is_dir()]  # wget's
 
     def pages(self) -> list[str]:
-        found = [p for p in self.folder.rglob("*") if p.suffix.lower() in (".html", ".htm")]
-        own = [
-            p
-            for p in found
-            if p.is_file() and not p.is_symlink() and not p.parent.name.endswith("_files")
-        ]
-        return sorted(
-            f"/{quote(bytes(p.relative_to(self.folder)))}".replace("%5C", "/") for p in own
-        )
+        names = []
+        for path in self.folder.rglob("*"):
+            is_page = path.suffix.lower() in (".html", ".htm") and path.is_file()
+            if is_page and not path.is_symlink() and not path.parent.name.endswith("_files"):
+                names.append(quote(bytes(path.relative_to(self.folder))).replace("%5C", "/"))
+        return [f"/{name}" for name in sorted(names)]
 
     def get(self, url: str) -> tuple[str, bytes]:
         with suppress(ValueError, OSError):
@@ -61,17 +54,11 @@ class Saved:
                 path = (self.folder / one).resolve()
                 if path.is_relative_to(self.folder) and path.is_file():
                     with open(path, "rb") as file:
-                        return url, file.read(MAX_BYTES)
+                        return url, as_declared(file.read(MAX_BYTES))
         raise Later("not in the folder")
 
 
-def _store(content: bytes, out: Path) -> str:
-    try:
-        image = decode_image(content)
-    except BadImage as error:
-        raise Skip(error.reason) from None
-    if min(image.size) < 100 or max(image.size) > 4 * min(image.size):
-        raise Skip("icon or banner")
+def _store(image: Image, out: Path) -> str:
     width, height = (round(side * SIDE / min(image.size)) for side in image.size)
     stored = io.BytesIO()
     image.resize((width, height)).save(stored, "JPEG", quality=92)
@@ -81,24 +68,31 @@ def _store(content: bytes, out: Path) -> str:
     return name
 
 
-def _photo(figure: Figure, base: str, site: Visitor | Saved, out: Path) -> str:
+def _photo(figure: Figure, base: str, site: Visitor | Saved, out: Path, decode: Decode) -> str:
     """The first of its addresses that gives a photo."""
+    if not figure.caption:
+        raise Skip("no caption, or only a credit")
+    if figure.addresses == [""]:
+        raise Skip("caption with no photo that is surely its own")
     reasons: list[Skip] = []
     for address in figure.addresses[: 4 if isinstance(site, Visitor) else None]:
         try:
-            if not address:
-                raise Skip("caption with no photo that is surely its own")
             if address.startswith("data:"):
-                return _store(base64.b64decode(address.partition(",")[2] + "=="), out)
-            return _store(site.get(joined(base, address))[1], out)
+                image = decode(base64.b64decode(address.partition(",")[2] + "=="), "")
+            else:
+                image = decode(site.get(joined(base, address))[1], "")
         except Skip as reason:
             reasons.append(reason)
-        except ValueError:
-            reasons.append(Skip("truncated or unreadable image"))
+        except (UserError, ValueError) as error:
+            reasons.append(Skip(getattr(error, "reason", "truncated or unreadable image")))
+        else:
+            if min(image.size) >= 100 and max(image.size) <= 4 * min(image.size):
+                return _store(image, out)
+            reasons.append(Skip("icon or banner"))
     raise reasons[0] if reasons else Skip("logo or icon")
 
 
-def _visit(url: str, known: TextFields, site: Visitor | Saved, out: Path) -> Fields:
+def _visit(url: str, known: TextFields, site: Visitor | Saved, out: Path, decode: Decode) -> Fields:
     """A page's article, its photos, and what was skipped. Or what a sitemap or feed lists."""
     result: Fields = {"url": url, "photos": [], "skipped": [], "again": False}
 
@@ -108,8 +102,7 @@ def _visit(url: str, known: TextFields, site: Visitor | Saved, out: Path) -> Fie
 
     try:
         place, content = site.get(url)
-        with as_text(io.BytesIO(content), "A page") as file:
-            text = file.read(addresses.MAX_LIST).lstrip()
+        text = metrics.decode(content, url, MAX_BYTES).lstrip()
         if text.startswith("<") and (listed := addresses.listed_in(text)):
             return {"listed": [joined(place, address) for address in listed]}
         page = web_pages.read_page(text[: web_pages.MAX_PAGE], url, isinstance(site, Saved))
@@ -117,7 +110,7 @@ def _visit(url: str, known: TextFields, site: Visitor | Saved, out: Path) -> Fie
             raise Skip(page.problem or "no captioned photo")
         base = joined(place, page.base)
         if isinstance(site, Saved):
-            place = page.url if is_address(page.url) else unquote(url).lstrip("/")
+            place = page.url if _is_address(page.url) else unquote(url).lstrip("/")
         source = urlsplit(place).hostname or getattr(site, "folder", out).name
     except (Skip, UserError, ValueError) as reason:
         skip("page", reason)
@@ -127,10 +120,8 @@ def _visit(url: str, known: TextFields, site: Visitor | Saved, out: Path) -> Fie
     result["article"] = article | {name: value for name, value in known.items() if value}
     for figure in page.figures:
         try:
-            image = _photo(figure, base, site, out)
-            result["photos"].append(
-                {"caption": figure.caption, "credit": figure.credit, "image": image}
-            )
+            photo = {"caption": figure.caption, "credit": figure.credit}
+            result["photos"].append(photo | {"image": _photo(figure, base, site, out, decode)})
         except Skip as reason:
             skip("photo", reason)
     return result
@@ -144,9 +135,7 @@ def _write_table(out: Path) -> Fields:
         return (json.loads(path.read_bytes()) for path in paths)
 
     paths = sorted((out / _STATE).glob("*.json"))
-    shown = {
-        (p["image"], page["article"]["headline"]) for page in visited() for p in page["photos"]
-    }
+    shown = {(p["image"], one["article"]["headline"]) for one in visited() for p in one["photos"]}
     uses = Counter(image for image, _ in shown)
     rows = added = b""
     with suppress(FileNotFoundError):
@@ -165,7 +154,7 @@ def _write_table(out: Path) -> Fields:
                 kept.add(photo["image"])
                 if photo["image"] not in earlier:
                     record = {"id": Path(photo["image"]).stem} | photo | page["article"]
-                    table.write(json_line(record))
+                    table.write(metrics.json_line(record))
             skipped.update(page["skipped"])
             for reason in page["skipped"]:
                 listed.write(f"{reason}\t{printable(page['url'])}\n".encode(errors="replace"))
@@ -174,34 +163,31 @@ def _write_table(out: Path) -> Fields:
     return {"out": str(out), **counts}
 
 
-def _plan(
-    source: str, nyt: str, out: Path, delay: float
-) -> tuple[Visitor | Saved, addresses.Known]:
+def _plan(source: str, nyt: str, out: Path, delay: float) -> tuple[Visitor | Saved, Fields]:
+    """Where the pages come from, and what is already known of each."""
     if nyt:
         return Visitor(delay), addresses.from_nyt(nyt, out / _STATE / "months")
-    if not is_address(source) and Path(source).is_dir():
+    if not _is_address(source) and Path(source).is_dir():
         saved = Saved(Path(source))
         return saved, {url: {} for url in saved.pages()}
     listed = [source]
-    if not is_address(source):
-        listed = addresses.listed_in(read_text(Path(source), addresses.MAX_LIST))
+    if not _is_address(source):
+        listed = addresses.listed_in(metrics.read_text(Path(source)))
     return Visitor(delay, listed), {url.partition("#")[0]: {} for url in listed}
 
 
-def collect(source: str, out: Path, delay: float = 1.0, nyt: str = "") -> Fields:
+def collect(source: str, out: Path, delay: float, nyt: str, decode: Decode) -> Fields:
     """Go on from wherever an earlier run into `out` stopped. Returns counts of all so far."""
-    extra("trafilatura", "trafilatura protego", "Collecting")
+    metrics.extra("trafilatura", "trafilatura protego", "Collecting")
     out = out.resolve()
     if not 0 <= delay < 1e6:
         raise UserError(f"--delay is {delay}. Give a number of seconds.")
-    if is_taken(out) and not (out / _STATE).is_dir():
+    if metrics.is_taken(out) and not (out / _STATE).is_dir():
         raise UserError(f"{out} exists and holds something else. Choose another --out.")
-    with locked(out, wait=False):
+    with metrics.locked(out, wait=False):
         site, known = _plan(source, nyt, out, delay)
         if not known:
-            raise UserError(
-                f"{source or nyt} lists no pages. Give addresses, or saved .html files."
-            )
+            raise UserError(f"{source or nyt} lists no pages. Give addresses or saved .html files.")
         (out / _STATE).mkdir(parents=True, exist_ok=True)
         later = 0
         try:
@@ -209,21 +195,30 @@ def collect(source: str, out: Path, delay: float = 1.0, nyt: str = "") -> Fields
             for url in progress(iter(waiting), "Collecting", unit=" pages"):
                 # A saved page goes by its folder and its content, as file names are used again.
                 name = f"{site.folder}{site.get(url)}" if isinstance(site, Saved) else url
-                path = out / _STATE / f"{digest(name)}.json"
+                path = out / _STATE / f"{metrics.digest(name)}.json"
                 before = json.loads(path.read_bytes()) if path.exists() else {}
                 if not before.get("again", True):
                     continue
-                result = _visit(url, {"article_id": path.stem} | known.get(url, {}), site, out)
+                fields = {"article_id": path.stem} | known.get(url, {})
+                result = _visit(url, fields, site, out, decode)
                 if "listed" in result:
                     waiting += sorted(set(result["listed"]) - set(waiting))
                     continue
-                result["photos"] += [
-                    p for p in before.get("photos", []) if p not in result["photos"]
-                ]
+                earlier = before.get("photos", [])
+                result["photos"] += [photo for photo in earlier if photo not in result["photos"]]
                 write_json(path, before | result)  # a page that has gone keeps what it gave
                 later += result["again"]
         finally:  # so that what there is can be used, even after Ctrl-C
             counts = _write_table(out)
     if later:
         say(f"{later:,} pages had trouble that may pass. The same command tries them again.")
+    if not counts["kept"]:
+        reasons = ", ".join(counts["skipped"])
+        raise UserError(f"Nothing was collected ({reasons}). See {out / 'skipped.txt'}.")
     return counts
+
+
+def as_text(result: Fields) -> str:
+    lines = ["{kept:,} captioned photos from {pages:,} pages, in {out}".format(**result)]
+    lines += [f"Skipped {reason}: {count:,}" for reason, count in result["skipped"].items()]
+    return "\n".join(lines)

@@ -16,24 +16,22 @@ _FURNITURE = re.compile(
 )
 _NO_PHOTO = re.compile(r"(\b|_)(logo|avatar|sprite)s?(\b|_)|placeholder\S*\.|\.svg", re.I)
 _BOX = re.compile(r"float|align|left|right|img|image|photo|pic|width", re.I)
-_NO_CAPTION = re.compile(r"(Written |Article |Posted )by |Media (caption|playback)|\W*$")
 _BUTTON = re.compile(r"\s?\(?(Click (image )?to enlarge\.?|(hide|show|toggle) caption\b)\)?", re.I)
 _LAZY = re.compile(r"data-[\w-]*(src|original|lazy|url|image|echo)")
 _IN_LINE = set("a abbr b em font i mark small span strong sub sup time u wbr".split())
-_AGENCY = r"(AP|AFP|PA|EPA|Reuters|REUTERS|Getty|Alamy|Shutterstock|Flickr|Wikimedia|Bloomberg)\b"
-_NAME = r"[A-Z](?:\.|[\w’'-]+)"
-_PROSE = r"(?:.*?\s(?-i:(?!(?:for|the|via|of|and|on)\b)[a-z])){2}"  # not just names, as a credit is
-_CREDIT_BEGINS = re.compile(
-    rf"""(?:^|(?<=[.!?”"):|]\s)|(?=[(\[])) [(\[]? (?:
-          (?i:(?:file\s|staff\s)?(?:photo(?:graph)?|image|picture|illustration)s?
-              \s?(?::|/|by\b(?!{_PROSE})|(?:credits?|courtesy|via)\b|(?=©)))
-        | (?i:credits?\s?(?::|\.\.\.)|source:|courtesy\b|copyright\b)
-        | (?:{_NAME}\s){{0,3}}{_NAME}\s?(?:/\s?{_AGENCY}|for\sThe\s[\w\s]*(?:Times|Post)$)
-        | (?<!\b[A-Z]\.\s)(?<!\b[A-Z][a-z]\.\s)(?<!Mrs\.\s)  # as in Michael R. Bloomberg
-          {_AGENCY}(?:\sPhoto|\sImages)?\s?(?:/|[)\]]?$) )
-    | \b(?:[Pp]hoto\s)?© | © | \b(?:Photo(?:graph)?(?:\s[Cc]redit)?|Credit):
-    | \([^()\d]{{3,}}/[^()\d]{{3,}}\)$ | (?<=\w\w[.!?]\s)[A-Z][^/.]{{2,40}}/[^.]{{2,50}}$
-    | \b\w+\svia\sGetty\sImages$""",
+_AGENCY = r"(AP|AFP|PA|EPA|Reuters|REUTERS|Getty|Alamy|Shutterstock|Flickr|Wikimedia)"
+_NAME = r"[A-Z][\w.’'-]*"
+# A word in lower case, other than those that a credit has between its names.
+_PROSE = re.compile(r"(?<![^ (])(?!(by|via|for|the|of|and|on|photos?|credits?|courtesy)\b)[a-z]")
+_CREDIT_MAY_BEGIN = re.compile(r"""^|(?<=[.!?”")|] )|(?=[(\[©]|\b(Photo|Photograph|Credit):)""")
+_CREDIT_OPENING = re.compile(
+    rf"""[(\[]? (?:
+      (?i: (file\s|staff\s)? (photo|photograph|image|picture|illustration)s?
+           \s? ([:/©]|by\b|via\b|credit|courtesy)
+         | (credits?|source|copyright) \s? [:.©\d] | courtesy\b | (written|posted)\sby\b | © )
+    | {_AGENCY} (\sPhoto|\sImages)? \s? (/|\W*$)
+    | {_NAME} (\s{_NAME}){{1,3}} \s? (/\s?[A-Z]|for\sThe\s|via\s)  # Bo Lind/Pier Post
+    | {_NAME} \s?/\s? {_AGENCY}\b )""",
     re.X,
 )
 
@@ -89,16 +87,20 @@ def _addresses(image: Element) -> list[str]:
 def _figure(text: str, credits: list[str], images: list[Element]) -> Figure:
     text = re.sub(r"^((Image|Photo) )?[Cc]aption[:,] ?", "", " ".join(text.split()))
     text = _BUTTON.sub("", text)
-    if begins := _CREDIT_BEGINS.search(text, max(0, len(text) - 200)):
-        credits = [text[begins.start() :], *credits]
-        text = text[: begins.start()]
+    # A credit ends the text, and is only names. "FILE PHOTO: Ana walks" is therefore a caption.
+    for place in _CREDIT_MAY_BEGIN.finditer(text, max(0, len(text) - 200)):
+        ending = text[place.start() :]
+        if _CREDIT_OPENING.match(ending) and not _PROSE.search(ending):
+            credits = [ending, *credits]
+            text = text[: place.start()]
+            break
     addresses = [address for image in images for address in _addresses(image)]
     return Figure(text.strip(" |–—-/"), " ".join(dict.fromkeys(filter(None, credits))), addresses)
 
 
 def _is_credit(element: Element) -> bool:
     """A class such as caption-and-credit may be either, so its text must tell."""
-    both = _CAPTION.search(_label(element)) and re.match(_PROSE, text_of(element)[:300])
+    both = _CAPTION.search(_label(element)) and _PROSE.search(text_of(element))
     return bool(_CREDIT.search(_label(element))) and not both
 
 
@@ -156,9 +158,8 @@ def _unmarked(image: Element) -> Element | None:
         owners = [t.getparent().getparent() if t.is_tail else t.getparent() for t in texts]
         if all(owner.xpath("ancestor-or-self::a") for owner in owners):
             return None  # a link to another story
-        framed = box.tag == "td" or (
-            box.tag == "div" and _BOX.search(" ".join(box.attrib.values()))
-        )
+        floats = box.tag == "div" and _BOX.search(" ".join(box.attrib.values()))
+        framed = floats or box.tag == "td"
         in_frame = box.tag == "p" and text_of(box.getparent()) == text
         plain = [t for t, owner in zip(texts, owners, strict=True) if owner.tag not in _IN_LINE]
         styled = len("".join(plain).strip()) < len(text) / 5
@@ -219,5 +220,5 @@ def take_figures(tree: Element) -> list[Figure]:
     left = [text_of(e) for e in tree.iter() if _is_caption(e) and not _is_furniture(e, page)]
     if not figures and not tree.xpath("//figcaption | //*[@class='caption']"):
         figures = _take_unmarked(tree, page)
-    figures += [Figure(text, "", [""]) for text in dict.fromkeys(left) if len(text) < 1000]
-    return [figure for figure in figures if not _NO_CAPTION.match(figure.caption)]
+    figures += [Figure(text, "", [""]) for text in dict.fromkeys(left) if 0 < len(text) < 1000]
+    return figures

@@ -10,8 +10,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urljoin
 
-from metrics import Fields, Numbers
-from support.files import extra
+from metrics import Fields, Numbers, extra
 
 AGENT = "news-captioning/0.1 (collects captions for research and teaching)"
 _NAME = "news-captioning"
@@ -31,8 +30,8 @@ class Later(Skip):
     """A reason that may pass, so the next run tries again."""
 
 
-class _Refused(Later):
-    """One of those, with a status from 400 to 499."""
+class Refused(Later):
+    """The server wants a key, a login or a payment."""
 
 
 def is_public(address: str) -> bool:
@@ -47,10 +46,10 @@ class Visitor:
     """Only the hosts of the `listed` addresses may be private ones."""
 
     def __init__(self, delay: float, listed: Iterable[str] = ()) -> None:
-        self._http = extra("urllib3", "trafilatura protego", "Collecting from the web")
-        self._protego = extra("protego", "trafilatura protego", "Collecting from the web").Protego
-        certificates = extra("certifi", "trafilatura", "Collecting from the web").where()
-        self._pools = self._http.PoolManager(ca_certs=certificates)
+        needed = "trafilatura protego", "Collecting from the web"
+        self._http = extra("urllib3", *needed)
+        self._protego = extra("protego", *needed).Protego
+        self._pools = self._http.PoolManager(ca_certs=extra("certifi", *needed).where())
         self._delay = delay
         self._robots: Fields = {}
         self._ready: Numbers = {}  # when each host may next be asked
@@ -118,9 +117,8 @@ class Visitor:
             self.address_of(url)
             try:
                 text = self.get(place, robots=False)[1][: 2**19].decode("utf-8-sig", "replace")
-                text = re.sub(
-                    rf"(?i)(agent\W+{_NAME})/[^\r\n]*", r"\1", _ANOTHERS.sub(r"\1 another", text)
-                )
+                text = _ANOTHERS.sub(r"\1 another", text)
+                text = re.sub(rf"(?i)(agent\W+{_NAME})/[^\r\n]*", r"\1", text)  # without a version
                 rules = self._protego.parse(text)
             except Skip as reason:
                 rules = None if type(reason) is Later else self._protego.parse("")
@@ -141,12 +139,9 @@ class Visitor:
                 delay = max(delay, rules.crawl_delay(_NAME) or 0)
             response, body = self._request(url, delay)
             if response.status == 200:
-                kind = response.headers.get("Content-Type", "")
-                with suppress(LookupError, ValueError):  # a page's header may declare its charset
-                    body = body.decode(re.findall(r"html.*charset=\W?([\w-]+)", kind)[0]).encode()
-                return url, body
-            if response.status in (401, 402, 403, 408):
-                raise _Refused("refused: a paywall, a login or a challenge")
+                return url, as_declared(body, response.headers.get("Content-Type", ""))
+            if response.status in (401, 402, 403):
+                raise Refused("refused: a paywall, a login or a challenge")
             if response.get_redirect_location():
                 url = joined(url, response.get_redirect_location())
             elif response.status in (429, 503):
@@ -158,8 +153,20 @@ class Visitor:
                 if refusals == 3:
                     raise Later("asked to come back later")
             else:
-                raise (Later if response.status >= 500 else Skip)(f"HTTP {response.status}")
+                may_pass = response.status >= 500 or response.status == 408
+                raise (Later if may_pass else Skip)(f"HTTP {response.status}")
         raise Skip("too many redirects")
+
+
+def as_declared(body: bytes, content_type: str = "") -> bytes:
+    """A page as UTF-8, from the charset that its header or else its <meta> tag declares."""
+    start = body[:2000].decode("latin-1") if re.match(rb"\s*<", body) else ""
+    declared = re.search(r"(?is)html.*?charset=\W?([\w-]+)", f"{content_type} {start}")
+    if declared and body.decode(errors="ignore").encode() != body:  # unless it is UTF-8 already
+        charset = re.sub(r"(?i)iso-8859-1$|latin-?1$", "cp1252", declared[1])  # as in a browser
+        with suppress(LookupError):
+            return body.decode(charset, "replace").encode()
+    return body
 
 
 def joined(base: str, address: str) -> str:

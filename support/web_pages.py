@@ -3,8 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
-from support.corpus.scraping import Figure, take_figures, text_of
-from support.files import extra
+from metrics import extra
+from support.scraping import Figure, take_figures, text_of
 
 MAX_PAGE = 20_000_000  # characters
 _PAYWALL = r"""isAccessibleForFree["']\s*:\s*["']?false|content_tier["'] content=["']locked"""
@@ -21,14 +21,6 @@ class Page(NamedTuple):
     url: str  # that it gives as its own, or ''
     base: str  # for its relative addresses, or ''
     problem: str  # why it is no article to collect, or ''
-
-
-def is_page(text: str) -> bool:
-    """A whole page, as against a story with a few tags in it."""
-    starts_as_markup = text.lstrip("\ufeff \t\r\n")[:1] == "<"
-    return starts_as_markup and bool(
-        re.search(r"<(!doctype html|html|head)[\s>]", text[:5000], re.I)
-    )
 
 
 def _headline(tree: Any) -> str:
@@ -66,9 +58,7 @@ def _problem(html: str, tree: Any, story: str, saved: bool) -> str:
 
 def read_page(html: str, name: object, saved: bool = True) -> Page:
     """No caption is left in the story, or a model would learn to copy it."""
-    trafilatura = extra(
-        "trafilatura", "trafilatura", f"{name} is a web page, and finding its story"
-    )
+    trafilatura = extra("trafilatura", "trafilatura", f"{name} is a web page. Finding its story")
     tree = trafilatura.load_html(html)
     if tree is None:
         return Page("", "", [], "", "", "no story")
@@ -84,7 +74,8 @@ def read_page(html: str, name: object, saved: bool = True) -> Page:
     if headline and paragraphs and paragraphs[0].endswith(headline):  # or a trail of links to it
         del paragraphs[0]
     whole = " ".join([headline, *paragraphs])
-    for caption in filter(whole.__contains__, {figure.caption.rstrip(".") for figure in figures}):
+    captions = sorted({figure.caption.rstrip(".") for figure in figures if figure.caption})
+    for caption in filter(whole.__contains__, captions):
         paragraphs = [_without(paragraph, caption) for paragraph in paragraphs]
         headline = _without(headline, caption)
     story = "\n\n".join(filter(None, paragraphs))

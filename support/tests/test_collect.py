@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import io
 import json
+import os
 import socket
 import threading
 import time
@@ -15,7 +16,7 @@ from PIL import Image
 
 import data
 import goodnews
-from support.corpus import addresses, collecting, visiting, web_pages
+from support import addresses, collecting, visiting, web_pages
 from support.tests.helpers import (
     TINY,
     in_scratch_folder,  # noqa: F401
@@ -24,8 +25,8 @@ from support.tests.helpers import (
     run,
     run_json,
 )
-from support.tests.test_inputs import RESNET
 
+RESNET = "--resnet", "resnet18", "--image-size", 64
 CAPTION = "Ana Ruiz at the new pier in Oslo."
 STORY = (
     "The harbour of Oslo has a new pier, which took {n} years to build and many came to see. " * 3
@@ -138,10 +139,9 @@ def test_the_usual_forms_of_a_caption_and_its_credit(markup):
         f'<p><img class="alignleft" src="a.jpg">{CAPTION}</p>',
         f'<div class="related-posts">{figure("a.jpg")}</div>',
         f'<div class="image"><a href="/other"><img src="a.jpg">{CAPTION}</a></div>',
-        figure("a.jpg", "Photo: Bo Lind"),
     ],
 )
-def test_a_paragraph_a_teaser_or_a_bare_credit_is_no_caption(markup):
+def test_a_paragraph_or_a_teaser_is_no_caption(markup):
     assert web_pages.read_page(page(markup), "").figures == []
 
 
@@ -152,10 +152,23 @@ def paired(markup):
 
 @pytest.mark.parametrize(
     "caption",
-    ["Ana Ruiz meets Michael R. Bloomberg", "Pictures by schoolchildren line the new pier."],
+    [
+        "Ana Ruiz meets Michael R. Bloomberg",
+        "Pictures by schoolchildren line the new pier.",
+        "FILE PHOTO: Ana Ruiz walks along the pier.",
+        "File Photo: Ana Ruiz in Oslo.",
+        "Copyright lawyer Ana Ruiz",
+        "Written by Ana Ruiz, the play opens today.",
+        "Courtesy visit: Ana Ruiz meets the King.",
+        "The pier is new. It opens 24/7",
+        "They are back. AC/DC",
+        "Ana Ruiz and Bo Lind (left/right)",
+    ],
 )
 def test_a_caption_that_only_looks_like_a_credit_is_whole(caption):
     assert paired(figure("a.jpg", caption)) == [("a.jpg", caption)]
+    credited = figure("a.jpg", f"{caption} (REUTERS/Bo Lind/File Photo)")
+    assert paired(credited) == [("a.jpg", caption)]
 
 
 @pytest.mark.parametrize(
@@ -193,6 +206,7 @@ def test_no_caption_remains_in_the_story():
 # ---- Visiting -------------------------------------------------------------------------------
 
 
+@pytest.mark.slow
 def test_collect_train_and_caption_run_in_a_row(capsys, site):
     publish(site, 6)
     listed = "".join(f"<url><loc>{site.url}/{n}</loc></url>" for n in range(6))
@@ -300,8 +314,10 @@ def test_what_is_left_out_is_counted_by_reason(capsys, monkeypatch, site):
         "/huge": b"a" * 2**21,
         "/loop": [(301, {"Location": "/loop"})],
         "/again": page(
-            figure("0.png") + figure("dot.png") + figure("logo.png") + figure("ftp://a/b")
+            "".join(map(figure, ["0.png", "dot.png", "logo.png", "file:a.png", "cut.png"]))
+            + figure("0.png", "Photo: Bo Lind")
         ),
+        "/cut.png": picture(1)[:-100],
         "/dot.png": picture(1, (32, 32)),
     }
     result = collect(capsys, site, "/0", "/paid", "/check", "/login", "/huge", "/loop", "/again")
@@ -312,6 +328,8 @@ def test_what_is_left_out_is_counted_by_reason(capsys, monkeypatch, site):
         "page: over 1 MB",
         "page: too many redirects",
         "photo: repeated",
+        "photo: no caption, or only a credit",
+        "photo: truncated or unreadable image",
         "photo: icon or banner",
         "photo: logo or icon",
         "photo: not an http or https address",
@@ -337,19 +355,17 @@ def test_it_goes_on_after_an_interruption_and_a_passing_failure(capsys, monkeypa
     assert (result["kept"], result["skipped"]) == (3, {}) and asked(site).count("/0") == 1
 
 
-@pytest.mark.parametrize(
-    "address",
-    "10.1.2.3 127.0.0.2 169.254.1.1 100.64.0.1 0.0.0.0 ::1 ::ffff:10.1.2.3 fd00::1".split(),
-)
-def test_a_private_address_is_refused_unless_its_host_was_listed(monkeypatch, address):
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(2, 1, 6, "", (address, 0))])
-    monkeypatch.setattr(socket, "socket", None)  # nothing may connect
-    visitor = visiting.Visitor(0, ["http://mine.test:81/a"])
-    assert visitor.address_of("http://mine.test:81/b.png") == address
-    for url in ("http://other.test/b.png", "http://mine.test:82/"):
-        with pytest.raises(visiting.Skip, match="private address"):
-            visitor.get(url)
-    assert visiting.is_public("8.8.8.8")
+def test_a_private_address_is_refused_unless_its_host_was_listed(site):
+    site.files["/0"] = "A page"
+    with pytest.raises(visiting.Skip, match="private address"):
+        visiting.Visitor(0).get(f"{site.url}/0")
+    assert not site.log
+    assert visiting.Visitor(0, [site.url]).get(f"{site.url}/0")[1] == b"A page"
+
+
+def test_which_addresses_count_as_public():
+    private = "10.1.2.3 127.0.0.2 100.64.0.1 0.0.0.0 ::1 ::ffff:10.1.2.3 fd00::1".split()
+    assert not any(map(visiting.is_public, private)) and visiting.is_public("8.8.8.8")
 
 
 def test_saved_pages_need_no_network_and_stay_in_their_folder(capsys, monkeypatch):
@@ -369,17 +385,17 @@ def test_saved_pages_need_no_network_and_stay_in_their_folder(capsys, monkeypatc
     assert "holds something else" in refusal(capsys, data, "collect", "saved", "--out", "saved")
 
 
-def test_the_times_archive_is_asked_once_a_month_and_its_key_is_never_shown(
-    capsys, monkeypatch, site
-):
+NYT = "collect", "--nyt", "2010-12:2011-01", "--out", "out", "--delay", 0
+
+
+@pytest.fixture
+def archive(monkeypatch, site):
+    """The test's own server in the place of the Times's, with a story for each of two months."""
     monkeypatch.setattr(addresses, "NYT_ARCHIVE", site.url + "/{year}/{month}.json")
     monkeypatch.setattr(addresses, "NYT_DELAY", 0)
     monkeypatch.setattr(visiting, "is_public", lambda address: address == "127.0.0.1")
-    command = "collect", "--nyt", "2010-12:2011-01", "--out", "out", "--delay", 0
-    monkeypatch.delenv("NYT_API_KEY", raising=False)
-    assert "NYT_API_KEY" in refusal(capsys, data, *command)
     monkeypatch.setenv("NYT_API_KEY", "sesame")
-    publish(site, 2)
+    publish(site, 3)
 
     def month(n):
         doc = {
@@ -389,14 +405,35 @@ def test_the_times_archive_is_asked_once_a_month_and_its_key_is_never_shown(
         }
         return json.dumps({"response": {"docs": [doc]}})
 
-    site.files |= {"/2010/12.json": month(0), "/2011/1.json": [(429, {})] * 3 + [month(1)]}
-    message = refusal(capsys, data, *command)
+    site.files |= {"/2010/12.json": month(0), "/2011/1.json": month(1)}
+    return month
+
+
+def test_the_times_archive_is_asked_once_a_month_and_its_key_is_never_shown(capsys, site, archive):
+    site.files["/2011/1.json"] = [(429, {})] * 3 + [archive(1)]
+    message = refusal(capsys, data, *NYT)
     assert "2011-01" in message and "later" in message and "sesame" not in message
-    run(data, *command)
-    assert sorted((r["article_id"], r["headline"]) for r in records()) == [
-        ("u0", "Hi"),
-        ("u1", "Hi"),
-    ]
+    run(data, *NYT)
+    found = sorted((record["article_id"], record["headline"]) for record in records())
+    assert found == [("u0", "Hi"), ("u1", "Hi")]
     assert asked(site).count("/2010/12.json?api-key=sesame") == 1
     stored = b"".join(path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
     assert b"sesame" not in stored and "sesame" not in "".join(capsys.readouterr())
+
+
+def test_a_month_that_was_not_over_is_asked_for_again(site, archive):
+    run(data, *NYT)
+    during = time.mktime((2011, 1, 20, 0, 0, 0, 0, 0, 0))
+    for path in Path("out/.collected/months").iterdir():
+        os.utime(path, (during, during))
+    site.files["/2011/1.json"] = archive(2)
+    run(data, *NYT)
+    assert [record["article_id"] for record in records()][2:] == ["u2"]
+    assert asked(site).count("/2010/12.json?api-key=sesame") == 1
+
+
+def test_a_bad_or_missing_key_is_named_as_the_cause(capsys, monkeypatch, site, archive):
+    site.files["/2010/12.json"] = [(401, {})]
+    assert "Check NYT_API_KEY" in refusal(capsys, data, *NYT)
+    monkeypatch.delenv("NYT_API_KEY")
+    assert "Put it in NYT_API_KEY" in refusal(capsys, data, *NYT)
