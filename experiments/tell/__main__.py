@@ -1,4 +1,4 @@
 from experiments.tell.tell import main
 from metrics import run_command
 
-run_command(main)
+run_command(lambda: main(prog="python -m experiments.tell"))

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 import data
-from data import digest, pad
-from metrics import UserError, cache_folder, progress, say
-from support.files import extra, replacing
+from data import pad
+from metrics import UserError, cache_folder, digest, extra, progress, replacing, say
 
 BOS, PAD, EOS, UNK = range(4)  # RoBERTa's own, which are not data.py's
 
@@ -54,6 +53,11 @@ def decode(name: str, ids: Sequence[int]) -> str:
     """Bytes that make no whole character are dropped."""
     text = tokeniser(name).decode(ids, clean_up_tokenization_spaces=False)
     return " ".join(text.replace("\ufffd", "").split())
+
+
+def embeddings(name: str) -> Tensor:
+    """Its vector for each byte pair, before any layer: (V, D)."""
+    return _load("AutoModel", name, add_pooling_layer=False).get_input_embeddings().weight.cpu()
 
 
 @torch.no_grad()

@@ -17,9 +17,9 @@ the caption, H hidden units, K places in a kernel, V byte pairs in all.
 """
 
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, cast
 
@@ -29,27 +29,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import data
+import training
 import visualnews
-from data import (
-    Caption,
-    Captioner,
-    Checked,
-    Corpus,
-    Indices,
-    device_of,
-    eval_batches,
-    made_from,
-    option,
-    pad,
-    spell,
-)
+from data import Caption, Corpus, Indices, pad, spell
 from experiments.tell import roberta
 from experiments.tell.roberta import BOS, EOS, PAD, UNK
-from metrics import Argv, UserError
-from support.app import model_cli, pipeline
-from support.training import devices
-from support.training.beam import beam_search
-from support.training.runs import Run
+from metrics import UserError
+from support.beam import beam_search
+from training import option
 from visualnews import MultiHead, Source
 
 # ---- Configuration --------------------------------------------------------------------------
@@ -57,13 +44,13 @@ from visualnews import MultiHead, Source
 CUTOFFS = 5_000, 20_000  # RoBERTa numbers its byte pairs from the commonest to the rarest
 
 
-@dataclass(frozen=True)
-class Config:
+@dataclass(frozen=True, kw_only=True)
+class Config(training.Settings):
     """Each field is a flag of `train`. The defaults are the released configuration's."""
 
     roberta: str = option("FacebookAI/roberta-large", "its name on huggingface.co, or a folder")
-    image: bool = option(True, "attend to the image")
     standardise: bool = option(False, "scale each of RoBERTa's channels; the paper does not")
+    copy_init: bool = option(False, "initialise the decoder to copy byte pairs; the paper does not")
     article_length: int = option(512, "byte pairs of the headline and article", low=3, high=512)
     max_length: int = option(100, "byte pairs in a caption, at most", high=5000)
     hidden: int = option(1024, "H", high=16384)
@@ -76,13 +63,9 @@ class Config:
     warmup_share: float = option(0.05, "of the steps, over which it rises", low=0, high=0.99)
     clip: float = option(0.1, "largest norm of a step's gradient", low=1e-9)
     epochs: int = option(16, "passes over the training split; the rate falls to 0 over them")
-    patience: int = option(0, "stop after this many epochs with no gain; 0 never does", low=0)
-    seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
-    _: KW_ONLY
-    train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
 
     def __post_init__(self) -> None:
-        data.check(self)
+        super().__post_init__()
         if self.hidden % self.heads:
             raise UserError(f"--heads {self.heads} must divide --hidden {self.hidden}.")
 
@@ -99,17 +82,20 @@ _LIGHT = Config(
 )
 PRESETS = {
     "demo": replace(_LIGHT, dropout=0.0, epochs=12),
-    "small": replace(_LIGHT, article_length=64, learning_rate=0.002, epochs=4),
+    "small": replace(
+        _LIGHT, copy_init=True, article_length=64, hidden=256, feed_forward=512, epochs=3
+    ),
     "paper": Config(),
 }
 PRESETS["medium"] = PRESETS["small"]  # it has no settings of its own for a larger corpus
 
 
 @dataclass(frozen=True)
-class Decoding(Checked):
+class Decoding(training.Options):
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
-    # Differs from the paper, unless 0: trained on little data, the model writes in loops.
-    no_repeat_ngram: int = option(2, "write no N byte pairs in a row twice", low=0)
+    # Differs from the paper: trained on little data, the model often loops. So we block repeated
+    # n-grams, and drop a word that comes twice in a row.
+    no_repeat_ngram: int = option(2, "write no N byte pairs twice; 0 allows any repeat", low=0)
 
 
 # ---- Batches --------------------------------------------------------------------------------
@@ -144,7 +130,6 @@ class Collate:
     def __init__(self, config: Config, corpus: Corpus) -> None:
         self.config = config
         self.corpus = corpus
-        self.lengths = corpus.lengths("caption")
 
     def article(self, index: int) -> np.ndarray:
         length = self.config.article_length
@@ -300,8 +285,6 @@ Cache = tuple[Tensor, ...]  # each layer's `past`
 
 
 class Tell(nn.Module):
-    needs_vectors = False
-
     def __init__(self, config: Config, fitted: Fitted) -> None:
         super().__init__()
         self.config = config
@@ -310,6 +293,7 @@ class Tell(nn.Module):
         self.text_mean = nn.Buffer(torch.zeros(fitted.text_dim))  # `build` may set these two
         self.text_deviation = nn.Buffer(torch.ones(fitted.text_dim))
         self.adaptive = Adaptive(config.hidden, len(fitted.words))
+        self.adaptive.table.requires_grad_(not config.copy_init)
         self.dropout = nn.Dropout(config.dropout)
         widths = [fitted.text_dim, fitted.image_dim] if fitted.image_dim else [fitted.text_dim]
         layers = [DecoderLayer(config, 2 ** (i + 2) - 1, widths) for i in range(config.layers)]
@@ -365,6 +349,7 @@ class Tell(nn.Module):
             max_length=self.config.max_length,
             beam=beam,
             no_repeat_ngram=no_repeat_ngram,
+            may_double=range(len(self.fitted.words)),  # some names have a pair twice in a row
         )
 
 
@@ -373,19 +358,61 @@ def predict(
     model: Tell, corpus: Corpus, indices: Indices, decoding: Decoding = Decoding()
 ) -> list[Caption]:
     model.eval()
-    collate = model.collate(corpus)
     results = []
-    for samples, batch in eval_batches(model, corpus, indices, collate, decoding.beam):
-        with data.autocast(device_of(model)):
+    for samples, batch in data.eval_batches(model, corpus, indices, decoding.beam):
+        with data.autocast(data.device_of(model)):
             generated = model.generate(batch, decoding.beam, decoding.no_repeat_ngram)
         for index, ids in zip(samples, generated, strict=True):
-            text = [roberta.decode(model.config.roberta, ids)]
+            text = roberta.decode(model.config.roberta, ids)
+            if decoding.no_repeat_ngram:  # a doubled word need not be a doubled pair
+                text = re.sub(r"(?i)(?<![\w-])(\S+)( \1)+(?![\w-])", r"\1", text)
             entities = data.entities(corpus.text(index, "article"), corpus.lexicon)
-            results.append(data.finish(text, text, entities, corpus.record(index)["caption"]))
+            results.append(data.finish([text], [text], entities, corpus.record(index)["caption"]))
     return results
 
 
 # ---- Training -------------------------------------------------------------------------------
+
+
+def article_tokens(model: Tell, corpus: Corpus, count: int) -> tuple[Tensor, Tensor]:
+    """The byte pairs (N,) of the first training articles, and RoBERTa's mixed outputs (N, D)."""
+    collate = model.collate(corpus)
+    articles = [torch.tensor(collate.article(i))[None] for i in corpus.split("train")[:count]]
+    mixed = []
+    for ids in articles:
+        outputs = roberta.outputs(model.config.roberta, ids, torch.ones_like(ids).bool())
+        mixed.append(mix_layers(outputs, model.layer_logits.detach()))
+    return torch.cat(articles, 1)[0], torch.cat(mixed, 1)[0]
+
+
+@torch.no_grad()
+def initialise_to_copy(model: Tell, corpus: Corpus) -> None:
+    """Start as a model that writes whichever byte pair of the article it attends to.
+
+    Training then only has to teach it where to look, and that carries over to names it never saw.
+    """
+    H = model.config.hidden
+    D = model.fitted.text_dim
+    if H > D:
+        raise UserError(f"--copy-init needs a --hidden of at most {D}, RoBERTa's width. Lower it.")
+    # The table is RoBERTa's own, cut down to its first H principal components.
+    embeddings = roberta.embeddings(model.config.roberta)  # (V, D)
+    components = torch.linalg.svd(embeddings - embeddings.mean(0), full_matrices=False).U
+    table = F.normalize(components[:, :H])  # (V, H), each row of length 1
+    model.adaptive.table.weight.copy_(table)
+    for projection in (*model.adaptive.inputs, *model.adaptive.tails):
+        nn.init.eye_(projection.weight)
+
+    # Ridge regression finds the W that turns RoBERTa's output for a pair into its embedding.
+    ids, mixed = article_tokens(model, corpus, 300)
+    x = (mixed - model.text_mean) / model.text_deviation  # (N, D)
+    y = math.sqrt(H) * table[ids]  # (N, H)
+    W = torch.linalg.solve(x.T @ x + 0.01 * len(x) * torch.eye(D), x.T @ y)  # (D, H)
+    for layer in model.layers:
+        attention = layer.attentions[0]  # over the article
+        attention.value.weight.copy_(W.T)
+        attention.out.weight.copy_(2 * torch.eye(H))  # so that the copy outweighs the residual
+        nn.init.eye_(layer.join.weight)
 
 
 def build(config: Config, corpus: Corpus) -> Tell:
@@ -393,12 +420,14 @@ def build(config: Config, corpus: Corpus) -> Tell:
     # Differs from the paper, if set: a few of RoBERTa's channels are many times larger than the
     # rest. On little data the model then memorises captions before it learns to read the article.
     if config.standardise:
-        batch = model.collate(corpus)(corpus.split("train")[:64])
-        outputs = roberta.outputs(config.roberta, batch.article, batch.article_mask)
-        tokens = mix_layers(outputs, model.layer_logits.detach())[batch.article_mask]  # (N, D)
-        model.text_mean.copy_(tokens.mean(0))
-        model.text_deviation.copy_(tokens.std(0) + 1e-6)
-    return made_from(model, corpus)
+        _, mixed = article_tokens(model, corpus, 64)
+        model.text_mean.copy_(mixed.mean(0))
+        model.text_deviation.copy_(mixed.std(0) + 1e-6)
+    # Differs from the paper, if set: it learns its table from 400,000 captions. From 10,000 most
+    # byte pairs are never seen, and the model cannot write them.
+    if config.copy_init:
+        initialise_to_copy(model, corpus)
+    return training.made_from(model, corpus)
 
 
 def learning_rate(config: Config, step: int, steps: int) -> float:
@@ -408,53 +437,55 @@ def learning_rate(config: Config, step: int, steps: int) -> float:
     return config.learning_rate * min(1, rise, fall)
 
 
-def train(model: Tell, corpus: Corpus, run: Run) -> None:
+def train(model: Tell, corpus: Corpus, run: training.Run) -> None:
     config = model.config
-    device = device_of(model)
-    collate = model.collate(corpus)
-    own = corpus.split("all")[devices.rank() :: devices.world_size()]
-    roberta.fill_cache(config.roberta, map(collate.article, own), device)
+    used = np.concatenate([corpus.split(name) for name in data.SPLITS])  # after --train-size
+    own = used[training.rank() :: training.world_size()]
+    roberta.fill_cache(config.roberta, map(model.collate(corpus).article, own), run.device)
     optimizer = torch.optim.AdamW(
         model.parameters(), betas=(0.9, 0.98), eps=1e-6, weight_decay=1e-5, fused=True
     )
-    network = run.resume(model, optimizer)
-    steps = config.epochs * math.ceil(len(corpus.split("train")) / config.batch_size)
-    for epoch in run.epochs():
-        model.train()
-        for batch in run.epoch_batches(model, corpus, epoch):
+    network = run.start(optimizer)
+    for _ in run.epochs():
+        for batch in run.batches():
             for group in optimizer.param_groups:
-                group["lr"] = learning_rate(config, run.step, steps)
-            with data.autocast(device):
-                loss = run.take_loss(network(batch)) / len(batch.caption)
+                group["lr"] = learning_rate(config, run.step, run.total_steps)
+            with data.autocast(run.device):
+                loss = run.record(network(batch)) / len(batch.caption)
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), config.clip)
             optimizer.step()
             optimizer.zero_grad()
-            run.record(loss)
-        captions = predict(model, corpus, run.validation, Decoding(**run.decoding))
-        run.finish_epoch(*run.validate(captions))
+        cider = run.validate(predict(model, corpus, run.validation, run.decoding))
+        if cider >= run.best_cider:
+            run.save_best()
 
 
-# ---- From Python, and from the command line -------------------------------------------------
+# ---- The commands ---------------------------------------------------------------------------
 
 
-restore = partial(pipeline.restore, Tell, Config, Fitted)
-caption = partial(pipeline.caption, predict, Decoding(), None)
-CAPTIONER = Captioner(
+def parts_read(model: Tell, corpus: Corpus, indices: Indices) -> list[str]:
+    """For `eval --errors`: the opening of each article, as far as the model reads it."""
+    articles = map(model.collate(corpus).article, indices)
+    return [roberta.decode(model.config.roberta, ids[1:-1].tolist()) for ids in articles]
+
+
+CAPTIONER = training.Captioner(
     name="tell",
     description=__doc__,
     presets=PRESETS,
     decoding=Decoding(),
+    paper_decoding=dict(beam=1, no_repeat_ngram=0),
     build=build,
+    restore=lambda config, fitted: Tell(config, Fitted(**fitted)),
     train=train,
-    restore=restore,
     predict=predict,
-    caption=caption,
-    explains=False,
+    reads_headline=lambda _: True,
+    reads=parts_read,
     also_uses=(visualnews.__file__, roberta.__file__),
 )
-load = partial(pipeline.load, CAPTIONER)
-
-
-def main(argv: Argv = None, prog: str = "python -m experiments.tell") -> None:
-    model_cli.main(CAPTIONER, argv, prog)
+learn = CAPTIONER.learn
+load = CAPTIONER.load
+evaluate = CAPTIONER.evaluate
+caption = CAPTIONER.caption
+main = CAPTIONER.main

@@ -9,34 +9,32 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 from data import one_batch
 from experiments import tell
-from experiments.tables import surnames
 from experiments.tell import roberta
-from metrics import cache_folder
+from metrics import UserError, cache_folder
 from support.tests.helpers import (
     SCRATCH,
     demo_corpus,
     in_scratch_folder,  # noqa: F401
     needs,
     refusal,
-    run,
     run_json,
-    write_rows,
 )
 
 SMALL = tell.Config(hidden=8, heads=2, feed_forward=8, layers=2, dropout=0.0, max_length=30)
 
 
 @cache
-def tiny_roberta():
+def tiny_roberta(width=8):
     library = needs("transformers")
-    folder = str(SCRATCH / "roberta")
+    folder = str(SCRATCH / f"roberta-{width}")
     tokeniser = roberta.tokeniser(tell.PRESETS["demo"].roberta)
     tokeniser.save_pretrained(folder)
-    sizes = dict(hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
+    sizes = dict(hidden_size=width, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
     config = library.RobertaConfig(vocab_size=len(tokeniser), max_position_embeddings=514, **sizes)
     library.RobertaModel(config).save_pretrained(folder)
     return folder
@@ -124,11 +122,71 @@ def test_standardising_is_fitted_on_training_articles_and_stored():
     )
 
 
+def test_copy_init_starts_from_robertas_table_and_keeps_it_frozen():
+    model, batch = build(standardise=True, copy_init=True)
+    table = model.adaptive.table.weight
+    centred = roberta.embeddings(tiny_roberta()) - roberta.embeddings(tiny_roberta()).mean(0)
+    variances, directions = torch.linalg.eigh(centred.T @ centred)
+    whitened = F.normalize(centred[:50] @ directions / variances.sqrt())
+    assert_close(table[:50] @ table[:50].T, whitened @ whitened.T, atol=1e-3, rtol=0)
+    model(batch).backward()
+    assert [name for name, p in model.named_parameters() if p.grad is None] == [
+        "adaptive.table.weight"
+    ]
+    with pytest.raises(UserError, match="--hidden of at most 8"):
+        build(copy_init=True, hidden=16)
+
+
+@pytest.mark.slow
+def test_with_copy_init_an_untrained_model_writes_the_pair_that_it_attends_to():
+    copied = {}
+    for copy_init in (False, True):
+        torch.manual_seed(0)
+        config = replace(tell.PRESETS["small"], roberta=tiny_roberta(64), hidden=64)
+        model = tell.build(replace(config, copy_init=copy_init), demo_corpus()).eval()
+        batch = one_batch(model, demo_corpus(), range(40))
+        outputs = roberta.outputs(config.roberta, batch.article, batch.article_mask)
+        only_one = (torch.arange(batch.article.shape[1]) == 12).expand_as(batch.article)
+        memory = model.encode(batch._replace(outputs=outputs, article_mask=only_one))
+        x, _ = model.decode(batch.caption[:, :1], memory)
+        written = model.adaptive.log_probabilities(x[:, 0]).argmax(1)
+        copied[copy_init] = (written == batch.article[:, 12]).float().mean().item()
+    assert copied[False] < 0.05 and copied[True] > 0.6
+
+
+def test_a_released_run_keeps_its_model():
+    """Its Config has no copy_init, and its weights have these names."""
+    assert not tell.Config().copy_init and not tell.PRESETS["paper"].copy_init
+    model, _ = build(layers=1, image=False)
+    names = {name.removesuffix(".weight") for name in model.state_dict() if "bias" not in name}
+    layer = """into convolution.kernel out norm attentions.0.query attentions.0.out attentions.0.key
+        attentions.0.value source_norms.0 join feed_forward.ffn.0 feed_forward.ffn.2
+        feed_forward.norm"""
+    adaptive = "table inputs.0 inputs.1 inputs.2 classes tails.0 tails.1"
+    assert names == {
+        *"layer_logits text_mean text_deviation".split(),
+        *(f"layers.0.{name}" for name in layer.split()),
+        *(f"adaptive.{name}" for name in adaptive.split()),
+    }
+    assert model.fitted._fields == ("words", "image_dim", "text_layers", "text_dim")
+
+
+def test_no_word_comes_twice_in_a_row_unless_repeats_are_allowed(monkeypatch):
+    model, _ = build()
+    ids = roberta.encode(tiny_roberta(), "Oscar Oscar at a virtual virtual fair", 99)[1:-1]
+    monkeypatch.setattr(model, "generate", lambda *_: [ids.tolist()])
+    [ours] = tell.predict(model, demo_corpus(), np.arange(1))
+    [papers] = tell.predict(model, demo_corpus(), np.arange(1), tell.Decoding(no_repeat_ngram=0))
+    assert ours.caption == "Oscar at a virtual fair"
+    assert papers.caption == "Oscar Oscar at a virtual virtual fair"
+
+
 def test_the_rate_rises_for_a_twentieth_and_falls_to_nothing():
     rates = [tell.learning_rate(tell.Config(), step, 1000) for step in (24, 49, 525, 1000)]
     assert rates == pytest.approx([5e-5, 1e-4, 5e-5, 0])
 
 
+@pytest.mark.slow
 def test_the_model_can_memorise_a_batch():
     model, batch = build(hidden=32, feed_forward=32)
     optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=True)
@@ -140,9 +198,15 @@ def test_the_model_can_memorise_a_batch():
     assert [result.caption for result in results] == [result.reference for result in results]
 
 
+@pytest.mark.slow
 def test_the_three_commands_and_the_line_that_names_the_extra(capsys, monkeypatch):
     flags = "--data", demo_corpus().folder, "--preset", "demo", "--hidden", 8, "--epochs", 1
+    shutil.rmtree(cache_folder("data") / "roberta", ignore_errors=True)
+    flags += "--train-size", 16
     scores = run_json(capsys, tell, "train", *flags, "--roberta", tiny_roberta())
+    unused = len(demo_corpus().split("train")) - 16  # RoBERTa's outputs are not kept for these
+    kept = list((cache_folder("data") / "roberta").rglob("*.npy"))
+    assert len(kept) == len(demo_corpus().samples) - unused
     assert run_json(capsys, tell, "eval") == scores
     Path("story.txt").write_text("Ann Lee left Rome.")
     photo = demo_corpus().record(0)["image"]
@@ -153,9 +217,3 @@ def test_the_three_commands_and_the_line_that_names_the_extra(capsys, monkeypatc
     assert "pip install transformers" in refusal(
         capsys, tell, "train", *flags, "--roberta", "other"
     )
-
-
-def test_unknown_surnames_are_counted(capsys):
-    pairs = [("Ann Tamgalski sails", "Ann Tamgalski"), ("Bo Barfenski", "Bo Bar"), ("Cy Novak", "")]
-    run(surnames, write_rows("p.jsonl", [{"caption": c, "generation": g} for c, g in pairs]))
-    assert "1 of 2" in capsys.readouterr().out
