@@ -17,7 +17,9 @@ import training
 from experiments import closest
 from experiments.closest.candidates import Clues
 from experiments.closest.salience import WordClues
-from metrics import Argv, Parser, check_ours, run_command
+from metrics import Argv, Fields, Parser, check_ours, run_command
+
+_ENCODER = {"resnet": "resnet18", "image_size": 160}
 
 
 def main(argv: Argv = None) -> None:
@@ -26,7 +28,8 @@ def main(argv: Argv = None) -> None:
         parser.add_path(name, name.upper())
     args = parser.parse_args(argv)
     check_ours(args.out, "OUT", b"(?s)^PK.*word_weights")
-    photos = data.prepare(args.photos, resnet="resnet18", image_size=160)
+    encoder: Fields = {} if data.is_prepared(args.photos) else _ENCODER
+    photos = data.prepare(args.photos, **encoder)
     news = data.prepare(args.news, resnet="")
     on_photos = closest.build(closest.Config(), photos)
     closest.learn(on_photos, photos, photos.split("train"))

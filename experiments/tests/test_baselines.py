@@ -9,10 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import goodnews
-from data import one_batch
+from data import one_batch, prepare
 from experiments import baselines
-from support.app import pipeline
-from support.app.preparing import prepare
 from support.tests.helpers import (
     TINY,
     demo_corpus,
@@ -102,6 +100,7 @@ def test_every_weight_has_a_gradient_that_padding_does_not_change(name):
     assert_close(together, torch.autograd.grad(alone, weights), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 @every_decoder
 def test_a_decoder_trains_with_and_without_templates(capsys, name):
     train = "train", "--model", name, "--data", demo_corpus().folder, *TINY, "--epochs", 1
@@ -122,7 +121,7 @@ def test_a_decoder_learns_to_name_the_pictured_activity(name):
     corpus, method = demo_corpus(400), baselines.CAPTIONERS[name]
     more = "--preset", "demo", "--batch-size", 8, "--epochs", 8
     run(baselines, "train", "--model", name, "--data", corpus.folder, *more)
-    captions = method.predict(pipeline.load(method), corpus, corpus.split("test"), method.decoding)
+    captions = method.predict(method.load(), corpus, corpus.split("test"), method.decoding)
     assert np.mean([c.caption.split()[0] == c.reference.split()[0] for c in captions]) > 0.6
 
 
@@ -149,6 +148,38 @@ def test_extracts_are_the_central_sentence_the_lead_and_the_headline(capsys):
     ]
     scores = run_json(capsys, baselines, "eval", "--model", "headline", "--data", "news.jsonl")
     assert scores["bleu1"] == pytest.approx(100 / 3)
+
+
+def test_an_extract_is_scored_on_every_row_of_a_file_that_gives_no_splits(capsys):
+    rows = [{"article": f"Boat {n} sank.", "caption": f"Boat {n}."} for n in range(30)]
+    how = "--model", "lead", "--data", write_rows("news.jsonl", rows)
+    assert run_json(capsys, baselines, "eval", *how)["n"] == 30
+    in_test = len(prepare("news.jsonl").split("test"))
+    assert run_json(capsys, baselines, "eval", *how, "--split", "test")["n"] == in_test < 30
+    assert run_json(capsys, baselines, "train", *how)["n"] == in_test
+
+
+@pytest.mark.parametrize("name, not_read", [("lead", 1), ("headline", 1), ("textrank", 0)])
+def test_an_extracts_errors_count_the_names_past_the_part_that_it_reads(capsys, name, not_read):
+    opening = (
+        "A boat sank off Oslo after it had been hit by a very large wave in the dark of night."
+    )
+    row = {"article": f"{opening} It came from Lima.", "headline": "Boat sinks off Oslo"}
+    rows = [row | {"caption": "The boat left Lima and Paris for Oslo."}]
+    how = "eval", "--model", name, "--data", write_rows("news.jsonl", rows), "--errors"
+    causes = run_json(capsys, baselines, *how)["entity_errors"]
+    assert (causes["right"], causes["not_read"], causes["not_in_article"]) == (1, not_read, 1)
+
+
+def test_without_templates_a_decoder_reads_only_what_its_network_does():
+    def read(name, templates):
+        model, _ = build(name)
+        model.config = replace(model.config, templates=templates)
+        return baselines.CAPTIONERS[name].reads(model, demo_corpus(), [0])
+
+    whole = [demo_corpus().spelt(0, "article")]
+    assert read("up-down", True) == read("breakingnews", False) == whole
+    assert read("up-down", False) == [""]
 
 
 def test_a_baseline_without_its_input_is_refused(capsys):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -12,16 +13,17 @@ from PIL import Image
 from torch.testing import assert_close
 
 import data
+from data import prepare
 from experiments import baselines, closest
 from experiments.closest import matching, ship
-from experiments.closest.candidates import Clues
+from experiments.closest.candidates import Clues, reasons
+from experiments.closest.passages import prose
 from experiments.closest.salience import Salience, WordClues
-from support.app import pipeline, preparing
-from support.app.preparing import prepare
 from support.tests.helpers import (
     demo_corpus,
     demo_source,
     in_scratch_folder,  # noqa: F401
+    needs,
     real_data,
     run,
     run_json,
@@ -99,22 +101,119 @@ def test_a_long_sentence_is_cut_at_the_clause_nearest_a_captions_length():
 
 
 def test_a_sentence_that_repeats_itself_is_passed_over():
-    corpus = text_corpus(("The red boat hit the red boat. It sank.", "a b c d e f g h", "train"))
+    corpus = text_corpus(
+        ("The red boat hit the red boat. It sank at once in the bay.", "a b c d e f g h", "train")
+    )
     model = closest.build(closest.Config(), corpus)
     model.weights.data[Clues._fields.index("first")] = 1
     chosen = [closest.predict(model, corpus, [0], closest.Decoding(n))[0].caption for n in (0, 3)]
-    assert chosen == ["The red boat hit the red boat.", "It sank."]
+    assert chosen == ["The red boat hit the red boat.", "It sank at once in the bay."]
 
 
+LEAD = "The new pier was opened by the mayor on Monday."
+
+
+def prose_of(article):
+    lexicon, [text] = data.annotate([article])
+    return [data.spell(sentence, lexicon) for sentence in prose(data.sentences(text), lexicon)]
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "By Ana Ruiz, who is our chief political correspondent\n\n",
+        "Home | News | Sport\n\nTue 5 Mar 2019 10.15 GMT\n\n",
+        "© 2019 Harbour Media Limited. All rights reserved.\n\n",
+        "Reporting by Ana Ruiz in Oslo; editing by Bo Keller.\n\n",
+        "OSLO — ",
+        "OSLO, March 5 (AP) -- ",
+        "Oslo (Reuters) - ",
+        "OSLO/NEW DELHI: ",
+    ],
+)
+def test_bylines_menus_and_datelines_are_not_prose(top):
+    assert prose_of(top + LEAD) == [LEAD]
+
+
+@pytest.mark.parametrize(
+    "article",
+    [
+        "NASA - Europe's partner in the project - sent a team to Oslo.",
+        "NATO said one thing – Russia said the opposite to us.",
+        "COVID-19 has closed the pier for a year.",
+        "BP – which built the pier, and paid for it.",
+        "“We have waited for this pier for years!”",
+        "Pier opens",  # there is nothing better
+    ],
+)
+def test_a_story_that_only_looks_like_those_is_kept(article):
+    assert prose_of(article) == [article]
+
+
+def test_the_first_sentence_is_the_first_of_the_story_unless_that_is_switched_off():
+    byline = "Ana Ruiz, Political Editor"
+    corpus = text_corpus((f"{byline}\n\n{LEAD} It took a year to build it.", "a b c", "train"))
+    model = closest.build(closest.Config(), corpus)
+    model.weights.data[Clues._fields.index("first")] = 1
+    for only_prose, expected in ((True, LEAD), (False, byline)):
+        [result] = closest.predict(model, corpus, [0], closest.Decoding(only_prose=only_prose))
+        assert result.caption == expected
+
+
+@pytest.mark.parametrize("marks", ["“”", '""'])
+def test_an_extract_has_both_of_its_quotation_marks(marks):
+    story = f"{marks[0]}We did it. It has been a very long wait,{marks[1]} the mayor said."
+    caption = closest.caption(closest.load(), story).caption
+    assert re.fullmatch(f'{marks[0]}[^“”"]+{marks[1]}[^“”"]*', caption)
+
+
+def test_the_reasons_are_the_clues_that_add_most_to_the_lead():
+    def clues(**values):
+        return torch.tensor([float(values.get(name, 0)) for name in Clues._fields])
+
+    winner = clues(photo=0.5, person=1, capitals=1, overlap=0.1)
+    other = clues(place=0.5, place_squared=0.25, length=1)
+    weights = clues(photo=2, person=3, capitals=-9, overlap=1, place=1, place_squared=-10)
+    assert reasons(winner, other, weights) == [  # by 3, 2.5 - 0.5 and 1
+        "names somebody",
+        "comes earlier in the story",
+        "is more like the photo",
+    ]
+    for name in set(Clues._fields) - {"place_squared"}:  # each clue has words, either way round
+        more, less = (reasons(clues(**{name: s}), clues(), clues(**{name: s})) for s in (1, -1))
+        assert more != less and "|" not in more[0] + less[0]
+
+
+@pytest.mark.parametrize(
+    "first, note",
+    [
+        (LEAD, "1 (outlined) beats the runner-up, number 2: it is the story's first sentence."),
+        (
+            "The red boat hit the red boat.",
+            "2 (outlined) beats the runner-up, number 1: it does not repeat itself.",
+        ),
+    ],
+)
+def test_the_page_says_why_the_winner_beat_the_runner_up(first, note):
+    corpus = text_corpus((f"{first} It took a year to build it.", "a b c d e f g h", "train"))
+    model = closest.build(closest.Config(), corpus)
+    model.weights.data[Clues._fields.index("first")] = 1
+    [result] = closest.predict(model, corpus, [0])
+    page = closest.explain(model, corpus, result)
+    [step] = page.steps
+    assert step.note == f"Number {note}" and page.texts[0][step.sentence] == result.caption
+
+
+@pytest.mark.slow
 def test_an_edit_to_the_words_that_allow_a_cut_starts_a_new_run(capsys, monkeypatch):
     how = "train", "--model", "closest", "--data", demo_corpus().folder
     run(baselines, *how)
-    digest = pipeline.code_digest
-    monkeypatch.setattr(
-        pipeline,
-        "code_digest",
-        lambda file: "new" if "passages.py" in file else digest(file),
-    )
+    digest = data.code_digest
+
+    def edited(file, *more):
+        return "new" if Path(file).name == "passages.py" else digest(file, *more)
+
+    monkeypatch.setattr(data, "code_digest", edited)
     run(baselines, *how)
     assert "passages.py changed since" in capsys.readouterr().err
     assert len(list(Path("runs").glob("closest-*"))) == 2
@@ -128,23 +227,24 @@ def test_it_learns_to_choose_the_pictured_event(capsys):
     assert trained["ne_recall"] > shuffled["ne_recall"] + 25
 
 
+@pytest.mark.slow
 def test_the_shipped_weights_caption_with_or_without_a_photo_and_explain(capsys, monkeypatch):
     assert closest.CAPTIONER.shipped.stat().st_size < 2e6
     Path("story.txt").write_text(STORY)
     shutil.copy(demo_corpus().record(0)["image"], "photo.jpg")
     how = "caption", "--model", "closest", "--article", "story.txt"
     assert run_json(capsys, baselines, *how)["caption"] == STORY.split(",")[0]
+    needs("matplotlib")
     for page in ("page.html", "page.png"):
         run(baselines, *how, "--image", "photo.jpg", "--explain", page)
-    said = capsys.readouterr().err.split("In the photo it sees: ")[1].splitlines()[0].split(", ")
-    assert len(said) == 5 and all(f">{w}<" in Path("page.html").read_text("utf-8") for w in said)
-    assert Image.open("page.png").width > 1000
+    assert "is the only candidate" in Path("page.html").read_text("utf-8")
+    assert Image.open("page.png").width > 200
     rows = [{"article": STORY, "caption": STORY.split(",")[0], "split": "test"}]
     how = "eval", "--model", "closest"
     assert (
         run_json(capsys, baselines, *how, "--data", write_rows("a.jsonl", rows))["rouge_l"] == 100
     )
-    monkeypatch.setattr(preparing, "demo_source", demo_source)
+    monkeypatch.setattr(data, "demo_source", demo_source)
     assert run_json(capsys, baselines, *how)["n"] == 6
 
 

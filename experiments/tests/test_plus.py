@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import data
 import metrics
+import training
 from data import BOS, EOS, UNK, one_batch
 from experiments import plus
 from experiments.closest.passages import Breaks
@@ -38,6 +39,10 @@ def build(corpus=None, indices=range(4), **changes):
     return model, one_batch(model, corpus, indices)
 
 
+def spelt(model, corpus, ids):
+    return model.collate(corpus).read_back(0, ids)[0]
+
+
 def test_a_word_outside_the_vocabulary_is_copied_under_an_id_of_its_own():
     corpus = text_corpus(("quokkas met wombats", "wombats met numbats", "train"))
     model, batch = build(corpus, [0])
@@ -46,7 +51,7 @@ def test_a_word_outside_the_vocabulary_is_copied_under_an_id_of_its_own():
     model.decoding = plus.Decoding(block_repeats=False)
     model.switches[0].bias.data[:] = 50  # always copy
     assert set(plus.predict(model, corpus, np.arange(1))[0].words) <= {"quokkas", "met", "wombats"}
-    assert model.collate(corpus).words(0, [wombats]) == ["wombats"]
+    assert spelt(model, corpus, [wombats]) == ["wombats"]
 
 
 def test_copy_clues_match_a_worked_example():
@@ -134,7 +139,7 @@ STORY = "we saw red boats, then we all left after dark. They said “go, row hom
 def story(**changes):
     corpus = text_corpus((STORY, "we saw . . . . .", "train"))
     model, batch = build(corpus, [0], **changes)
-    return model, batch, corpus, model.collate(corpus).words(0, batch.article[0].tolist())
+    return model, batch, corpus, spelt(model, corpus, batch.article[0].tolist())
 
 
 def test_a_sentence_may_be_cut_before_a_clause_but_not_inside_a_quotation():
@@ -210,14 +215,14 @@ def test_the_splice_cost_makes_even_an_untrained_model_write_whole_clauses():
 
 def test_reranking_chooses_the_expected_words_and_length_but_never_a_splice():
     model, batch, _, words = story(splice_cost=25, max_length=30)
-    spelt = dict(zip(batch.article[0].tolist(), words, strict=True))
+    word_of = dict(zip(batch.article[0].tolist(), words, strict=True))
 
     def written(wanted, length):
         chance = {word.lower(): 0.9 if word in wanted else 0.001 for word in words}
         rarity = {word: float(word.isalpha()) for word in chance}
         expected = reranking.Expected(chance, rarity, np.array([length]))
         [ids] = model.generate(batch._replace(expected=[expected]), beam=3)
-        return data.detokenize([spelt[i] for i in ids])
+        return data.detokenize([word_of[i] for i in ids])
 
     assert written({"boats"}, 4) == "we saw red boats."
     assert written({"rained"}, 9) == "They said “go, row home now” as it rained."
@@ -238,11 +243,12 @@ def test_a_headline_ends_once_and_hides_no_quotation(headline, stop):
     config = replace(plus.PRESETS["demo"], image=False)
     model = plus.Plus(config, plus.Fitted(["."], 0, data.word_vectors(["."], corpus)))
     batch = one_batch(model, corpus, [0])
-    words = model.collate(corpus).words(0, batch.article[0].tolist())
+    words = spelt(model, corpus, batch.article[0].tolist())
     assert data.detokenize(words) == f"{headline}{stop} {article}"
     assert batch.breaks[0, words.index(",")] == 0
 
 
+@pytest.mark.slow
 def test_plus_trains_with_its_reward_resumes_and_captions(capsys):
     more = "--self-critical-after", 1, "--max-length", 20, "--photo-match"
     run(plus, *train_arguments("whole", *more))
@@ -299,7 +305,29 @@ def test_with_the_photo_match_a_caption_starts_at_the_headline_or_the_best_sente
     assert max(starts()) > 1
 
 
-@pytest.mark.parametrize("setting", [{"copy_bias": 1.0}, {"headline_length": 24}])
-def test_settings_that_only_visual_news_follows_are_refused(setting):
+def test_settings_that_only_visual_news_follows_are_refused():
     with pytest.raises(UserError, match="Visual News's alone"):
-        plus.Config(**setting)
+        plus.Config(headline_length=24)
+    with pytest.raises(UserError, match="Visual News's alone"):
+        plus.Decoding(copy_bias=1.0)
+
+
+def test_no_word_comes_twice_in_a_row_unless_the_decoding_is_the_papers():
+    model, _, corpus, _ = story()
+    model.output.bias.data[model.vocabulary.encode(["."])] = 50
+
+    def doubled(decoding):
+        how = training.decoding_for(plus.CAPTIONER, {}, decoding, block_repeats=False)
+        words = plus.predict(model, corpus, np.arange(1), how)[0].words
+        return any(a == b for a, b in zip(words, words[1:], strict=False))
+
+    assert doubled("paper") and not doubled("ours")
+
+
+def test_the_part_that_it_reads_is_the_headline_and_the_articles_opening():
+    corpus = demo_corpus()
+    model, _ = build(article_length=30, entity_guide=False)
+    [read] = plus.CAPTIONER.reads(model, corpus, [0])
+    opening = read.removeprefix(f"{corpus.spelt(0, 'headline')} .").strip()
+    article = corpus.spelt(0, "article")
+    assert opening != read and article.startswith(opening) and 0 < len(opening) < len(article)

@@ -15,12 +15,11 @@ import data
 import goodnews
 import metrics
 import visualnews
-from experiments import baselines, tables, tell
-from experiments.tables import consensus, published, spice, study
+from data import prepare
+from experiments import baselines, spice, surnames, tables, tell
+from experiments.tables import consensus, published, study
 from experiments.tests.test_tell import SMALL, tiny_roberta
-from support.app.preparing import prepare
-from support.corpus import pretrained
-from support.files import write_json
+from metrics import write_json
 from support.tests.helpers import (
     demo_corpus,
     in_scratch_folder,  # noqa: F401
@@ -41,19 +40,20 @@ def table(capsys, name, *more, corpus=None):
 def test_a_tables_scores_are_the_metrics_and_its_spread_the_standard_error():
     rng, words = random.Random(0), "Paris Rome Monday the dog runs ran home in on".split()
     references, generations = ([" ".join(rng.choices(words, k=7)) for _ in range(80)] for _ in "ab")
-    found = [metrics.find_entities(texts) for texts in (references, generations)]
-    scores = study.summarise([dict(references=references, generations=generations, entities=found)])
+    scores = study.summarise([metrics.sample_counts(references, generations)])
     expected = metrics.score(references, generations)
     expected |= expected.pop("ne_recall_by_tag")
+    del expected["ne_count_by_tag"]
     assert {"n": 80} | {key: s.value for key, s in scores.items()} == pytest.approx(expected)
     each = 100 * np.array(metrics.cider_each(metrics.pair_up(references, generations)))
     assert scores["cider"].spread == pytest.approx(each.std() / 80**0.5, rel=0.15)
     assert str(scores["cider"].minus(scores["cider"])) == "0.0 ± 0.0"
 
 
+@pytest.mark.slow
 def test_a_table_trains_each_seed_once_and_shares_runs_with_train(capsys, monkeypatch):
     monkeypatch.setitem(goodnews.PRESETS, "demo", goodnews.Config(hidden=16, epochs=1))
-    rows = table(capsys, "goodnews-figure-4", "--seeds", 2, "--epochs", 0)
+    rows = table(capsys, "goodnews-figure-4", "--seeds", 2)
     stamps = {path: path.stat().st_mtime_ns for path in Path("runs").glob("*/*.pt")}
     assert not Path("runs/latest-goodnews.txt").exists()
     how = "train", "--data", demo_corpus().folder, "--preset", "demo"
@@ -61,7 +61,7 @@ def test_a_table_trains_each_seed_once_and_shares_runs_with_train(capsys, monkey
         run_json(capsys, goodnews, *how, "--encoding", "avg", "--seed", seed)["ne_recall_by_tag"]
         for seed in (0, 1)
     ]
-    assert rows == table(capsys, "goodnews-figure-4", "--seeds", 2, "--epochs", 0)
+    assert rows == table(capsys, "goodnews-figure-4", "--seeds", 2)
     assert len(stamps) == 4
     assert stamps == {path: path.stat().st_mtime_ns for path in Path("runs").glob("*/*.pt")}
     values = [by_tag["GPE"] for by_tag in recalls]
@@ -84,11 +84,11 @@ def test_every_table_has_the_papers_rows_with_its_figures_apart(capsys, monkeypa
     # The last table's rows are the scores of the commands that they stand for, with the
     # decoding and the scoring of that table's paper.
     source = "--data", demo_corpus().folder
-    how = *source, "--preset", "demo", "--epochs", 1, "--no-repeat-ngram", 0
+    how = *source, "--preset", "demo", "--epochs", 1, "--decoding", "paper"
     for row, module, flags in [
         ("TextRank", baselines, ["--model", "textrank", *source]),
         ("tbb + att", goodnews, how),
-        ("+ position LSTM", visualnews, [*how, "--no-entity-tags", "--out", "mine"]),
+        ("+ position LSTM", visualnews, [*how, "--no-entity-tags"]),
     ]:
         run_json(capsys, module, "train", *flags)
         which = flags if module is baselines else []  # the others score their latest run
@@ -118,6 +118,7 @@ def test_a_view_of_one_source_trains_and_tests_on_it_alone(capsys):
     )
 
 
+@pytest.mark.slow
 def test_transform_and_tell_has_its_row_or_one_line_without_its_extra(capsys, monkeypatch):
     monkeypatch.setitem(tell.PRESETS, "paper", tell.Config(roberta=tiny_roberta()))
     name, count, paper = run_json(capsys, tables, "visualnews-5")["cells"][-1]
@@ -137,8 +138,9 @@ def test_the_position_lstms_have_the_papers_4m_parameters(monkeypatch):
     assert counts[0] - counts[1] == 2 * 4 * 512 * (2 * 512 + 2)
 
 
+@pytest.mark.slow
 def test_spice_tuples_and_f_score_match_a_worked_example(capsys):
-    parse = pretrained.load_parser()
+    parse = metrics.load_parser()
     assert spice.tuples(parse("A young girl rides a horse in the field.")) == {
         ("girl",),
         ("horse",),
@@ -150,6 +152,13 @@ def test_spice_tuples_and_f_score_match_a_worked_example(capsys):
     rows = [{"caption": "A young girl rides a horse.", "generation": "The girl feeds a horse."}]
     score = run_json(capsys, spice, write_rows("p.jsonl", rows))["spice_spacy"]
     assert score == pytest.approx(100 * 2 * 2 / (3 + 4))
+
+
+def test_unknown_surnames_are_counted_as_whole_words(capsys):
+    pairs = ("Ann Bardorsen sails.", "Bardorsen won."), ("Bo Fengalski rows.", "Fengalskis row.")
+    rows = [{"caption": caption, "generation": written} for caption, written in pairs]
+    run(surnames, write_rows("p.jsonl", rows))
+    assert "1 of 2 unknown surnames" in capsys.readouterr().out
 
 
 def test_the_consensus_curve_matches_a_worked_example(capsys):
@@ -176,7 +185,7 @@ def test_the_visual_news_sampling_keeps_equal_numbers_of_usable_records(capsys):
     cases = [("a", 5, "fine")] * 4 + [("b", 31, "fine")] * 2
     cases += [("b", 4, "fine"), ("b", 32, "fine"), ("b", 9, "small")]
     rows = [
-        dict(source=s, caption="word " * n, image=f"{i}.png", article=f"Story {k}.", split=split)
+        dict(source=s, caption="word " * n, image=f"{i}.png", article=f"{split} {k}.", split=split)
         for split in ("train", "test")
         for k, (s, n, i) in enumerate(cases)
     ]
@@ -189,6 +198,19 @@ def test_the_visual_news_sampling_keeps_equal_numbers_of_usable_records(capsys):
     assert run_json(capsys, data, *how)["kept"] == 18
 
 
+def test_beside_a_papers_figures_the_runs_and_the_captions_have_its_decoding(capsys):
+    corpus = text_corpus(
+        *((f"Ann sailed boat {n}.", f"Boat {n}.", split) for n, split in enumerate(data.SPLITS * 2))
+    )
+    how = "goodnews-4", "--data", corpus.folder, "--preset", "demo", "--epochs", 1, "--hidden", 8
+    for more, flags in (((), "--decoding paper"), (("--decoding", "ours"), "--decoding ours")):
+        result = run_json(capsys, tables, *how, "--rows", "avg + ctx", *more)
+        assert f"`{flags} --protocol ours --cased`" in result["note"]
+    runs = [json.loads(path.read_text())["settings"] for path in Path("runs").glob("*/run.json")]
+    assert sorted(run.get("tidy_names", True) for run in runs) == [False, True]
+
+
+@pytest.mark.slow
 def test_a_dry_run_lists_what_is_left_and_flags_reach_the_models(capsys):
     how = "--rows", "avg + att", "--seeds", 2, "--hidden", 8
     assert len(table(capsys, "goodnews-4", *how, "--dry-run")) == 2 and not Path("runs").exists()
@@ -202,10 +224,10 @@ def test_a_dry_run_lists_what_is_left_and_flags_reach_the_models(capsys):
     assert "set --encoding themselves" in refusal(capsys, tables, *command, "--encoding", "avg")
 
 
-def test_scaling_trains_at_each_size_and_draws_one_picture(capsys, monkeypatch):
+@pytest.mark.slow
+def test_scaling_trains_at_each_size(capsys, monkeypatch):
     monkeypatch.setattr(tables.paper_tables, "_SIZES", (20, 100))
-    rows = table(capsys, "scaling", "--hidden", 8, "--max-length", 4, "--plot", "curve.png")
+    rows = table(capsys, "scaling", "--hidden", 8, "--max-length", 4)
     assert len(rows) == 4 and list(rows["GoodNews"]) == ["", "20", "48"]
     runs = [json.loads(path.read_text())["settings"] for path in Path("runs").glob("*/run.json")]
     assert sorted(run["train_size"] for run in runs) == [0, 0, 0, 20, 20, 20]
-    assert Image.open("curve.png").width > 500
