@@ -1,1 +1,1 @@
-"""The course kit behind `python -m experiments.exercises`. Students' copies get only check.py."""
+"""The course kit behind `python -m experiments.exercises`. A handout gets only check.py."""

@@ -1,9 +1,6 @@
-"""Marks for a submission's four modules. Nothing else in it is run or believed."""
+"""Marks for a submission's top-level modules. Nothing else in it is run or believed."""
 
 import ast
-import csv
-import importlib.util
-import io
 import json
 import re
 import shutil
@@ -15,19 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from data import cores
 from experiments.course import check, handouts, tasks
 from experiments.course.check import Marks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
-from metrics import TextFields, UserError, say
-from support.files import check_ours, replacing
-from support.training.devices import cores
+from metrics import TextFields, UserError, extra, say
 
-TIMEOUT = 120.0  # seconds for one task's tests
 _UNREADABLE = SyntaxError, ValueError, KeyError, RecursionError, MemoryError  # from `tasks.find`
-_FUNCTIONS = {  # of all tasks
-    file: {name for one in EXERCISES.values() if one.file == file for name in one.functions.split()}
-    for file in MODULES
-}
+_FUNCTIONS = sorted(
+    {(one.file, name) for one in EXERCISES.values() for name in one.functions.split()}
+)
+_TASK_FILES = sorted({file for file, _ in _FUNCTIONS})
 _NO_HAND_IN = re.compile(r"\.|__|.*\.csv$")
 # From a def to the next one that is not inside it, or to two blank lines and an unindented line.
 _FUNCTION = re.compile(r"(?ms)^( *)def (\w+).*?(?=\n(?!\1 ) *(def|class) |\n\n\n\S|\Z)")
@@ -42,28 +37,29 @@ def listed_in(folder: Path) -> list[str]:
     raise UserError(f"{folder} has no readable exercises.json. Name the exercises with --tasks.")
 
 
-def _guess_tasks(folder: Path, listed: list[str], sources: TextFields) -> list[str]:
-    """Those listed, and any other that is still blank or still has its bug."""
-    names = []
+def guess_tasks(folder: Path) -> list[str]:
+    """The tasks that a copy lists, and any other that is still blank or still has its bug."""
+    names = listed_in(folder)
+    sources = _modules(folder)
     for name, one in EXERCISES.items():
         sign = one.fault[1] if one.fault else f'NotImplementedError("exercise {name}")'
         if sign in sources[one.file] and not (one.fault and one.fault[0] in sources[one.file]):
             names.append(name)
     say(f"Warning: these tasks are read from {folder} itself. For marks that count, give --tasks.")
-    return tasks.chosen([*listed, *names])
+    return tasks.chosen(names)
 
 
 def _alone(sources: TextFields, name: str) -> tuple[str, ...]:
     """The student's modules with our answers to every other task, so that a mistake costs once."""
     sources = dict(sources)
-    for file, functions in _FUNCTIONS.items():
-        ours = tasks.read(ROOT / file)
-        for function in functions - set(EXERCISES[name].functions.split()):
+    for file, function in _FUNCTIONS:
+        if function not in EXERCISES[name].functions.split():
+            ours = tasks.text_of(tasks.read(ROOT / file), function)
             with suppress(*_UNREADABLE):  # the tests will show what is broken
-                mended = tasks.replaced(sources[file], function, tasks.text_of(ours, function))
+                mended = tasks.replaced(sources[file], function, ours)
                 tasks.find(mended, function)  # it may not fit a class that was indented anew
                 sources[file] = mended
-    return tuple(sources.values())
+    return tuple(sources[file] for file in MODULES)
 
 
 def _run(sources: Sequence[str], tests: list[str], timeout: float) -> TextFields:
@@ -75,22 +71,53 @@ def _run(sources: Sequence[str], tests: list[str], timeout: float) -> TextFields
         return check.run_tests(folder, tests, timeout)
 
 
-def _moved_over(source: str, file: str) -> str:
-    """A handout of an earlier release does not fit today's tests. So its answers, and any helpers
-    and imports that today's module lacks, are put into today's module."""
-    moved = tasks.read(ROOT / file)
-    try:
-        for function in _FUNCTIONS[file]:
-            answer = ast.unparse(tasks.find(source, function))
-            indent = " " * tasks.find(moved, function).col_offset
-            moved = tasks.replaced(moved, function, textwrap.indent(answer, indent))
-    except _UNREADABLE:
-        return source  # the tests will show what is broken
-    for line in map(ast.unparse, ast.parse(source).body):
-        defined = re.match(r"(?:def|class) \w+|\w+(?= = )|(?:import|from) (?!support).*", line)
-        if defined and not re.search(rf"^{re.escape(defined[0])}\b", moved, re.M):
-            moved += f"{line}\n"
-    return moved
+def _definitions(source: str) -> TextFields:
+    """Each name at the top level of a module, with the code that defines it."""
+    found = {}
+    for node in tasks.parsed(source).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                module = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
+                found[alias.asname or alias.name] = f"{module}import {ast.unparse(alias)}"
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            found[node.name] = ast.unparse(node)
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            found[re.split(r"\W", ast.unparse(node))[0]] = ast.unparse(node)
+    return found
+
+
+def _helpers(code: str, unmoved: TextFields) -> str:
+    """Take out of `unmoved` the definitions that this code needs, directly or through others."""
+    needed = ""
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Name) and node.id in unmoved:
+            definition = unmoved.pop(node.id)
+            needed += f"{_helpers(definition, unmoved)}{definition}\n"
+    return needed
+
+
+def _moved_over(theirs: TextFields) -> TextFields:
+    """Today's modules, with the answers and helpers from a handout of an earlier release."""
+    sources = {file: tasks.read(ROOT / file) for file in MODULES}
+    unmoved = {file: _definitions(source) for file, source in theirs.items()}
+    for file, definitions in unmoved.items():
+        for name in _definitions(sources[file]):
+            definitions.pop(name, None)
+    for file, function in _FUNCTIONS:
+        try:
+            answer = ast.unparse(tasks.find(theirs[file], function))
+        except KeyError:
+            raise UserError(
+                f"{file} is of an earlier release, and has no {function}. Grade it with the "
+                "release that made its handout, or paste its answers into a new handout."
+            ) from None
+        indent = " " * tasks.find(sources[file], function).col_offset
+        moved = tasks.replaced(sources[file], function, textwrap.indent(answer, indent))
+        start = re.search(rf"^(def|class) {function.partition('.')[0]}\b", moved, re.M)
+        assert start
+        helpers = _helpers(answer, unmoved[file])
+        sources[file] = moved[: start.start()] + helpers + moved[start.start() :]
+    return sources
 
 
 def _compiling(source: str, file: str) -> str:
@@ -112,24 +139,19 @@ def _compiling(source: str, file: str) -> str:
 
 
 def _modules(folder: Path) -> TextFields:
-    for file in MODULES:
+    is_earlier = not (folder / "training.py").exists()  # earlier releases had no such file
+    sources = {}
+    for file in _TASK_FILES if is_earlier else MODULES:
         if not (folder / file).is_file() or (folder / file).is_symlink():
             raise UserError(f"{folder} has no {file}. Give a folder that `make` wrote, unzipped.")
-    sources = {file: _compiling(tasks.read(folder / file), file) for file in MODULES}
-    if "\nfrom support.console import" in sources["data.py"]:  # as both releases did
-        return {file: _moved_over(source, file) for file, source in sources.items()}
-    return sources
+        sources[file] = _compiling(tasks.read(folder / file), file)
+    return _moved_over(sources) if is_earlier else sources
 
 
-def grade(
-    folder: Path, names: Sequence[str] = (), timeout: float = TIMEOUT
-) -> dict[str, TextFields]:
+def grade(folder: Path, names: Sequence[str], timeout: float) -> Marks:
     """For each task, its tests with the reason for each failure, or '' for a pass."""
-    if not importlib.util.find_spec("pytest"):
-        raise UserError("Grading needs pytest. Run `pip install pytest`.")
-    listed = tasks.chosen(names) if names else listed_in(folder)
+    extra("pytest", "pytest", "Grading")
     sources = _modules(folder)
-    names = listed if names else _guess_tasks(folder, listed, sources)
     tests = {name: [*tasks.own_tests(name), tasks.whole_test(name)] for name in names}
     alone = {name: _alone(sources, name) for name in names}
     wanted: dict[tuple[str, ...], set[str]] = {}  # tasks with the same modules share a process
@@ -151,7 +173,8 @@ def grade(
 
 
 def is_submission(folder: Path) -> bool:
-    return (folder / "exercises.json").exists() or all((folder / file).exists() for file in MODULES)
+    has_modules = all((folder / file).exists() for file in _TASK_FILES)
+    return has_modules or (folder / "exercises.json").exists()
 
 
 def submissions(places: Sequence[Path]) -> dict[str, Path]:
@@ -159,7 +182,7 @@ def submissions(places: Sequence[Path]) -> dict[str, Path]:
     found: list[Path] = []
     for place in places:
         if not place.exists():
-            raise UserError(f"{place} does not exist. Check the path, or the exercise's name.")
+            raise UserError(f"{place} does not exist. Check the path. Tasks go after --tasks.")
         if place.is_dir() and not is_submission(place):
             found += [path for path in sorted(place.iterdir()) if not _NO_HAND_IN.match(path.name)]
         else:
@@ -182,29 +205,8 @@ def grade_or_fail(place: Path, names: Sequence[str], timeout: float) -> Marks:
             inside = (Path(scratch) if place.is_file() else place).rglob("goodnews.py")
             copies = [path.parent for path in inside if is_submission(path.parent)]
             if len(copies) != 1:
-                raise UserError(f"{place.name} has {len(copies)} copies of the four modules.")
+                raise UserError(f"{place.name} has {len(copies)} copies of the modules.")
             _modules(copies[0])
         except Exception as error:  # a damaged archive can fail in many ways
-            return {name: {"submission": str(error)} for name in tasks.chosen(names)}
+            return {name: {"submission": str(error)} for name in names}
         return grade(copies[0], names, timeout)
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a name that begins like a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-
-def write_csv(path: Path, results: dict[str, Marks]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    names = list(next(iter(results.values())))
-    writer.writerow(["submission", "solved", "of", *names, "notes"])
-    header = re.escape(text.getvalue().strip().encode())
-    check_ours(path, "--csv", header)  # so no roster is lost, nor the marks for other tasks
-    for student, marks in results.items():
-        solved = check.solved(marks)
-        notes = [f"{n}: {next(filter(None, marks[n].values()))}" for n in names if n not in solved]
-        each = [int(name in solved) for name in names]
-        writer.writerow([_as_text(student), len(solved), len(names), *each, "; ".join(notes)])
-    with replacing(path) as file:
-        file.write(text.getvalue().encode("utf-8-sig", "replace"))

@@ -1,6 +1,7 @@
 """A student's copy: the code with its tasks, the tests, and the docs without answers."""
 
 import ast
+import json
 import re
 import textwrap
 from collections.abc import Sequence
@@ -9,13 +10,16 @@ from shutil import copy, copytree, ignore_patterns
 
 from experiments.course import check, tasks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
-from metrics import TextFields, UserError
-from support.files import is_taken, write_json
+from metrics import TextFields, UserError, is_taken, write_json
 
-_WITH_ANSWERS = "course", "teaching.md", "answers.md", "test_*.py", "fixtures", "__pycache__"
+_NEVER_COPIED = (
+    "course exercises.py teaching.md answers.md changelog.md tests __pycache__ .*".split()
+)
+# The files of experiments/ that hold much of a task's answer. A copy with that task goes without.
+_GIVEN_AWAY_BY = {"lstm": ["baselines.py"]}
 _SHEET = """# Exercises
 
-Work in this folder, and change only its four top-level modules. `python check.py` checks every
+Work in this folder, and change only its top-level modules. `python check.py` checks every
 task, and `python check.py NAME` one. The last row, `together`, trains your model for a few steps,
 and can pass only after the others. In marking, one wrong task does not cost you another.
 
@@ -29,25 +33,32 @@ def copy_code(to: Path) -> None:
         raise UserError("Exercises are made from the tests too. Run this in a clone of the code.")
     for name in (*MODULES, "test_all.py", "requirements.txt", "pyproject.toml"):
         copy(ROOT / name, to)
-    for name in ("support", "experiments"):
-        copytree(ROOT / name, to / name, ignore=ignore_patterns(*_WITH_ANSWERS))
+    copytree(ROOT / "support", to / "support", ignore=ignore_patterns(*_NEVER_COPIED))
 
 
 def _without_answers(page: str) -> str:
     """A lab's answers are its quotations. The planted bugs are those of the released code."""
     page = re.sub(r"(^>.*\n)+\n?", "", page, flags=re.M)
-    page = re.sub(
-        r"\n## (Where the released|The demo \(|Development).*?(?=\n## |\Z)", "", page, flags=re.S
-    )
-    return re.sub(r"^\|.*teaching\.md.*\n", "", page, flags=re.M)
+    page = re.sub(r"(?s)\n## (Where the released|The demo \(|Development).*?(?=\n## |\Z)", "", page)
+    page = re.sub(r"^\|.*teaching\.md.*\n", "", page, flags=re.M)
+    return re.sub(r"\[([^]]*)\]\([\w/]*(teaching|changelog)\.md[^)]*\)", r"\1", page)  # no link
 
 
-def _copy_docs(to: Path) -> None:
-    copytree(ROOT / "docs", to / "docs", ignore=ignore_patterns(".*", *_WITH_ANSWERS))
+def _copy_the_rest(to: Path, names: list[str]) -> None:
+    """The experiments and the docs, less whatever gives these tasks away."""
+    left_out = [file for name in names for file in _GIVEN_AWAY_BY.get(name, [])]
+    for folder in ("experiments", "docs"):
+        copytree(ROOT / folder, to / folder, ignore=ignore_patterns(*_NEVER_COPIED, *left_out))
     start = "**This is a course copy: start with [the exercises](EXERCISES.md).**\n\n"
+    start += "".join(f"It has no `{file}`, which holds an answer.\n\n" for file in left_out)
     (to / "README.md").write_text(start + tasks.read(ROOT / "README.md"), "utf-8")
     for page in to.rglob("*.md"):
         page.write_text(_without_answers(tasks.read(page)), "utf-8")
+    # A cell of the notebook is tagged with the tasks that it works out.
+    tour = json.loads(tasks.read(ROOT / "docs/tour.ipynb"))
+    hidden = set(names)
+    tour["cells"] = [c for c in tour["cells"] if hidden.isdisjoint(c["metadata"].get("tags", []))]
+    write_json(to / "docs/tour.ipynb", tour)
 
 
 def _emptied(source: str, function: str, name: str) -> str:
@@ -103,7 +114,7 @@ def make(folder: Path, names: Sequence[str] = ()) -> list[str]:
     checks["together"] = {"tests": sorted(set(map(tasks.whole_test, names))), "after": names}
     folder.mkdir(parents=True, exist_ok=True)
     copy_code(folder)
-    _copy_docs(folder)
+    _copy_the_rest(folder, names)
     copy(check.__file__, folder)
     for file, source in (sources | {"EXERCISES.md": "\n\n".join(sheet) + "\n"}).items():
         (folder / file).write_text(source, "utf-8")

@@ -2,13 +2,14 @@
 
 import ast
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from metrics import UserError
 
 ROOT = Path(__file__).resolve().parents[2]
-MODULES = "data.py", "goodnews.py", "visualnews.py", "metrics.py"
+MODULES = "goodnews.py", "visualnews.py", "training.py", "data.py", "metrics.py"
 
 
 class Exercise(NamedTuple):
@@ -192,13 +193,16 @@ def whole_test(name: str) -> str:
     return f"test_{EXERCISES[name].file.removesuffix('.py')}_works_as_a_whole"
 
 
+parsed = lru_cache(16)(ast.parse)  # a module is searched once for each of its tasks
+
+
 def read(path: Path) -> str:
     return path.read_text("utf-8-sig", "replace")
 
 
 def find(source: str, function: str) -> ast.FunctionDef:
     """Raises KeyError if there is none. Of two with one name, it is the later, as in Python."""
-    node: ast.AST = ast.parse(source)
+    node: ast.AST = parsed(source)
     for part in function.split("."):
         node = {getattr(child, "name", ""): child for child in ast.iter_child_nodes(node)}[part]
     if not isinstance(node, ast.FunctionDef):

@@ -1,14 +1,17 @@
 """Students' copies give nothing away, and the grader gives marks only for work that is right."""
 
 import ast
-import copy
+import builtins
 import csv
+import importlib
 import itertools
+import json
+import keyword
 import re
 import shutil
 import sys
 import textwrap
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +20,9 @@ import torch
 
 import metrics
 import test_all
-from experiments.course import exercises, grading, tasks
-from experiments.course.exercises import EXERCISES, MODULES
+from experiments import exercises
+from experiments.course import check, grading, handouts, marks, tasks
+from experiments.course.tasks import EXERCISES, MODULES
 from support.tests.helpers import (
     ROOT,
     finish,
@@ -35,7 +39,7 @@ BUGS = [name for name, one in EXERCISES.items() if one.fault]
 
 
 def test_a_copy_keeps_signatures_docstrings_and_shapes_and_no_answers():
-    assert exercises.make(Path("homework")) == TO_WRITE and len(TO_WRITE) >= 10
+    assert handouts.make(Path("homework")) == TO_WRITE and len(TO_WRITE) >= 10
     for name in TO_WRITE:
         file, functions, *_ = EXERCISES[name]
         for function in functions.split():
@@ -51,7 +55,7 @@ def test_a_copy_keeps_signatures_docstrings_and_shapes_and_no_answers():
 
 
 def test_a_copys_pages_have_the_questions_but_no_answer_bug_or_dead_link():
-    exercises.make(Path("copy"), ["lab2"])
+    handouts.make(Path("copy"), ["lab2"])
     pages = {path.resolve(): path.read_text("utf-8") for path in Path("copy").rglob("*.md")}
     assert dead_links(pages) == []
     everything = "".join(p.read_text("utf-8") for p in Path("copy").rglob("*.py"))
@@ -66,7 +70,7 @@ def test_a_copys_pages_have_the_questions_but_no_answer_bug_or_dead_link():
 
 
 def test_each_bug_changes_one_line():
-    assert exercises.make(Path("bugs"), ["bugs"]) == BUGS and len(BUGS) >= 5
+    assert handouts.make(Path("bugs"), ["bugs"]) == BUGS and len(BUGS) >= 5
     ours, theirs = (
         "".join((folder / file).read_text("utf-8") for file in MODULES).split("\n")
         for folder in (ROOT, Path("bugs"))
@@ -83,14 +87,81 @@ def test_mistakes_get_one_line_and_overwrite_nothing(capsys):
     assert "does not exist" in refusal(capsys, exercises, "grade", "nowhere")
     assert "Give --tasks" in refusal(capsys, exercises, "grade", ".")
     assert ".csv" in refusal(capsys, exercises, "grade", "a", "--csv", "a/data.py")
+    assert "no exercise lsmt" in refusal(capsys, exercises, "grade", "a", "--tasks", "lsmt")
 
 
 @pytest.mark.parametrize("names", [TO_WRITE, BUGS], ids=["functions", "bugs"])
-def test_without_a_list_a_task_cut_from_the_manifest_is_still_marked(monkeypatch, names):
-    monkeypatch.setattr(grading, "_run", lambda _, tests, timeout: dict.fromkeys(tests, "no"))
-    exercises.make(Path("copy"), names)
+def test_without_a_list_a_task_cut_from_the_manifest_is_still_marked(names):
+    handouts.make(Path("copy"), names)
     Path("copy/exercises.json").write_text(f'["{names[0]}"]')
-    assert list(exercises.grade(Path("copy"))) == names
+    assert grading.guess_tasks(Path("copy")) == names
+
+
+# ---- No answer is given away ----------------------------------------------------------------
+
+NOT_VARIABLES = {*keyword.kwlist, *dir(builtins)}
+
+
+@cache
+def runs_of_tokens(text, renamed):
+    """Each run of 7 tokens. To find a copy whose variables are `renamed`, all variables are made
+    alike, and the runs have 12 tokens."""
+    tokens = re.findall(r"\w+\(?|[^\w\s]", text)
+    if renamed:
+        tokens = ["x" if t.isidentifier() and t not in NOT_VARIABLES else t for t in tokens]
+    return list(zip(*(tokens[n:] for n in range(12 if renamed else 7)), strict=False))
+
+
+def gives_away(text, name):
+    """Whether this text has a bug's right line, or over 40% of a task's code. Common idioms, such
+    as masking before a softmax, make up a third at most."""
+    file, functions, _, _, fault = EXERCISES[name]
+    source = tasks.read(ROOT / file)
+    if fault:
+        [line] = [one for one in tasks.text_of(source, functions).split("\n") if fault[0] in one]
+        return line.partition("#")[0].strip() in text
+    nodes = [tasks.find(source, function) for function in functions.split()]
+    lines = [line for node in nodes for line in node.body[bool(ast.get_docstring(node)) :]]
+    for renamed in (False, True):
+        theirs = set(runs_of_tokens(text, renamed))
+        ours = runs_of_tokens("\n".join(map(ast.unparse, lines)), renamed)
+        size = len(ours[0])
+        shared = {i + j for i, one in enumerate(ours) if one in theirs for j in range(size)}
+        if len(shared) > 0.4 * (len(ours) + size - 1):
+            return True
+    return False
+
+
+def texts_in(folder):
+    """Every file but the binary ones. Of a notebook, its cells and what they print."""
+    for path in folder.rglob("*"):
+        if path.suffix == ".ipynb":
+            cells = json.loads(tasks.read(path))["cells"]
+            parts = [part for cell in cells for part in (cell, *cell.get("outputs", []))]
+            yield path, "\n".join("".join(p.get("source") or p.get("text", "")) for p in parts)
+        elif path.is_file() and path.suffix not in (".png", ".pt"):
+            yield path, tasks.read(path)
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_no_file_of_a_handout_gives_its_task_away(name):
+    handouts.make(Path("copy"), [name])
+    assert gives_away(tasks.read(ROOT / EXERCISES[name].file), name)
+    assert [str(path) for path, text in texts_in(Path("copy")) if gives_away(text, name)] == []
+
+
+def test_a_file_or_a_cell_is_left_out_only_of_the_handouts_that_it_would_spoil():
+    handouts.make(Path("other"), ["sif"])
+    handouts.make(Path("spoilt"), ["lstm", "aoa"])
+    other, spoilt = (dict(texts_in(Path(name))) for name in ("other", "spoilt"))
+    baselines, tour = (
+        other[Path("other", f)] for f in ("experiments/baselines.py", "docs/tour.ipynb")
+    )
+    assert gives_away(baselines, "lstm") and gives_away(tour, "aoa") and "σ(keep)" in tour
+    assert "σ(keep)" not in spoilt[Path("spoilt/docs/tour.ipynb")]
+    assert "no `baselines.py`" in spoilt[Path("spoilt/README.md")]
+    ours = tasks.text_of(tasks.read(ROOT / "goodnews.py"), "lstm_step")
+    assert gives_away(re.sub(r"\b(write|keep|candidate|show|c)\b", r"my_\1", ours), "lstm")
 
 
 # ---- Each task's own tests, in this process -------------------------------------------------
@@ -173,16 +244,20 @@ def put_in(monkeypatch, name, change):
     assert changed
 
 
+def failure(test):
+    """Why a test of test_all.py fails in this process, or '' if it passes."""
+    parameters = [mark.args[1] for mark in getattr(test, "pytestmark", [])]
+    for values in itertools.product(*parameters):
+        torch.manual_seed(0)
+        try:
+            test(*values)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+    return ""
+
+
 def passes(name):
-    for test in (getattr(test_all, one) for one in tasks.own_tests(name)):
-        marks = [mark.args for mark in getattr(test, "pytestmark", [])]
-        for values in itertools.product(*(values for _, values in marks)):
-            torch.manual_seed(0)
-            try:
-                test(*values)
-            except Exception:
-                return False
-    return True
+    return not any(failure(getattr(test_all, test)) for test in tasks.own_tests(name))
 
 
 @pytest.mark.parametrize("name", EXERCISES)
@@ -212,27 +287,20 @@ def changes_to(node):
         yield ast.Call(ast.Name("detached"), [node], [])
 
 
-def mutants(text):
-    """Each version of a function with one such change in its body."""
-    for place in range(len(list(ast.walk(ast.parse(text))))):
-        tree = ast.parse(text)
-        [function] = tree.body
-        old = list(ast.walk(tree))[place]
-        annotations = [n.annotation for n in ast.walk(tree) if isinstance(n, ast.AnnAssign)]
-        if old not in [n for line in function.body for n in ast.walk(line)] or any(
-            old in ast.walk(annotation) for annotation in annotations
-        ):
+def mutants(node):
+    """Changes the tree in place, and yields once for each single change below this node."""
+    for field, value in ast.iter_fields(node):
+        if field in ("annotation", "returns") or isinstance(value, ast.arguments):
             continue
-        for new in changes_to(old):
-            yield ast.unparse(Swap(old, new).visit(copy.deepcopy(tree, {id(old): old})))
-
-
-class Swap(ast.NodeTransformer):
-    def __init__(self, old, new):
-        self.old, self.new = old, new
-
-    def visit(self, node):
-        return self.new if node is self.old else self.generic_visit(node)
+        is_list = isinstance(value, list)
+        for place, old in enumerate(value) if is_list else [(field, value)]:
+            if isinstance(old, ast.AST):
+                holder = value if is_list else vars(node)
+                for new in changes_to(old):
+                    holder[place] = new
+                    yield
+                holder[place] = old
+                yield from mutants(old)
 
 
 def behaviour(name):
@@ -265,7 +333,8 @@ def test_no_mutant_of_our_answer_that_behaves_otherwise_passes(monkeypatch, name
     missed, caught = [], 0
     for function in functions.split():
         ours = textwrap.dedent(tasks.text_of(tasks.read(ROOT / file), function))
-        for mutant in mutants(ours):
+        tree = ast.parse(ours)
+        for mutant in [ast.unparse(tree) for _ in mutants(tree.body[0])]:
             with monkeypatch.context() as patch:
                 put_in(patch, name, lambda text, a=ours, b=mutant: b if text == a else text)
                 if not passes(name):
@@ -306,52 +375,132 @@ def answer(folder, name, change=lambda text: text):
         path.write_text(tasks.replaced(tasks.read(path), function, ours), "utf-8")
 
 
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """The grader imports each submission here, as starting Python with PyTorch takes seconds."""
+
+    def run_tests(folder, tests, timeout):
+        with monkeypatch.context() as patch:
+            patch.syspath_prepend(folder)
+            for file in (*MODULES, "test_all.py"):
+                patch.delitem(sys.modules, file.removesuffix(".py"))
+            theirs = importlib.import_module("test_all")
+            assert Path(theirs.goodnews.__file__).parent == folder
+            return {test: failure(getattr(theirs, test)) for test in tests}
+
+    importlib.import_module("support.beam")  # now, so that it does not keep a submission's data.py
+    monkeypatch.setattr(check, "run_tests", cache_by_code(run_tests))
+    monkeypatch.setattr(grading, "cores", lambda: 1)
+
+
+def cache_by_code(run_tests):
+    """Several hand-ins have the same code, and it need be tested only once."""
+    known = {}
+
+    def cached(folder, tests, timeout):
+        key = *(tasks.read(folder / file) for file in (*MODULES, "test_all.py")), *tests
+        if key not in known:
+            known[key] = run_tests(folder, tests, timeout)
+        return known[key]
+
+    return cached
+
+
+def table(path="marks.csv"):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return {row["submission"]: row for row in csv.DictReader(file)}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("names", [TO_WRITE, BUGS], ids=["functions", "bugs"])
-def test_a_student_checks_inside_the_copy(names):
-    run(exercises, "make", "copy", *names)
+def test_a_student_checks_inside_the_copy():
+    """A real pytest, on a copy that has every task. Only `lstm` is done."""
+    handouts.make(Path("copy"))
+    answer("copy", "lstm")
     out, _ = finish(start("copy/check.py", env={"PYTHONPATH": ""}), status=1)
-    assert re.findall(r"^(\S+) +FAIL", out, re.M) == [*names, "together"]
-    assert "can pass only after" in out and "imported" not in out
-    for file in MODULES:
-        shutil.copy(ROOT / file, "copy")
-    out, _ = finish(start("copy/check.py", env={"PYTHONPATH": ""}))
-    assert out.count(" pass ") == len(names) + 1
+    assert re.findall(r"^(\S+) +pass", out, re.M) == ["lstm"]
+    assert re.findall(r"^(\S+) +FAIL", out, re.M) == [
+        name for name in (*TO_WRITE, "together") if name != "lstm"
+    ]
+    assert "aoa can pass only after attention." in out and "imported" not in out
+    assert "FAIL  0/3  NotImplementedError: exercise cider" in out
+
+
+def test_a_check_ends_well_once_every_test_passes(monkeypatch, capsys):
+    handouts.make(Path("copy"), ["lab2"])
+    monkeypatch.setattr(check, "__file__", "copy/check.py")
+    monkeypatch.setattr(check, "run_tests", lambda _, tests, timeout: dict.fromkeys(tests, ""))
+    check.main([])
+    assert capsys.readouterr().out.count(" pass ") == len(tasks.GROUPS["lab2"]) + 1
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_fails_its_tests(monkeypatch, name):
+    put_in(monkeypatch, name, lambda text: text.replace(*EXERCISES[name].fault))
+    assert not passes(name)
 
 
 @pytest.mark.slow
-def test_a_class_is_marked_rightly_by_one_command(capsys):
+@pytest.mark.parametrize(
+    "code, timeout, reason",
+    [
+        ("import time; time.sleep(99)", 1, check.HANGS_AT_IMPORT),
+        ("import no_such_module", 60, "the modules cannot be imported"),
+        ("def test_it(tmp_path): import os; os._exit(0)", 60, "Python stopped in a test"),
+        ("def test_it(tmp_path): import time; time.sleep(99)", 10, "took over 10 s"),
+    ],
+)
+def test_a_hang_or_a_crash_is_a_failure_with_its_reason(code, timeout, reason):
+    Path("test_all.py").write_text(code)
+    assert check.run_tests(Path.cwd(), ["test_it"], timeout) == {"test_it": reason}
+
+
+def test_modules_that_hang_at_import_are_waited_for_once(monkeypatch):
+    calls = []
+
+    def hang(_, tests, timeout):
+        calls.append(timeout)
+        return dict.fromkeys(tests, check.HANGS_AT_IMPORT)
+
+    monkeypatch.setattr(check, "run_tests", hang)
+    monkeypatch.setattr(grading, "cores", lambda: 1)
+    names = handouts.make(Path("copy"), ["lab1"])
+    assert check.solved(grading.grade(Path("copy"), names, 7)) == [] and calls == [7]
+
+
+@pytest.mark.slow
+def test_a_class_is_marked_rightly_by_one_command(capsys, in_this_process):
     run(exercises, "make", "handout", "aoa", "visual-gate")  # the gate calls the AoA
-    students = ["honest", "half done", "=manifest", "tests", "hanging"]
-    for student in students:
+    for student in ("honest", "half done", "=manifest", "tests"):
         shutil.copytree("handout", f"class/{student}")
     for student in ("honest", "=manifest"):
         answer(f"class/{student}", "aoa")
-    for student in ("honest", "half done", "hanging"):
+    for student in ("honest", "half done"):
         answer(f"class/{student}", "visual-gate", lambda text: text.replace("w * g", "g * w"))
-    answer("class/hanging", "aoa", lambda text: text.replace("both = ", "while 1: both = "))
     Path("class/=manifest/exercises.json").write_text('["aoa"]')
     Path("class/tests/test_all.py").write_text("def test_aoa_gates_the_information_vector(): pass")
     Path("class/empty").mkdir()
-    flags = "--tasks", "handout", "--timeout", 60, "--csv", "marks.csv"
+    flags = "--tasks", "handout", "--csv", "marks.csv"
     sheets = run_json(capsys, exercises, "grade", "class", *flags)["submissions"]
     assert {student: sheet["solved"] for student, sheet in sheets.items()} == {
         "honest": ["aoa", "visual-gate"],
         "half done": ["visual-gate"],
         "=manifest": ["aoa"],
         "tests": [],
-        "hanging": ["visual-gate"],
         "empty": [],
     }
-    with open("marks.csv", encoding="utf-8-sig", newline="") as file:
-        rows = {row["submission"]: row for row in csv.DictReader(file)}
-    assert (rows["'=manifest"]["solved"], rows["'=manifest"]["of"]) == ("1", "2")
-    assert rows["hanging"]["notes"] == "aoa: took over 60 s"
-    assert run_json(capsys, exercises, "grade", "class/half done", "visual-gate")["solved"]
+    before = table()
+    assert (before["'=manifest"]["solved"], before["'=manifest"]["of"]) == ("1", "2")
+
+    shutil.copytree("class/honest", "late/tardy")
+    answer("late/tardy", "aoa", lambda text: text.replace("[v, q]", "[q, v]"))  # it still trains
+    sheet = run_json(capsys, exercises, "grade", "late/tardy", *flags)
+    assert sheet["solved"] == ["visual-gate"] and sheet["shares"] == {"aoa": 0.5, "visual-gate": 1}
+    after = table()
+    assert after.pop("tardy")["aoa share"] == "0.50" and after == before
 
 
 @pytest.mark.slow
-def test_hand_ins_are_marked_as_course_sites_deliver_them(capsys):
+def test_hand_ins_are_marked_as_course_sites_deliver_them(capsys, in_this_process):
     run(exercises, "make", "handout", "lstm", "row-55")
     changes = {
         "right": lambda text: text,
@@ -378,27 +527,75 @@ def test_hand_ins_are_marked_as_course_sites_deliver_them(capsys):
     }
     lines = Path("class/typo/goodnews.py").read_text("utf-8").split("\n")
     [line] = [number for number, text in enumerate(lines, 1) if "c.tanh(, c" in text]
-    marks = Path("marks.csv").read_text("utf-8-sig")
-    assert f"lstm: SyntaxError: goodnews.py, line {line}:" in marks and "0 copies" in marks
+    assert table()["typo"]["notes"].startswith(f"lstm: SyntaxError: goodnews.py, line {line}:")
+    assert "0 copies" in table()["empty"]["notes"]
 
 
-def test_the_marks_replace_only_those_for_the_same_tasks():
-    marks = {"Ann": {"sif": {"test": ""}}}
-    grading.write_csv(Path("marks.csv"), marks)
-    grading.write_csv(Path("marks.csv"), marks | {"Bo": marks["Ann"]})
-    Path("roster.csv").write_text("name,email")
-    for path, others in (("roster.csv", marks), ("marks.csv", {"Ann": {"aoa": {"test": ""}}})):
-        with pytest.raises(metrics.UserError, match="holds something else"):
-            grading.write_csv(Path(path), others)
-    assert "Bo" in Path("marks.csv").read_text("utf-8-sig")
+def test_a_handout_of_an_earlier_release_is_marked_on_todays_code(capsys, in_this_process):
+    handouts.make(Path("old"), ["lstm", "row-55"])
+    Path("old/training.py").unlink()
+    answer("old", "lstm", lambda text: text.replace("c.tanh()", "squash(c)"))
+    start = (
+        "from metrics import from_support\nfrom torch import sigmoid as logistic, no_such_name\n"
+    )
+    end = "TWO = 2\ndef squash(x, a=TWO): return a * logistic(a * x) - 1\n"
+    source = start + tasks.read(Path("old/goodnews.py")) + end
+    Path("old/goodnews.py").write_text(source, "utf-8")
+    assert run_json(capsys, exercises, "grade", "old")["solved"] == ["lstm"]
+    Path("old/goodnews.py").write_text(source.replace("def insert(", "def older("), "utf-8")
+    assert "release that made its handout" in refusal(capsys, exercises, "grade", "old")
 
 
-def test_a_handout_of_an_earlier_release_has_its_answers_moved_over():
-    old = "from support.console import say\n"
-    for function in grading._FUNCTIONS["visualnews.py"]:
-        *owner, name = function.split(".")
-        head = f"class {owner[0]}:\n    " if owner else ""
-        old += f"{head}def {name}(*_): return helper()\n"
-    moved = grading._moved_over(f"{old}def helper(): return 1\n", "visualnews.py")
-    assert "return helper()" in tasks.text_of(moved, "AoA.forward")
-    assert "def helper" in moved and "def clean_tags_in_turn" in moved and "console" not in moved
+# ---- The table of marks ---------------------------------------------------------------------
+
+MARKS = Path("marks.csv")
+RIGHT = {"sif": {"a": "", "b": ""}}
+HALF = {"sif": {"a": "", "b": "no"}}
+
+
+def test_the_marks_give_the_share_of_tests_passed_beside_pass_or_fail():
+    reasons = {"sif": ["", "", "", "", "no"], "lstm": ["no"] * 5, "aoa": [""]}
+    marks.add_row(MARKS, "Ann", {name: dict(enumerate(some)) for name, some in reasons.items()})
+    assert MARKS.read_text("utf-8-sig").replace('"', "").splitlines() == [
+        "submission,solved,of,sif,sif share,lstm,lstm share,aoa,aoa share,notes",
+        "Ann,1,3,0,0.80,0,0.00,1,1.00,sif: no; lstm: no",
+    ]
+
+
+def test_late_marks_join_a_table_of_an_earlier_release_that_the_teacher_has_edited(capsys):
+    MARKS.write_text("submission,solved,of,sif,notes,email\nAnn,1,1,1,,a@b\nBo,0,1,0,sif: no,c@d\n")
+    marks.add_row(MARKS, "Cy", HALF)
+    marks.add_row(MARKS, "Bo", RIGHT)
+    assert [
+        (name, row["sif"], row["sif share"], row["email"]) for name, row in table().items()
+    ] == [
+        ("Ann", "1", "", "a@b"),
+        ("Bo", "1", "1.00", "c@d"),
+        ("Cy", "0", "0.50", ""),
+    ]
+    assert capsys.readouterr().err == "Bo had 0 solved in marks.csv. That row is replaced.\n"
+
+
+def test_names_stay_text_in_a_spreadsheet_however_often_the_table_is_added_to():
+    changed = ["=1+1", " @Bo", "-x", "007", "3-4", "1e5", "jan5", "TRUE", "'t Hooft", "'=1+1"]
+    plain = ["José", "李", "ann2", "123_bo.zip", "May", "e", 'a;=b,"c"']
+    for name in (*changed, *plain) * 2:
+        marks.add_row(MARKS, name, RIGHT)
+    assert list(table()) == [f"'{name}" for name in changed] + plain
+    assert len(MARKS.read_text("utf-8").splitlines()) == 1 + len(changed + plain)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"name,email",
+        b"submission,solved,of,aoa,notes\nAnn,1,1,1,",
+        b"submission,solved,of,sif,notes\nAnn,1,1,1,,a cell with no column",
+        b"submission,solved,of,sif,notes\nJos\xe9,1,1,1,",
+    ],
+)
+def test_any_other_table_is_refused_and_left_as_it_is(content):
+    MARKS.write_bytes(content)
+    with pytest.raises(metrics.UserError, match="marks.csv"):
+        marks.add_row(MARKS, "Bo", RIGHT)
+    assert MARKS.read_bytes() == content

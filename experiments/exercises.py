@@ -10,13 +10,8 @@ import argparse
 import json
 from pathlib import Path
 
-from experiments.course import check, grading, tasks
-from experiments.course.grading import grade as grade
-from experiments.course.handouts import make as make
-from experiments.course.tasks import EXERCISES as EXERCISES
-from experiments.course.tasks import MODULES as MODULES
-from experiments.course.tasks import ROOT as ROOT
-from experiments.course.tasks import Exercise as Exercise
+from experiments.course import check, grading, handouts, marks, tasks
+from experiments.course.tasks import EXERCISES
 from metrics import Argv, Parser, UserError, printable, run_command, say
 
 
@@ -28,50 +23,47 @@ def _parser() -> Parser:
     maker.add_path("folder", "DIR")
     maker.add_argument("names", nargs="*", metavar="NAME", help="(default: every function, no bug)")
     grader = commands.add_parser("grade", help="run our tests on students' copies")
-    grader.add_argument("places", nargs="+", metavar="DIR", help="a copy, or a folder of them")
+    grader.add_path("places", "DIR", "a copy, or a folder of them", nargs="+")
     grader.add_argument(
         "--tasks", nargs="+", default=[], metavar="NAME", help="what is marked, or your own handout"
     )
     grader.add_argument(
-        "--timeout",
-        type=float,
-        default=grading.TIMEOUT,
-        metavar="SECONDS",
-        help="for one task (default: %(default)s)",
+        "--timeout", type=float, default=120, metavar="SECONDS", help="for one task (default: 120)"
     )
-    grader.add_path("--csv", "OUT.csv", "a row for each submission")
+    grader.add_path("--csv", "OUT.csv", "add a row for each submission to this table")
     grader.add_json()
     return parser
 
 
 def _grade(args: argparse.Namespace) -> None:
-    names = [word for word in args.places[1:] if word in (*EXERCISES, "bugs")]  # DIR NAME...
-    places = [Path(args.places[0]), *(Path(word) for word in args.places[1:] if word not in names)]
+    names: list[str] = []
     for word in args.tasks:
         is_handout = word not in EXERCISES and grading.is_submission(Path(word))
-        names += grading.listed_in(Path(word)) if is_handout else tasks.chosen([word])
+        names += grading.listed_in(Path(word)) if is_handout else [word]
     if not 0 < args.timeout < 1e6:
         raise UserError(f"--timeout is {args.timeout}. Give a number of seconds.")
     if args.csv and args.csv.suffix.lower() != ".csv":
         raise UserError(f"Cannot write the marks to {args.csv}. Name a .csv file.")
-    found = grading.submissions(places)
-    alone = len(places) == 1 and grading.is_submission(places[0])
+    found = grading.submissions(args.places)
+    alone = len(args.places) == 1 and grading.is_submission(args.places[0])
     if not alone and not names:
         raise UserError("A class is marked by your own list. Give --tasks its names or handout.")
-    results = {}
+    names = tasks.chosen(names) if names else grading.guess_tasks(args.places[0])
+    if args.csv:
+        marks.read_table(args.csv, names)  # to refuse another table before the slow work
+    sheets = {}
     for student, place in found.items():
         say(f"Grading {printable(student)}")
-        results[student] = (grade if alone else grading.grade_or_fail)(place, names, args.timeout)
-        if args.csv:  # after each, so that stopping loses none
-            grading.write_csv(args.csv, results)
-    sheets = {
-        who: {"solved": check.solved(marks), "tests": marks} for who, marks in results.items()
-    }
+        result = (grading.grade if alone else grading.grade_or_fail)(place, names, args.timeout)
+        if args.csv:  # after each student, so that stopping loses no marks
+            marks.add_row(args.csv, student, result)
+        solved = check.solved(result)
+        sheets[student] = {"solved": solved, "shares": marks.shares(result), "tests": result}
+        if not args.json:
+            print(f"{printable(student)}: {len(solved)} of {len(result)} solved")
+            print("".join(f"  {printable(row)}\n" for row in check.rows(result)))
     if args.json:
-        return print(json.dumps(next(iter(sheets.values())) if alone else {"submissions": sheets}))
-    for student, marks in results.items():
-        print(f"{printable(student)}: {len(check.solved(marks))} of {len(marks)} solved")
-        print("".join(f"  {printable(row)}\n" for row in check.rows(marks)))
+        print(json.dumps(sheets[student] if alone else {"submissions": sheets}))
 
 
 def main(argv: Argv = None) -> None:
@@ -80,7 +72,7 @@ def main(argv: Argv = None) -> None:
         for name, one in EXERCISES.items():
             print(f"{name:<20}{one.file:<15}{one.task if one.fault else one.functions}")
     elif args.command == "make":
-        names = make(args.folder, args.names)
+        names = handouts.make(args.folder, args.names)
         print(f"Wrote {', '.join(names)}. The tasks are in {args.folder / 'EXERCISES.md'}")
     else:
         _grade(args)
