@@ -1,6 +1,7 @@
 """The docs name only what exists, and their examples run."""
 
 import importlib
+import json
 import re
 import shlex
 import shutil
@@ -13,34 +14,33 @@ import torch
 
 import data
 import goodnews
+import training
 import visualnews
-from experiments import plus
-from experiments.course import exercises
-from support.app import data_cli, model_cli
+from experiments import plus, pretrained, tell
 from support.tests.helpers import (
     ROOT,
     TINY,
     both_models,
     demo_corpus,
-    demo_source,
     edited,
+    finish,
     in_scratch_folder,  # noqa: F401
     needs,
     run,
-    trained,
+    start,
     write_rows,
 )
-from support.training import checkpoints
 
 PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 TEXT = "\n".join(PAGES.values())
 EXTENDING = PAGES[ROOT / "docs/extending.md"]
+OWN_MODEL = re.search("```python\n(from functools.*?)```", EXTENDING, re.S)[1]
 OTHERS = TEXT.replace(EXTENDING, "")  # whose examples stand alone
 
 
 @both_models
 def test_each_row_from_paper_to_code_names_code_and_tests_that_exist(paper):
-    section = PAGES[ROOT / f"docs/{paper.__name__}.md"].split("to the code\n")[1].split("```")[0]
+    section = PAGES[ROOT / f"docs/{paper.__name__}.md"].split("to the code\n")[1].split("\n\n")[1]
     rows = [line.split("|") for line in section.splitlines() if line.startswith("|")][2:]
     tests = (ROOT / "test_all.py").read_text("utf-8")
     assert len(rows) > 10
@@ -51,17 +51,53 @@ def test_each_row_from_paper_to_code_names_code_and_tests_that_exist(paper):
             assert callable(reduce(getattr, path, importlib.import_module(module)))
 
 
-@pytest.mark.parametrize("example", re.findall("```python\n(.*?)```", OTHERS, re.S))
-def test_a_python_example_runs(example):
+def test_the_python_examples_run():
     shutil.copy(demo_corpus().record(0)["image"], "photo.jpg")
-    checkpoints.remember_latest(trained(goodnews), "goodnews")
-    exec(example, {})
+    for example in re.findall("```python\n(.*?)```", OTHERS, re.S):
+        exec(example, {})
+
+
+def test_a_model_of_ones_own_gets_every_command(capsys, monkeypatch):
+    def command(*arguments):
+        monkeypatch.setattr("sys.argv", ["mine.py", *map(str, arguments), "--json"])
+        exec(OWN_MODEL, {"__name__": "mine"})
+        return json.loads(capsys.readouterr().out)
+
+    assert len(OWN_MODEL.splitlines()) <= 70
+    folder = demo_corpus().folder
+    capsys.readouterr()
+    scores = command("train", "--data", folder, "--epochs", 40)
+    [listed] = command("runs")["runs"]
+    assert listed["history"][-1]["loss"] < listed["history"][0]["loss"] / 3
+    assert command("eval") == scores and scores["bleu1"] > 10
+    Path("story.txt").write_text("Ann sailed.")
+    assert len(command("caption", "--article", "story.txt")["caption"].split()) > 3
+
+
+@pytest.mark.slow
+def test_mypy_accepts_that_model_and_refuses_one_that_breaks_the_contract():
+    needs("mypy")
+    Path("good.py").write_text(OWN_MODEL)
+    Path("no_collate.py").write_text(OWN_MODEL.replace("def collate", "def batches"))
+    Path("no_image_dim.py").write_text(OWN_MODEL.replace("image_dim: int", "channels: int"))
+    mypy = "-m", "mypy", "--follow-imports=silent", "--ignore-missing-imports", *Path().glob("*.py")
+    out, _ = finish(start(*mypy, env={"MYPYPATH": str(ROOT), "PYTHONPATH": ""}), status=1)
+    assert set(re.findall(r"^(\w+)\.py:\d+: error", out, re.M)) == {"no_collate", "no_image_dim"}
 
 
 def edits_of(diff):
     for hunk in diff.split("@@\n"):
         lines = hunk.splitlines(keepends=True)
         yield ["".join(line[1:] for line in lines if line[0] != other) for other in "+-"]
+
+
+def test_the_coverage_loss_also_works_without_sentences():
+    [diff] = [
+        diff for diff in re.findall("```diff\n(.*?)```", EXTENDING, re.S) if "coverage" in diff
+    ]
+    mine = edited(goodnews, *edits_of(diff))
+    model = mine.build(mine.Config(hidden=8, encoding="none", coverage=1.0), demo_corpus())
+    assert model(data.one_batch(model, demo_corpus(), range(2))) > 0
 
 
 @pytest.mark.slow
@@ -78,7 +114,7 @@ def test_the_page_on_extending_works_from_top_to_bottom(capsys):
         if kind == "diff":
             modules["goodnews.py"] = edited(goodnews, *edits_of(block))
         elif kind == "python":
-            exec(block, {})
+            exec(block.replace(OWN_MODEL, ""), {})
         else:
             for _, file, *arguments in map(shlex.split, block.splitlines()):
                 if arguments[0] == "train":  # on a small demo, and briefly
@@ -87,26 +123,21 @@ def test_the_page_on_extending_works_from_top_to_bottom(capsys):
     weights = [torch.load(path)["weights"] for path in Path("runs").glob("*/best.pt")]
     assert len(weights) == 7 and np.load("features.npy").shape == (12, 768)
     assert any(one["gate_norm.bias"].any() for one in weights if "gate_norm.bias" in one)
-    assert (
-        "val_coverage" in checkpoints.find(None, "goodnews").with_name("history.json").read_text()
-    )
+    latest = training.find_checkpoint(None, goodnews.CAPTIONER)
+    assert "val_coverage" in latest.with_name("history.json").read_text()
     printed = capsys.readouterr().out
     assert re.search(r"--coverage 1.0 .*\| 2 \| .*\[", printed) and Path("curves.png").exists()
     assert float(printed.splitlines()[-1]) > 100  # the loop has learnt its batch
 
 
 def test_commands_have_only_flags_that_exist():
-    methods = {"goodnews": goodnews, "visualnews": visualnews, "experiments.plus": plus}
-    pattern = r"^python (?:-m )?(goodnews|visualnews|experiments\.plus|data)(?:\.py)? (.*)"
-    commands = re.findall(pattern, OTHERS, re.M)
+    models = {module.__name__: module for module in (goodnews, visualnews, plus, pretrained, tell)}
+    parsers = {name: training._parser(model.CAPTIONER, None) for name, model in models.items()}
+    parsers["data"] = data._parser()
+    commands = re.findall(rf"^python (?:-m )?({'|'.join(parsers)})(?:\.py)? (.*)", OTHERS, re.M)
     assert len(commands) > 10
     for name, flags in commands:
-        parser = (
-            model_cli._parser(methods[name].CAPTIONER, None)
-            if name in methods
-            else data_cli._parser()
-        )
-        parser.parse_args(shlex.split(flags, comments=True))
+        parsers[name].parse_args(shlex.split(flags, comments=True))
 
 
 def dead_links(pages):
@@ -127,27 +158,8 @@ def test_links_lead_somewhere():
 
 @both_models
 @pytest.mark.parametrize("command", ["train", "eval", "caption"])
-def test_help_gives_defaults_and_an_example(capsys, paper, command):
+def test_help_gives_defaults(capsys, paper, command):
     with pytest.raises(SystemExit, match="0"):
         run(paper, command, "--help")
     text = " ".join(capsys.readouterr().out.split())
-    assert "example:" in text and "(default: auto)" in text
-
-
-@pytest.mark.slow
-def test_the_notebook_shows_its_outputs_and_runs_in_a_students_copy(monkeypatch):
-    notebook = needs("nbformat").read(ROOT / "docs/tour.ipynb", 4)
-    assert (ROOT / "docs/tour.ipynb").stat().st_size < 10**6
-    assert sum("image/png" in str(cell.get("outputs")) for cell in notebook.cells) >= 4
-    exercises.make(Path("copy"), ["lab1"])
-    for file in exercises.MODULES:  # its tasks are done
-        shutil.copy(ROOT / file, "copy")
-    monkeypatch.setenv("TOUR_EPOCHS", "1")
-    monkeypatch.setenv("PYTHONPATH", "")
-    small = "from support.app import preparing\npreparing.demo_source = lambda: Path({!r})"
-    notebook.cells[2].source += "\n" + small.format(str(demo_source(200)))
-    needs("nbclient").execute(notebook, cwd="copy/docs", timeout=900)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("<iframe" in str(output) for output in outputs) == 2
-    printed = [output["text"] for output in outputs if output.get("name") == "stdout"]
-    assert printed[-1].startswith("The pilot Ana Ruiz")
+    assert "(default: auto)" in text

@@ -14,11 +14,9 @@ import torch
 
 import data
 import goodnews
+import training
 import visualnews
-from data import one_batch, option
-from support.app import pipeline
-from support.app.preparing import prepare
-from support.files import code_digest
+from data import code_digest, one_batch, prepare
 from support.tests.helpers import (
     ROOT,
     SMALL_IMAGES,
@@ -36,7 +34,7 @@ from support.tests.helpers import (
     weights,
     write_rows,
 )
-from support.training import folders
+from training import option
 
 CONTEXT = "self.context_gates(torch.cat([*context, h], -1))"
 CHOICES = '"tbb", "none")', '"tbb", "none", "max")'
@@ -130,11 +128,13 @@ def test_changed_code_starts_a_new_run_and_undoing_it_returns_to_the_old(capsys)
     assert again == scores and f"{old} has finished" in said
 
 
-def test_with_out_changed_code_goes_on_under_a_warning_and_is_scored_anew(capsys):
+def test_with_out_changed_code_is_refused_unless_resumed_and_is_then_scored_anew(capsys):
     scores, _ = train(capsys, edited(goodnews), "--out", "run")
     mute = edited(goodnews, ("[PAD, BOS, UNK]] = -torch.inf", "[EOS]] = 99"))
-    changed, said = train(capsys, mute, "--out", "run")
-    assert "Warning: goodnews.py changed" in said and changed["cider"] == 0 < scores["cider"]
+    message = refusal(capsys, mute, *train_arguments("run"))
+    assert "goodnews.py changed" in message and "--resume" in message and "--fresh" in message
+    changed, _ = train(capsys, mute, "--out", "run", "--resume")
+    assert changed["cider"] == 0 < scores["cider"]
     run(mute, "eval")
     said = capsys.readouterr().err
     assert f"Loaded {Path('run/best.pt')}" in said and "Warning: goodnews.py changed" in said
@@ -153,48 +153,38 @@ def test_changed_features_start_a_new_run(capsys, paper, shape):
     assert "features.npy changed" in said and len(run_folders()) == 2
     assert paper.load().fitted.image_dim == shape[1]
     if shape[1] == 512:
-        run(paper, "eval", "--run", old)
-        assert "Warning: features.npy changed" in capsys.readouterr().err
+        assert "features.npy" in refusal(capsys, paper, "eval", "--run", old)
     else:
-        assert "7 channels" in refusal(capsys, paper, "eval", "--run", old)
+        assert "7 channels" in refusal(capsys, paper, "eval", "--run", old, "--data", "copy")
 
 
-def test_an_edit_to_what_prepare_runs_is_not_hidden_by_the_cache(capsys, monkeypatch):
-    how = replace(SMALL_IMAGES, limit=4)
-    before = prepare(demo_source(), how=how)
+def test_an_edit_to_what_prepare_runs_is_not_hidden_by_the_cache(capsys):
+    before = prepare(demo_source(), limit=4, **SMALL_IMAGES)
     mine = edited(data, ("x = network(x)", "x = 2 * network(x)"))
-    monkeypatch.setattr(data, "__file__", mine.__file__)
-    monkeypatch.setattr(data, "image_features", mine.image_features)
-    assert np.allclose(prepare(demo_source(), how=how).features, 2 * before.features, atol=1e-3)
-    assert "Warning" not in capsys.readouterr().err
-    prepare(before.folder)
-    assert "Prepare it again" in capsys.readouterr().err
+    after = mine.prepare(demo_source(), limit=4, **SMALL_IMAGES)
+    assert np.allclose(after.features, 2 * before.features, atol=1e-3)
+    assert "other code" not in capsys.readouterr().err
+    assert np.array_equal(mine.prepare(before.folder).features, before.features)
+    assert "was prepared by other code" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     "edit",
     [
         ('"""PERSON NORP', '"""NORP PERSON'),
-        ("batch_size=64", "batch_size=32"),  # in annotate
         ("<= 31:", "<= 30:"),  # in sampling_problem
-        ("with Image.open(path) as image:", "with Image.open(path, 'r') as image:"),  # its helper
+        ("fraction >= 0.95", "fraction >= 0.9"),  # in assign_splits
+        ('normalize("NFC", _INVISIBLE', 'normalize("NFKC", _INVISIBLE'),  # in clean
     ],
 )
-@pytest.mark.parametrize("first_release", [False, True])
-def test_an_edit_to_annotation_prepares_again_and_says_why(
-    capsys, monkeypatch, edit, first_release
-):
-    monkeypatch.setenv("NEWS_CAPTIONING_DATA", "cache")
+def test_an_edit_to_cleaning_annotation_or_splits_prepares_again(edit):
     source = write_rows("a.jsonl", [{"caption": "Ann Lee", "article": "Ann Lee left Rome."}])
-    before = prepare(source)
-    if first_release:  # which recorded no digest
-        del before.info["code"]
-        (before.folder / "corpus.json").write_text(json.dumps(before.info))
-    assert prepare(source).folder == before.folder
-    capsys.readouterr()
-    monkeypatch.setattr(data, "__file__", edited(data, edit).__file__)
-    assert prepare(source).folder != before.folder
-    assert capsys.readouterr().err.count("so it is prepared again") == 1
+    assert edited(data, edit).prepare(source).folder != prepare(source).folder
+
+
+def test_an_edit_to_anything_else_does_not():
+    mine = edited(data, ("50 * size):", "40 * size):"))  # in similar_batches
+    assert mine.preparing_code() == data.preparing_code()
 
 
 @both_models
@@ -219,12 +209,12 @@ def test_fresh_sets_the_run_aside_and_starts_again(capsys):
 
 
 def test_a_new_config_field_changes_the_folder_only_once_it_is_set():
-    @dataclass(frozen=True)
+    @dataclass(frozen=True, kw_only=True)
     class Later(goodnews.Config):
         clip: float = option(0.0, "", low=0)
 
     old, unset, given = (
-        folders.default_folder("goodnews", config, demo_corpus())
+        training.default_folder("goodnews", config, goodnews.Decoding(), demo_corpus())
         for config in (goodnews.Config(), Later(), Later(clip=1.0))
     )
     assert old == unset != given
@@ -243,7 +233,7 @@ def test_indentation_changes_a_digest_and_layout_does_not():
 
 def equations(paper):
     page = (ROOT / f"docs/{paper.__name__}.md").read_text("utf-8")
-    rows = page.split("to the code\n")[1].split("```")[0]
+    rows = page.split("to the code\n")[1].split("\n\n")[1]
     return [(paper, name) for name in dict.fromkeys(re.findall(r"`(\w+\.[\w.]+)`", rows))]
 
 
@@ -267,17 +257,15 @@ def spoil(value):
 def outcome(paper, name):
     """What `train` and `eval` give, or enough of it to show this function."""
     folder = Path(f"run{len(list(Path().glob('run*')))}")
-    corpus = demo_corpus()
-    if name == "data.image_features":
-        corpus = replace(corpus, features=None)
-    config = replace(paper.PRESETS["demo"], hidden=8, min_count=2, max_length=12, epochs=1)
-    pipeline.train(paper.CAPTIONER, config, corpus, folder, pipeline.runs.Execution("cpu"))
+    features = "live" if name == "data.image_features" else "cached"
+    small = dict(preset="demo", hidden=8, min_count=2, max_length=12, epochs=1, features=features)
+    model = paper.learn(demo_corpus().folder, out=folder, device="cpu", **small)
     result = weights(folder)["output.bias"].tolist()
-    model = paper.load(folder, "cpu")
     model.output.bias.data[data.FIRST_TAG] += 9  # so that names are put in
     insertion = {"goodnews.random_scores": "rand", "goodnews.context_scores": "ctx"}.get(name)
-    decoding = paper.Decoding(insertion) if insertion else paper.Decoding()
-    return result, pipeline.evaluate(paper.CAPTIONER, model, corpus, "test", decoding)
+    decoding = {"insertion": insertion} if insertion else {}
+    evaluation = training.evaluate_source(paper.CAPTIONER, model, **decoding)
+    return result, evaluation.scores, evaluation.captions
 
 
 @pytest.mark.slow
@@ -317,10 +305,7 @@ def test_own_features_train_evaluate_and_caption(capsys, paper, shape):
     corpus = prepare("out")
     kept = np.delete(features, 1, 0)  # the record with the blank caption
     assert np.allclose(corpus.features, kept.reshape(7, -1, 5), atol=2e-3)
-    assert (
-        len(prepare(source, how=replace(SMALL_IMAGES, image_features="all.npy", limit=3)).features)
-        == 2
-    )
+    assert len(prepare(source, image_features="all.npy", limit=3).features) == 2
 
     scores, _ = train(capsys, paper, data="out")
     assert (
@@ -343,7 +328,7 @@ def test_own_features_train_evaluate_and_caption(capsys, paper, shape):
 @pytest.mark.parametrize(
     "array, words",
     [
-        (np.ones((7, 5)), "shape (7, 5). Give (K, C) or (C) for each of the 8 records"),
+        (np.ones((7, 5)), "has 7 rows. Give one for each of the 8 records"),
         (np.ones(8), "shape (8,)"),
         (np.ones((8, 2, 2, 5)), "shape (8, 2, 2, 5)"),
         (np.ones((8, 0)), "shape (8, 0)"),
