@@ -40,7 +40,6 @@ import sys
 import threading
 import unicodedata
 import warnings
-import zipfile
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -1057,12 +1056,7 @@ _HTML_INLINE = (
 )
 
 _TAG = re.compile(r'<(/?)(!doctype|[a-z][\w:-]*)((?:[\s/](?:[^<>"]|"[^"<]*")*)?)>', re.I)
-_HIDDEN = {  # how each kind of hidden text opens and closes
-    "<!--": "-->",
-    r"<script\b[^<>]*>": r"</script\s*>",
-    r"<style\b[^<>]*>": r"</style\s*>",
-    r"<figcaption\b[^<>]*>": r"</fig(caption|ure)\s*>",
-}
+_HIDDEN = re.compile(r"<(!--)|<(script|style|figcaption)(?:\s[^<>]*)?>", re.I)
 _INVISIBLE = re.compile(
     "\x1b\\[[\\d;]*[A-Za-z]|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\ud800-\udfff]"
 )
@@ -1079,11 +1073,20 @@ _ADDRESS = r"(?i:(?<!\S)\S*?(?:@\w|://|www\.|\w\.(?:com|org|net|gov|edu|co|io|ai
 def _without_hidden(text: str) -> str:
     """Drop comments, scripts, styles and figure captions. A figure's caption may be the very one
     that the model must write. An element that never ends is not markup, and stays."""
-    for opening, closing in _HIDDEN.items():
-        # Past the last closing, each opening would search to the end of the text in vain.
-        end = max((match.end() for match in re.finditer(closing, text, re.I)), default=0)
-        text = re.sub(f"(?is){opening}.*?{closing}", " ", text[:end]) + text[end:]
-    return text
+    kept = []
+    place = 0
+    endless = set()
+    for opening in _HIDDEN.finditer(text):
+        name = (opening[2] or "").lower().replace("figcaption", "fig(caption|ure)")
+        end = rf"</{name}\s*>" if name else "-->"
+        if opening.start() < place or end in endless:
+            continue
+        if closing := re.compile(end, re.I).search(text, opening.end()):
+            kept.append(text[place : opening.start()])
+            place = closing.end()
+        else:
+            endless.add(end)
+    return " ".join([*kept, text[place:]])
 
 
 def _without_tag(match: re.Match[str]) -> str:
@@ -1640,12 +1643,8 @@ def _write_shard(path: Path, shard: Shard, how: Preparation) -> None:
 
 
 def _read_shard(path: Path) -> tuple[Fields, Text]:
-    try:
-        with np.load(path, allow_pickle=False) as shard:
-            return json.loads(shard["notes"].tobytes()), shard["tokens"]
-    except (ValueError, EOFError, KeyError, zipfile.BadZipFile):
-        path.unlink()
-        raise UserError(f"{path} was damaged and is now removed. Run the same command.") from None
+    with np.load(path, allow_pickle=False) as shard:
+        return json.loads(shard["notes"].tobytes()), shard["tokens"]
 
 
 def _start_worker() -> None:
@@ -2517,8 +2516,7 @@ def pick_device(name: str = "auto") -> torch.device:
 
 
 def device_of(model: Any) -> torch.device:
-    device: torch.device = next(model.parameters()).device
-    return device
+    return next(model.parameters()).device
 
 
 def autocast(device: torch.device, frozen: bool = False) -> AbstractContextManager[object]:

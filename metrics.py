@@ -1123,7 +1123,7 @@ def _rows_below(names: list[str], rows: Iterable[Cells], unit: str) -> Iterator[
         if not "".join(cells).strip() or [column(cell[:100]) for cell in cells] == names:
             continue
         if "".join(cells[len(names) :]).strip():
-            yield Row(f"{unit} {number}", {}, "broken line")
+            yield Row(f"{unit} {number}", {}, "more cells than the header has")
         else:
             yield _row(f"{unit} {number}", dict(zip(names, cells, strict=False)))
 

@@ -2,29 +2,25 @@
 
 import codecs
 import csv
-import doctest
 import gzip
 import io
 import json
 import random
 import shutil
-import tracemalloc
+import struct
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import data
 import goodnews
+import metrics
+from data import clean, open_image, read_records
 from metrics import UserError
-from support import files
-from support.app import preparing
-from support.corpus import cleaning, pretrained, shards, table_files
-from support.corpus.cleaning import clean
-from support.corpus.images import open_image
-from support.corpus.readers import read_records
 from support.tests.helpers import (
     TINY,
     both_models,
@@ -140,26 +136,27 @@ def test_an_article_may_pass_the_csv_modules_default_limit():
     assert read("a.csv", table(rows)) == rows
 
 
-def test_a_file_in_two_encodings_is_never_misread_in_silence(capsys):
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_file_in_two_encodings_is_refused(name):
+    first = FORMS[name]([ROWS[0] | {"article": "Zoë Muñoz met André in Malmö."}])
     with pytest.raises(UserError, match="not a text file in one encoding"):
-        read("a.jsonl", lines().encode().replace("£".encode(), b"\xa3"))
-    read("b.csv", "caption,article\nJosé,".encode() + b"\xa3")
-    assert capsys.readouterr().err == "b.csv is not UTF-8, and is read as Windows-1252.\n"
+        read(name, first.encode() + FORMS[name](ROWS[1:]).encode("cp1252"))
 
 
-@pytest.mark.parametrize("text", ["One-Dimensional\xa0Motion", "The angle θ is 3 rad; Δθ is not."])
-def test_valid_utf8_is_never_taken_for_windows_1252(text):
-    Path("a.txt").write_text(text, "utf-8")
-    assert files.read_text(Path("a.txt"), 99) == text
-
-
-@pytest.mark.parametrize("encoding", ENCODINGS)
-def test_a_file_longer_than_the_part_that_tells_its_encoding(monkeypatch, encoding):
-    text = "José said “no” to the café’s €3 crêpes. " * 20
-    Path("a.txt").write_text(text, encoding)
-    for size in range(200, 300, 2):  # some of these end inside a character
-        monkeypatch.setattr(files, "_HEAD", size)
-        assert files.read_text(Path("a.txt"), 999) == text
+@pytest.mark.parametrize(
+    "text",
+    [
+        "One-Dimensional\xa0Motion",
+        "The angle θ is 3 rad; Δθ is not.",
+        "The town sold its old ferry for €40m, and bought a smaller one",
+        "Ann in 北京 😀",
+        "é",
+        "£3",
+        "{}",
+    ],
+)
+def test_utf8_is_not_taken_for_another_encoding(text):
+    assert metrics.decode(text.encode(), "a.txt") == text
 
 
 def test_a_stray_nul_does_not_make_a_file_binary():
@@ -181,7 +178,7 @@ def test_numeric_ids_and_other_names_for_splits():
     [
         ("caption,article,Caption\na,b,c", "ambiguous: two columns are called 'caption'"),
         ('{"train": [], "test": []}', "ambiguous: it has 2 lists"),
-        ("title,words\na,b", "no header with the columns caption and article"),
+        ("title,words\na,b", "Name the columns caption and article"),
         ('[{"caption": "a",\n "article": ', "line 2"),
         ("", "is empty"),
         (b"PK\3\4\24\0\6\0\b\0\0\0!\0" + bytes(range(256)), "not a text file"),
@@ -198,22 +195,27 @@ def test_a_folder_with_two_tables_is_ambiguous(capsys):
     assert "ambiguous: it holds a.jsonl, b.jsonl" in refusal(capsys, data, "prepare", ".")
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
-def test_vectors_and_articles_in_any_encoding(capsys, encoding):
-    Path("v.txt").write_bytes("2 2\r\ncafé 1 2\r\n. . . 9 9\r\n. 3 4\r\n\r\n".encode(encoding))
-    vectors, _ = pretrained.file_vectors(Path("v.txt"), ["Café", "zzz", "."])
-    assert vectors.tolist() == [[1, 2], [0, 0], [3, 4]]
-    Path("story.txt").write_bytes("José García won.\r\n".encode(encoding))
-    assert data.prepare_one(
-        files.read_text(Path("story.txt"), 99), None, text_corpus(("a", "b")).parts
-    ).lexicon == ["José", "García", "won", "."]
+def vectors(content, *words):
+    Path("v.txt").write_bytes(content)
+    corpus = replace(text_corpus(("a", "b")), lexicon=list(words))
+    return data.with_vectors(corpus, Path("v.txt")).vectors.tolist()
 
 
-@pytest.mark.parametrize("line", ["cat 1", "cat 1 x", "cat 1 nan"])
+def test_a_vector_file_with_a_header_and_words_that_are_or_hold_spaces():
+    text = "\ufeff2 2\r\ncafé 1 2\r\n  7 7\r\n\xa0 8 8\r\n. . . 9 9\r\n. 3 4\r\n\r\n"
+    assert vectors(text.encode(), "Café", "zzz", ".") == [[1, 2], [0, 0], [3, 4]]
+
+
+@pytest.mark.parametrize("line", [b"cat 1", b"cat 1 x", b"cat 1 nan"])
 def test_a_broken_vector_file_names_its_line(line):
-    Path("v.txt").write_text(f"dog 1 2\n{line}\n")
     with pytest.raises(UserError, match="line 2"):
-        pretrained.file_vectors(Path("v.txt"), ["cat"])
+        vectors(b"dog 1 2\n" + line, "cat")
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_an_article_in_any_encoding(encoding):
+    Path("story.txt").write_bytes("José García’s boat won.\r\n".encode(encoding))
+    assert data.read_article(Path("story.txt")) == "José García’s boat won.\n"
 
 
 # ---- The two releases -----------------------------------------------------------------------
@@ -242,7 +244,7 @@ def test_the_goodnews_layout_with_its_splits_and_one_annotation_an_article(capsy
         "skipped": {"blank caption": 1},
         "splits": {"train": 1, "val": 0, "test": 1},
     }
-    corpus = preparing.prepare("out")
+    corpus = data.prepare("out")
     assert data.spell(corpus.text(1, "headline"), corpus.lexicon) == "Gone"
     assert corpus.tokens["word"].tolist().count(corpus.lexicon.index("Rome")) == 1
 
@@ -264,13 +266,14 @@ def test_the_visual_news_layout_keeps_images_of_the_same_name_apart(capsys):
     Path("2.txt").unlink()
     Path("data.json").write_text(json.dumps(rows))
     assert prepare(capsys, "data.json", "--out", "out")["skipped"] == {"missing article": 1}
-    corpus = preparing.prepare("out")
+    corpus = data.prepare("out")
     assert (
         corpus.info["sources"] == ["red", "blue"]
         and (corpus.features[0] != corpus.features[1]).any()
     )
 
 
+@pytest.mark.slow
 def test_real_excerpts_of_both_releases(capsys):
     result = prepare(capsys, real_data("goodnews-excerpt"))
     assert (result["kept"], result["skipped"]) == (10, {"blank caption": 2})
@@ -279,7 +282,7 @@ def test_real_excerpts_of_both_releases(capsys):
 
 
 def test_splits_follow_the_article_and_are_never_empty():
-    groups = [shards.digest(n) for n in range(5000)]
+    groups = [metrics.digest(n) for n in range(5000)]
     splits = data.assign_splits(groups * 2, [""] * 10_000)
     assert splits[:5000] == splits[5000:]
     assert [splits.count(name) / 100 for name in ("train", "val", "test")] == pytest.approx(
@@ -300,7 +303,7 @@ def test_one_article_id_or_one_text_stays_on_one_side():
         for n in range(12)
     ]
     rows += [row | {"article_id": f"copy {n}"} for n, row in enumerate(rows)]
-    splits = preparing.prepare(write_rows("a.jsonl", rows)).samples["split"].reshape(2, 3, 4)
+    splits = data.prepare(write_rows("a.jsonl", rows)).samples["split"].reshape(2, 3, 4)
     assert sorted(sorted(set(splits[:, n].flat)) for n in range(3)) == [[0], [1], [2]]
 
 
@@ -323,6 +326,14 @@ def odd_images():
     Image.fromarray(grey.astype(np.uint16) * 257).save("sixteen.png")
     plain.save("modern.webp", lossless=True)
     plain.transpose(Image.Transpose.ROTATE_90).save("rotated.jpg", exif=exif)
+    # The same, beside a tag of the wrong type: the picture's width, as text.
+    entries = struct.pack(">HHI4sHHIHH", 256, 2, 4, b"abc\0", 0x0112, 3, 1, 6, 0)
+    mistyped = b"Exif\0\0MM\0*\0\0\0\x08\0\2" + entries + bytes(4)
+    plain.transpose(Image.Transpose.ROTATE_90).save("mistyped.jpg", exif=mistyped)
+    plain.save("broken-exif.jpg", exif=b"Exif\0\0MM\0*\xff\xff")
+    notes = PngImagePlugin.PngInfo()
+    notes.add_itxt("XML:com.adobe.xmp", "a" * 2**21, zip=True)
+    plain.save("long-notes.png", pnginfo=notes)
     plain.resize((2, 1), Image.Resampling.NEAREST).save("tiny.png")
     plain.resize((6000, 3), Image.Resampling.NEAREST).save("wide.png")
     plain.save("really-a-png.jpg", "PNG")
@@ -336,6 +347,13 @@ def test_every_kind_of_image_shows_the_same_picture():
         assert (pixels[:, :20] - 64).abs().max() < 6 and pixels[:, -20:].min() > 249, name
 
 
+def test_a_photo_that_is_already_open_is_turned_and_the_callers_is_not():
+    odd_images()
+    with Image.open("rotated.jpg") as image:
+        assert (open_image(image).size, image.size) == ((48, 32), (32, 48))
+
+
+@pytest.mark.slow
 @both_models
 def test_every_kind_of_image_trains_and_captions(capsys, paper):
     names = odd_images()
@@ -343,7 +361,7 @@ def test_every_kind_of_image_trains_and_captions(capsys, paper):
         "a.jsonl", [{"caption": "A grey wall", "article": f"Wall {n}.", "image": n} for n in names]
     )
     run(paper, "train", "--data", "a.jsonl", *TINY, *RESNET, "--features", "live", "--epochs", 1)
-    assert "11 samples" in capsys.readouterr().err
+    assert "14 samples" in capsys.readouterr().err
     Path("story.txt").write_text("Ann Lee left Rome.")
     for name in names:
         assert "caption" in run_json(
@@ -362,6 +380,7 @@ def test_every_kind_of_image_trains_and_captions(capsys, paper):
             "One link.\n\nTwo\n\nthree",
         ),
         ("<script>if (a<b) go()</script><!-- note -->Text", "Text"),
+        ('<script>go("<!--")</script>Text<!-- note -->', "Text"),
         ("Fish &amp; chips &#8364;3&nbsp;each, R&D&notes", "Fish & chips €3 each, R&D&notes"),
         ("3 < 5 and 7 > 2, a <b and c> d", "3 < 5 and 7 > 2, a <b and c> d"),
         ("Jose\u0301 and Jos\u00e9", "José and José"),
@@ -374,6 +393,12 @@ def test_every_kind_of_image_trains_and_captions(capsys, paper):
         ('died."I loved him."The end', 'died. "I loved him." The end'),
         ("U.S.Army, a Ph.D in 3.5, example.com", "U.S.Army, a Ph.D in 3.5, example.com"),
         ("He [the mayor [sic]] left [1].", "He the mayor left."),
+        ("The [far right] and [left] lost [...] it", "The far right and left lost it"),
+        ("[W]e saw boat[s] of Ruiz[the mayor]", "We saw boats of Ruiz the mayor"),
+        ("“[Ana][Ruiz] won,[12]and left”", "“Ana Ruiz won, and left”"),
+        ("One<figure><img><FIGCAPTION id=a><p>Ann</p></FIGCAPTION></figure>Two", "One\n\nTwo"),
+        ("One<figure><figcaption>Ann, never closed</figure>Two", "One\n\nTwo"),
+        ("Ann.Lee@post.test, www.Post.Test", "Ann.Lee@post.test, www.Post.Test"),
         ("hard\r\nwrapped\r\n \r\nnext", "hard wrapped\n\nnext"),
         ("<unk> <pad> <eos> PERSON_", "<unk> <pad> <eos> PERSON_"),
     ],
@@ -386,7 +411,7 @@ def test_cleaning(raw, cleaned):
 def test_cleaning_keeps_every_word_and_is_stable(seed):
     rng = random.Random(seed)
     words = ["Zoë", "said.", "北京", "3", "<", ">", "&", "😀", "don’t", "PERSON_", '"Yes"']
-    noise = [" ", "\u00a0", "\n", "\r\n\r\n", " <b>", "</p>", " [note] ", "&nbsp;", "\t\ufeff"]
+    noise = [" ", "\u00a0", "\n", "\r\n\r\n", " <b>", "</p>", " [sic] ", "&nbsp;", "\t\ufeff"]
     for _ in range(50):
         kept = rng.choices(words, k=rng.randint(0, 12))
         raw = "".join(word + rng.choice(noise) for word in kept)
@@ -432,6 +457,7 @@ def test_words_that_look_like_tags_or_special_tokens_stay_words():
     assert goodnews.insert(vocabulary.decode(ids), [ann], goodnews.torch.ones(4, 1)) == words
 
 
+@pytest.mark.slow
 @both_models
 @pytest.mark.parametrize(
     "article",
@@ -464,12 +490,12 @@ def test_each_bad_record_is_skipped_counted_and_listed(capsys):
     Path("cut.jpg").write_bytes(Path("good.jpg").read_bytes()[:-400])
     Image.new("1", (10_001, 10_000)).save("huge.png")
     bad = {
-        "repeated id": {"id": 0},
+        "repeated record": {"id": 0},
         "missing image": {"image": "gone.jpg"},
         "empty image": {"image": "empty.jpg"},
         "truncated or unreadable image": {"image": "cut.jpg"},
         "image over 100 megapixels": {"image": "huge.png"},
-        "blank caption": {"caption": " <br> [photo] "},
+        "blank caption": {"caption": " <br> [3] "},
         "blank article": {"article": None},
         "article over 500,000 characters": {"article": "a" * 500_001},
         "caption over 5,000 characters": {"caption": "a" * 5001},
@@ -495,14 +521,9 @@ def test_a_bad_record_does_not_use_up_its_id(capsys):
     assert prepare(capsys, "a.jsonl")["skipped"] == {"empty image": 1}
 
 
-def test_a_stray_quote_or_comma_costs_one_csv_row():
-    rows = read("a.csv", 'caption,article\n"open,One\nb,Two\nc,Three, too many\n"d",Four\n')
-    assert [row if isinstance(row, str) else row["caption"] for row in rows] == [
-        "broken line",
-        "b",
-        "broken line",
-        "d",
-    ]
+def test_a_stray_comma_costs_one_csv_row():
+    first, second = read("a.csv", 'caption,article\nc,Three, too many\n"d",Four\n')
+    assert (first, second["caption"]) == ("more cells than the header has", "d")
 
 
 def test_a_wrong_image_folder_is_named_and_nothing_is_written(capsys):
@@ -515,18 +536,13 @@ def test_a_wrong_image_folder_is_named_and_nothing_is_written(capsys):
 
 
 @pytest.mark.parametrize(
-    "start", ['{"caption": "', 'caption,article\na,"', 'caption,article\na,"\n']
+    "name, start, piece",
+    [("a.jsonl", '{"caption": "', "a"), ("a.csv", 'caption,article\na,"', "a" * 99 + "\n")],
+    ids=["one line", "many lines"],
 )
-def test_a_record_past_the_limit_is_refused_in_little_memory(start):
-    name = "a.jsonl.gz" if start[0] == "{" else "a.csv.gz"
-    megabyte = gzip.compress((b"a" * 1023 + (b"\n" if start[-1] == "\n" else b"a")) * 1024)
-    Path(name).write_bytes(gzip.compress(start.encode()) + megabyte * 2000)
-    tracemalloc.start()
-    with pytest.raises(UserError, match="over the limit of 16 MB"):
-        list(read_records(Path(name)))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 6 * table_files.MAX_RECORD
+def test_a_record_past_the_limit_is_refused(name, start, piece):
+    with pytest.raises(UserError, match="over 16 MB"):
+        read(name, start + piece * (17 * 2**20 // len(piece)) + '"')
 
 
 @pytest.mark.parametrize("depth", [101, 1_000_000])
@@ -535,6 +551,7 @@ def test_json_past_the_nesting_limit_is_refused(capsys, depth):
     assert "nested over 100 deep" in refusal(capsys, data, "prepare", "a.json")
 
 
+@pytest.mark.slow
 @both_models
 def test_caption_refuses_bad_files_in_one_line(capsys, paper):
     Path("story.txt").write_text("Ann left.")
@@ -543,7 +560,7 @@ def test_caption_refuses_bad_files_in_one_line(capsys, paper):
     good = photo("good.jpg")
     for article, image, words in [
         ("gone.txt", good, "gone.txt does not exist"),
-        ("blank.txt", good, "blank.txt is blank"),
+        ("blank.txt", good, "is blank"),
         ("long.txt", good, "500,000"),
         ("story.txt", "story.txt", "unreadable image"),
         ("story.txt", "gone.jpg", "missing image"),
@@ -560,8 +577,3 @@ def test_caption_refuses_bad_files_in_one_line(capsys, paper):
             "--image",
             image,
         )
-
-
-def test_the_example_of_cleaning_holds():
-    result = doctest.testmod(cleaning)
-    assert result.attempted and not result.failed

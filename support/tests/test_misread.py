@@ -1,10 +1,12 @@
 """Input that could be misread gives the right result or a refusal, and no file is lost."""
 
+import csv
 import gzip
 import json
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,14 +14,10 @@ import pytest
 import data
 import goodnews
 import metrics
-from experiments import baselines, closest, tables
+from data import Entity, read_records
+from experiments import baselines, closest, exercises, tables
 from experiments.closest import ship
-from experiments.course import exercises
 from metrics import UserError
-from support.app.preparing import prepare
-from support.corpus import articles
-from support.corpus.prepared import Preparation
-from support.corpus.readers import read_records
 from support.tests.helpers import (
     demo_corpus,
     in_scratch_folder,  # noqa: F401
@@ -27,6 +25,7 @@ from support.tests.helpers import (
     refusal,
     run,
     run_json,
+    text_corpus,
     trained,
     write_rows,
 )
@@ -55,17 +54,92 @@ def test_references_are_not_scored_against_themselves(capsys):
 
 
 @pytest.mark.parametrize(
-    "row", ["\"['A', 'red', 'boat']\",A boat", "A red boat,['A boat']", "A boat,\"{'text': 'A'}\""]
+    "row, cause",
+    [
+        ("\"['A', 'red', 'boat']\",A boat", "list of words"),
+        ("A red boat,\"['A', 'boat']\"", "line 2: 'generation' is a list"),
+        ("A boat,\"[{'text': 'A'}]\"", "line 2 has no plain text"),
+        ('"c(""A boat"", ""A ship"")",A boat', "line 2 has no plain text"),
+        ("NA,NA", "line 2: a reference is blank"),
+    ],
 )
-def test_a_list_of_words_or_of_generations_is_refused(capsys, row):
+def test_a_cell_that_is_no_caption_is_refused(capsys, row, cause):
     Path("mine.csv").write_text(f"caption,generation\n{row}\n")
-    assert "line 2" in refusal(capsys, metrics, "mine.csv")
+    assert cause in refusal(capsys, metrics, "mine.csv")
 
 
 def test_a_models_special_tokens_are_named(capsys):
     table("mine.jsonl", [row | {"generation": "<start> A boat </s> [SEP]"} for row in ROWS])
     run(metrics, "mine.jsonl", "--spacy", "")
     assert "</s>, <start>, [SEP] in the generations" in capsys.readouterr().err
+
+
+# ---- Splits ---------------------------------------------------------------------------------
+
+
+def test_copies_of_a_story_stay_in_one_split():
+    rows = []
+    for n in range(30):
+        story = f"Ann's boat {n} left, at last. It rained."
+        copies = [story, story.replace("'", "’"), story.replace(". ", ".\n\n"), story.upper()]
+        copies += [story.replace(",", " —"), f"<p>{story}</p>"]
+        rows += [{"caption": f"Photo {k}", "article": copy} for k, copy in enumerate(copies)]
+    splits = data.prepare(table("news.jsonl", rows)).samples["split"].reshape(30, 6)
+    assert (splits == splits[:, :1]).all() and set(splits.flat) == {0, 1, 2}
+
+
+def test_a_training_sample_that_is_also_held_out_is_skipped_and_counted():
+    corpus = text_corpus(
+        ("Ann's boat left.", "A boat.", "train"),
+        ("ANN’S BOAT LEFT", "A boat", "test"),
+        ("Bo came.", "Bo.", "val"),
+        ("Bo came.", "Bo.", "train"),
+        ("Bo came.", "Another photo of Bo.", "train"),  # as in GoodNews's own splits
+    )
+    assert corpus.captions(corpus.split("train")) == ["Another photo of Bo."]
+    assert corpus.info["skipped"] == {"also in validation or test": 2}
+    assert corpus.info["splits"] == {"train": 1, "val": 1, "test": 1}
+
+
+def test_a_figures_caption_is_no_part_of_the_article_but_can_be_the_caption():
+    caption = "<figcaption>Ann waves.</figcaption>"
+    corpus = text_corpus((f"<p>It opened.</p><figure>{caption}</figure><p>It rained.</p>", caption))
+    assert corpus.spelt(0, "article") == "It opened. It rained."
+    assert corpus.spelt(0, "caption") == "Ann waves."
+
+
+# ---- Names ----------------------------------------------------------------------------------
+
+
+def full_names(mentions):
+    """From and to a list such as "Ann Lee, Oslo/GPE", in which a name with no tag is a PERSON."""
+    pairs = [mention.partition("/")[::2] for mention in mentions.split(", ")]
+    entities = data.with_full_names([Entity(text, tag or "PERSON", 0) for text, tag in pairs])
+    return ", ".join(f"{e.text}/{e.tag}".removesuffix("/PERSON") for e in entities)
+
+
+@pytest.mark.parametrize(
+    "mentions",
+    [
+        "Paris Hilton, Paris/GPE, Paris",
+        "Michael Jordan, Jordan/GPE, Jordan",
+        "Harrison Ford, Ford/ORG",
+        "Ann McDonald, McDonald’s",
+        "Ann Jones, Jones, Bo Jones",
+        "Ann Jones, Jones, Bo Jones’s/ORG",
+        "Ann Lee, Lee, Lee Marvin",
+        "Lee, Ann Lee",
+        "Trader Joe’s, Joe Lind, Joe",
+    ],
+)
+def test_a_name_stays_itself_where_there_is_doubt(mentions):
+    assert full_names(mentions) == mentions
+
+
+def test_a_surname_becomes_the_only_name_that_has_it():
+    assert full_names("Ann Lee’s, Lee, Lee County/GPE") == "Ann Lee, Ann Lee, Lee County/GPE"
+    found = full_names("Ann McDonald, McDonald, McDonald’s, McDonald’s/ORG")
+    assert found == "Ann McDonald, Ann McDonald, McDonald’s, McDonald’s/ORG"
 
 
 # ---- Tables ---------------------------------------------------------------------------------
@@ -112,12 +186,59 @@ def test_parquet_shards_with_bytes_for_text_and_an_unreadable_unused_column():
     assert found == [("José 2", "test"), ("José 0", "train"), ("José 1", "train")]
 
 
-def test_a_spreadsheets_errors_are_blank_and_a_spelt_out_image_is_its_path():
-    image = "\"{'bytes': None, 'path': 'a.jpg'}\""
-    Path("news.csv").write_text(f"caption,article,image\n#N/A,#REF!,\n#1 wins!,A boat.,{image}\n")
-    first, second = read("news.csv")
-    assert (first.caption, first.article, second.caption) == ("", "", "#1 wins!")
-    assert second.image == str(Path("a.jpg").resolve())
+@pytest.mark.parametrize("missing", ["NA", "N/A", "NULL", "\\N", "nan", "None", "#N/A", "#REF!"])
+def test_a_missing_value_is_blank_in_every_column(missing):
+    rows = [[missing] * 5, ["#WINNING!", "NA won.", "Nan", "7", "test"]]
+    lines = ["caption,article,headline,article_id,split", *map(",".join, rows)]
+    Path("news.csv").write_text("\n".join(lines))
+    found = [[r.caption, r.article, r.headline, r.article_id, r.split] for r in read("news.csv")]
+    assert found == [[""] * 5, rows[1]]
+
+
+def test_photos_that_share_their_storys_id_are_all_kept_under_ids_of_their_own():
+    rows = [{"id": "s", "caption": caption, "article": LEAD} for caption in ("A", "B", "C", "C")]
+    corpus = data.prepare(table("news.jsonl", rows))
+    assert corpus.captions(corpus.split("all")) == ["A", "B", "C"]
+    assert len({corpus.record(index)["id"] for index in range(3)}) == 3
+    assert corpus.info["skipped"] == {"repeated record": 1}
+
+
+def test_mongodbs_ids():
+    own = {"_id": {"$oid": "ff"}, "article_id": {"$numberInt": "7"}}
+    rows = [ROWS[1] | own, {"caption": "A boat.", "article": LEAD} | own]
+    assert [(r.id, r.article_id) for r in read(table("a.jsonl", rows))] == [("1", "7"), ("ff", "7")]
+
+
+def test_quotation_marks_that_spark_escapes_with_a_backslash():
+    Path("news.csv").write_text('caption,article\n"The \\"Tern\\"","\\"Go,\\" she said."\n')
+    assert [(r.caption, r.article) for r in read("news.csv")] == [('The "Tern"', '"Go," she said.')]
+
+
+@pytest.mark.parametrize("delimiter", ",;")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'a|A boat.|"We won, Ann said.\nb|A pier.|It opened.\nc|A sail.|It is 24 by 36"\n',
+        'a|"The Tern|It left.\nb|A pier.|It is 24 by 36"\n',  # closed in another column
+        'a|A boat.|"We won.\nb|A sail of 36"|It tore.\n',
+        'a|A boat.|"We won.\nb|A pier.|It opened.\n',  # never closed
+    ],
+)
+def test_rows_that_a_stray_quotation_mark_would_merge_are_refused(rows, delimiter):
+    Path("news.csv").write_text(f"id|caption|article\n{rows}d|A|B\n".replace("|", delimiter))
+    with pytest.raises(UserError, match="line 2: a quotation mark"):
+        read("news.csv")
+
+
+@pytest.mark.parametrize("columns", [("caption", "article"), ("article", "caption")])
+def test_paragraphs_are_not_taken_for_merged_rows(columns):
+    articles = [f'Ann, {n}, left.\nIt cost 1,000m, or so. "Yes," she said.' for n in range(20)]
+    articles += ["Good morning,\nIt rained.", "Ann left.\nIt rained,and she came back."]
+    with open("news.csv", "w", newline="") as file:
+        writer = csv.DictWriter(file, columns)
+        writer.writeheader()
+        writer.writerows({"caption": "A boat.", "article": article} for article in articles)
+    assert [record.article for record in read("news.csv")] == articles
 
 
 @pytest.mark.parametrize("names", [("context", "text"), ("body", "content")])
@@ -126,6 +247,7 @@ def test_two_columns_that_could_be_the_article_are_refused(capsys, names):
     assert "--columns article=" in refusal(capsys, data, "prepare", "news.jsonl")
 
 
+@pytest.mark.slow
 def test_a_row_without_a_photo_is_captioned_only_where_the_photo_is_optional(capsys):
     photo = demo_corpus().record(0)["image"]
     table("new.jsonl", [{"id": "a", "article": LEAD, "image": photo}, {"id": "b", "article": REST}])
@@ -140,7 +262,7 @@ def test_a_row_without_a_photo_is_captioned_only_where_the_photo_is_optional(cap
 def test_own_features_keep_the_photos_for_the_gallery():
     photo = demo_corpus().record(0)["image"]
     table("news.jsonl", [row | {"image": photo} for row in ROWS]), np.save("f.npy", np.eye(3))
-    assert prepare("news.jsonl", how=Preparation(image_features="f.npy")).photo(2) == photo
+    assert data.prepare("news.jsonl", image_features="f.npy").photo(2) == photo
 
 
 def test_an_extract_loads_no_resnet(capsys, monkeypatch):
@@ -154,35 +276,46 @@ def test_an_extract_loads_no_resnet(capsys, monkeypatch):
 # ---- Pasted articles ------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize(
-    "pasted",
-    [
-        f"By Jo Marsh and Peter Lind, Ansel Post staff writers\n\n{LEAD}\n\n{REST}",
-        f"Words by Jo Marsh.\n\nUpdated 3 May 2026 at 10:15 in the morning\n\n{LEAD}\n\n{REST}",
-        f"PORT ANSEL, Maine (AP) — {LEAD}\n\n{REST}",
-        f"Oslo (Reuters) - {LEAD}\n\n{REST}",
-        f"Skip to main content\nHome\n{LEAD} {REST}\nADVERTISEMENT\n© 2026 Ansel Post. Reserved.",
-        f"• {LEAD}\n• {REST}",
-        f"![pier](a.jpg)\n\n> {LEAD}\n\n{REST}".replace("Valdor", "[Valdor](https://a.test/b_(c))"),
-        f"## {LEAD}\n\n{REST}".replace("ferry pier", "**ferry pier**").replace("two", "_two_"),
-    ],
-)
-def test_a_pasted_article_is_its_story(pasted):
-    assert articles.tidy(pasted).split() == f"{LEAD} {REST}".split()
+def as_read(article):
+    return data.prepare_one(article, None, text_corpus((LEAD, "A pier.")).parts).spelt(0, "article")
 
 
 @pytest.mark.parametrize(
     "story",
     [
-        "By Christmas Eve, the pier had reopened.\n\nNASA said 2*3*4 and snake_case_name.",
-        "The pier in Port\nAnsel reopened\non Tuesday.",
+        f"By Christmas Eve, the pier had reopened (at last)\n\nNASA - its owner - said so. {REST}",
+        f"By Friday\nthe pier was open. {REST}",
+        "The winners were:\n\n- Ana Ruiz\n- Bo Keller\n\nOslo",
+        f"The pier in Port\nAnsel reopened\non Tuesday.\n{LEAD}\nAna Ruiz",
+        f"{LEAD}\n\nBy Jo Marsh\n\nCopyright lawyers met in Oslo.",
         "Pier opens",
     ],
 )
-def test_a_story_that_only_looks_like_those_is_kept(story):
-    assert articles.tidy(story).split() == story.split()
+def test_every_word_of_a_pasted_story_is_read(story):
+    assert as_read(story).split() == story.split()
 
 
+def test_a_byline_at_the_very_top_is_left_out_and_named(capsys):
+    assert as_read(f"By Jo Marsh and Peter Lind\n\n{LEAD}") == LEAD
+    assert "left out: By Jo Marsh and Peter Lind" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_spacy_is_given_a_long_paragraph_in_pieces_and_no_word_is_lost(monkeypatch):
+    pipe, lengths = metrics.load_spacy().pipe, []
+
+    def measured(pieces, **options):
+        lengths.extend(len(piece) for piece, _ in pieces)
+        return pipe(pieces, **options)
+
+    monkeypatch.setattr(metrics, "load_spacy", lambda _: SimpleNamespace(pipe=measured))
+    story = " ".join([LEAD] * 130)
+    lexicon, [text] = data.annotate([story])
+    assert data.spell(text, lexicon) == story and len(data.sentences(text)) == 130
+    assert max(lengths) <= 10_001 < len(story)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("marks", ["“”", '""'])
 def test_an_extract_has_both_of_its_quotation_marks(marks):
     story = f"{marks[0]}We did it. It has been a long wait,{marks[1]} {LEAD}"
@@ -193,6 +326,7 @@ def test_an_extract_has_both_of_its_quotation_marks(marks):
 # ---- Outputs --------------------------------------------------------------------------------
 
 
+@pytest.mark.slow
 def test_no_flag_that_names_an_output_replaces_another_file(capsys):
     model = "--run", trained(goodnews)
     Path("story.txt").write_text(LEAD)

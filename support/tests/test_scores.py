@@ -6,8 +6,10 @@ import json
 import random
 import shutil
 import time
+import unicodedata
 from pathlib import Path
 
+import numpy as np
 import pytest
 from pytest import approx
 
@@ -110,7 +112,7 @@ def test_the_command_scores_a_prediction_file_in_any_encoding(capsys, encoding):
         list(scores)
         == (
             "n bleu1 bleu2 bleu3 bleu4 meteor rouge_l cider ne_precision ne_recall "
-            "ne_partial_precision ne_partial_recall ne_recall_by_tag"
+            "ne_partial_precision ne_partial_recall ne_recall_by_tag ne_count_by_tag"
         ).split()
     )
 
@@ -144,12 +146,40 @@ def test_several_references_count_as_several_in_every_form(capsys):
         for one in wanted
     ]
     assert run_json(capsys, metrics, write_rows("rows.jsonl", rows)) == expected
+    for photo in ("image", "Image Name", "img_id"):  # with or without an id for each row
+        for own in ("id", "number"):
+            by_photo = [row | {"id": None, own: n, photo: row["id"]} for n, row in enumerate(rows)]
+            assert run_json(capsys, metrics, write_rows("photos.jsonl", by_photo)) == expected
     notes = [{"id": n, "image_id": r["id"], "caption": r["caption"]} for n, r in enumerate(rows)]
     Path("coco.json").write_text(json.dumps({"images": [], "annotations": notes}))
     results = [{"image_id": n, "caption": text} for n, (_, text) in enumerate(SEVERAL)]
     Path("results.json").write_text(json.dumps(results))
     assert run_json(capsys, metrics, "results.json", "--references", "coco.json") == expected
     assert "give --references" in refusal(capsys, metrics, "results.json")
+
+
+def test_one_photo_in_two_stories_is_two_samples():
+    rows = [{"id": n, "image": "a.jpg", "caption": "A", "generation": f"B {n}"} for n in range(2)]
+    assert list(metrics.read_predictions(write_rows("p.jsonl", rows))) == ["0", "1"]
+
+
+def test_the_function_and_the_command_score_untidy_text_as_they_do_tidy_text(capsys):
+    tidy = ["José García won in Málaga today.", "Zoë sails to Oslo at last."]
+    untidy = [unicodedata.normalize("NFD", text).replace(" ", "\xa0 ") + "\ud83d" for text in tidy]
+    rows = [{"caption": a, "generation": b} for a, b in zip(tidy, untidy, strict=True)]
+    scores = run_json(capsys, metrics, write_rows("p.jsonl", rows))
+    assert scores == metrics.score(tidy, untidy) == metrics.score(tidy, tidy)
+    assert (scores["cider"], scores["ne_recall"]) == approx((1000, 100))
+
+
+def test_the_time_grows_as_the_number_of_references_does():
+    def seconds(count):
+        references = [f"boat {n} left pier {n + 1} on day {n + 2}" for n in range(count)]
+        started = time.process_time()
+        metrics.score([references, "a pier"], ["boat 1 left", "a pier"], spacy=None)
+        return time.process_time() - started
+
+    assert seconds(3000) < 30 * seconds(300)  # it would be 100 times if the time were quadratic
 
 
 @pytest.mark.parametrize(
@@ -190,6 +220,7 @@ def test_tell_counts_repeats_and_wants_the_same_tag(monkeypatch):
         assert (scores["ne_precision"] / 100, scores["ne_recall"] / 100) == approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("java"), reason="COCO's tokeniser needs Java")
 def test_the_coco_protocol_splits_words_as_cocos_tokeniser_does():
     needs("pycocoevalcap")
@@ -211,6 +242,62 @@ def test_the_longest_pair_allowed_is_scored_in_seconds():
     assert time.process_time() - started < 5
 
 
+# ---- Comparing two outputs ------------------------------------------------------------------
+
+
+def output(name, generations, ids=None):
+    """Sample n's reference is "Ann Lee sails boat n to Oslo."."""
+    rows = [
+        {"id": n, "caption": f"Ann Lee sails boat {n} to Oslo.", "generation": generations[n]}
+        for n in ids or range(len(generations))
+    ]
+    return write_rows(name, rows)
+
+
+def test_a_file_against_itself_in_another_order_differs_by_exactly_0(capsys):
+    generations = ["Ann Lee sails boat 0.", "Bo sails to Oslo.", "A boat.", "Ann Lee in Rome."]
+    files = output("a.jsonl", generations), output("b.jsonl", generations, ids=[2, 0, 3, 1])
+    against = run_json(capsys, metrics, files[0], "--against", files[1])["against"]
+    assert against == dict.fromkeys(against, {"difference": 0, "low": 0, "high": 0})
+    assert {"bleu4", "meteor", "cider", "ne_recall"} < set(against)
+
+
+def test_other_ids_or_other_references_are_refused(capsys):
+    command = output("a.jsonl", "ABC"), "--against", "b.jsonl"
+    for ids in ([0, 1], [0, 1, 3], [0, 1, 2, 3]):
+        output("b.jsonl", "ABCD", ids)
+        assert "other ids" in refusal(capsys, metrics, *command)
+    Path("b.jsonl").write_text(Path("a.jsonl").read_text().replace("boat 1", "ship 1"))
+    assert "another reference for '1'" in refusal(capsys, metrics, *command)
+
+
+def test_the_interval_is_that_of_a_paired_mean(capsys):
+    """Each caption is perfect or blank, so its ROUGE-L is 1 or 0, and the normal law applies."""
+    rng = np.random.default_rng(1)
+    ours = rng.random(300) < 0.6
+    theirs = ours ^ (rng.random(300) < 0.2)
+    for name, right in (("a.jsonl", ours), ("b.jsonl", theirs)):
+        output(name, [f"Ann Lee sails boat {n} to Oslo." * int(r) for n, r in enumerate(right)])
+    gains = 100 * (ours.astype(int) - theirs)
+    mean, margin = gains.mean(), 1.96 * gains.std() / 300**0.5
+    found = run_json(capsys, metrics, "a.jsonl", "--against", "b.jsonl", "--spacy", "")["against"]
+    assert found["rouge_l"]["difference"] == approx(mean)
+    bounds = found["rouge_l"]["low"], found["rouge_l"]["high"]
+    assert bounds == approx((mean - margin, mean + margin), abs=0.6)  # unpaired, it is 3 wider
+
+
+@pytest.mark.parametrize("protocol", metrics.PROTOCOLS)
+def test_the_bootstrap_resamples_the_same_scores_that_are_printed(protocol):
+    pairs = random_pairs(0)
+    printed = metrics.score(*pairs, protocol=protocol)
+    summed = metrics.scores_of(metrics.sample_counts(*pairs, protocol=protocol))
+    for name in metrics.SCORE_NAMES | metrics.ENTITY_SCORE_NAMES:
+        assert summed[name] == approx(printed[name])
+
+
+# ---- Real captions --------------------------------------------------------------------------
+
+
 def known(scores):
     return [scores[key] for key in ("bleu1", "bleu4", "rouge_l", "cider")]
 
@@ -225,6 +312,7 @@ def test_pycocoevalcaps_values_on_real_generations(capsys):
     )
 
 
+@pytest.mark.slow
 def test_pycocoevalcaps_values_on_the_guardian_corpus():
     with gzip.open(real_data("guardian/news.jsonl.gz")) as file:
         rows = [row for row in map(json.loads, file) if row["split"] == "test"]

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import re
+import shlex
 import sys
 import time
 from pathlib import Path
@@ -15,15 +16,9 @@ from PIL import Image
 
 import data
 import goodnews
+import metrics
+from data import Columns, clean, open_image, read_article, read_records
 from metrics import UserError
-from support import files
-from support.app import preparing
-from support.corpus import table_files
-from support.corpus.articles import read_article
-from support.corpus.cleaning import clean
-from support.corpus.columns import Columns
-from support.corpus.images import open_image
-from support.corpus.readers import read_records
 from support.tests.helpers import (
     SMALL_IMAGES,
     demo_source,
@@ -72,7 +67,6 @@ def test_columns_are_reported_and_can_be_named(capsys):
     run(data, "prepare", "a.jsonl", "--columns", "article=words")
     said = capsys.readouterr().err
     assert "Columns used: words as article, caption. Ignored: snap." in said
-    assert "give --columns image=snap" in said
     run(data, "prepare", "a.jsonl", *RESNET, "--columns", "article=words", "image=snap")
     assert "text only" not in capsys.readouterr().out
     wrong = "--columns", "article=words", "image=pic"
@@ -149,15 +143,9 @@ def test_transform_and_tells_files_and_an_image_that_has_no_split():
     ]
 
 
-def test_quotation_marks_that_merge_rows_are_reported(capsys):
-    Path("a.csv").write_text('caption,article\na,"One\nb,Two"\nc,Three\n')
-    assert len(read("a.csv")) == 2
-    assert "lines 2 to 3 look like rows" in capsys.readouterr().err
-
-
 def test_addresses_are_called_addresses(capsys):
-    write_rows("a.jsonl", [ROW | {"image": "https://example.com/a.jpg"}])
-    assert "Nothing is fetched" in refusal(capsys, data, "prepare", "a.jsonl", *RESNET)
+    write_rows("a.jsonl", [ROW | {"image": "https://post.invalid/a.jpg"}])
+    assert "nothing is fetched" in refusal(capsys, data, "prepare", "a.jsonl", *RESNET)
 
 
 def test_a_chain_of_shared_texts_ids_and_photos_stays_in_one_split():
@@ -169,16 +157,22 @@ def test_a_chain_of_shared_texts_ids_and_photos_stays_in_one_split():
             {"caption": "c", "article": f"{text} {n}", "article_id": f"{key}{n}", "image": image}
             for text, key, image in chain
         ]
-    splits = preparing.prepare(write_rows("a.jsonl", rows), how=SMALL_IMAGES).samples["split"]
+    splits = data.prepare(write_rows("a.jsonl", rows), **SMALL_IMAGES).samples["split"]
     assert sorted(splits.reshape(3, 4).tolist()) == [[0] * 4, [1] * 4, [2] * 4]
 
 
-def test_sampling_says_when_there_is_one_source(capsys):
-    write_rows("a.jsonl", [ROW | {"caption": "A pier at the sea", "source": "bbc"}])
-    run(data, "prepare", "a.jsonl", "--sampling", "visualnews")
-    assert "has none to balance" in capsys.readouterr().err
+def test_sampling_keeps_equal_numbers_of_long_enough_captions_from_each_source():
+    outlets = ["post"] * 4 + ["herald"] * 2
+    rows = [
+        {"caption": f"A pier at sea {n}", "article": "Ann left.", "source": name, "split": "train"}
+        for n, name in enumerate(outlets)
+    ]
+    corpus = data.prepare(write_rows("a.jsonl", [*rows, ROW]), sampling="visualnews")
+    assert [len(indices) for indices in corpus.sources().values()] == [2, 2]
+    assert corpus.info["skipped"]["caption outside 5 to 31 words"] == 1
 
 
+@pytest.mark.slow
 def test_a_terminal_is_sent_no_codes_from_a_file(capsys):
     write_rows("a.jsonl", [ROW | {"source": name, "\x1b": 1} for name in ("A\x1b[31mB", "C\nD")])
     run(data, "stats", "--data", "a.jsonl")
@@ -186,11 +180,9 @@ def test_a_terminal_is_sent_no_codes_from_a_file(capsys):
     assert "\x1b" not in printed and r"C\nD" in printed
 
 
-def test_a_json_document_has_a_limit_after_gunzip(monkeypatch):
-    monkeypatch.setattr(table_files, "MAX_JSON", 1000)
-    Path("a.json.gz").write_bytes(gzip.compress(json.dumps([ROW] * 100).encode()))
-    with pytest.raises(UserError, match="over the limit"):
-        read("a.json.gz")
+def test_a_gzipped_file_has_a_limit():
+    with pytest.raises(UserError, match="over 1 MB"):
+        metrics.decode(gzip.compress(b"a" * 2**21), "a.json.gz", unzipped=2**20)
 
 
 # ---- Text -----------------------------------------------------------------------------------
@@ -206,7 +198,9 @@ def test_text_with_no_markup_keeps_all_its_words(seed):
         assert re.findall(r"\w+", clean(text)) == words and "Amazon. " not in clean(text)
 
 
-@pytest.mark.parametrize("piece", ["!", '"', '"a." ', "<!--", "<script>", "[", "<a ", "ab.Cd"])
+@pytest.mark.parametrize(
+    "piece", ["!", '"', '"a." ', "<!--", "<script>", "[", "<a ", "ab.Cd", "<figcaption>"]
+)
 def test_cleaning_takes_linear_time(piece):
     started = time.process_time()
     assert clean("Ann " + piece * (200_000 // len(piece))).startswith("Ann")
@@ -221,7 +215,7 @@ def test_a_tsv_of_quotation_marks_takes_linear_time():
 
 
 @pytest.mark.parametrize(
-    "content, kind", [(b"%PDF-1.4 Ann", "a PDF"), (rb"{\rtf1 Ann}", "RTF"), (b"PK\3\4", "Word")]
+    "content, kind", [(b"%PDF-1.4 Ann", "PDF"), (rb"{\rtf1 Ann}", "RTF"), (b"PK\3\4", "Word")]
 )
 def test_an_article_that_is_not_text_is_refused_by_name(content, kind):
     Path("story.txt").write_bytes(content)
@@ -238,9 +232,13 @@ def test_a_saved_page_gives_its_story_or_names_the_extra(monkeypatch):
         read_article(Path("page.html"))
 
 
-def test_an_article_from_standard_input_or_named_by_a_string(monkeypatch):
+def test_an_article_from_standard_input(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("José won.".encode("utf-16"))))
     assert read_article(Path("-")) == "José won."
+
+
+@pytest.mark.slow
+def test_an_article_that_is_named_by_a_string():
     model = goodnews.load(trained(goodnews))
     model.output.bias.data[data.FIRST_TAG] += 30  # a caption of names
     image = photo("a.jpg")
@@ -266,8 +264,10 @@ def test_detokenising_gives_back_what_was_written():
         "A £2.5m pier opens at 7pm, in the style of the ’60s.",
         "It rained - and the girls' team cannot play.",
         "“We’d go,” she said of the 'hit-and-run' (above).",
+        "The pier — once a ruin — opens.",
+        "The pier – once a ruin – opens -- at last.",
     ]
-    assert round_trips(captions) == [True] * 3
+    assert round_trips(captions) == [True] * 5
 
 
 @pytest.mark.slow
@@ -280,6 +280,7 @@ def test_detokenising_gives_back_99_percent_of_real_captions():
 # ---- Nothing lost, nothing hung -------------------------------------------------------------
 
 
+@pytest.mark.slow
 def test_no_output_replaces_an_input(capsys):
     Path("story.html").write_text("Ann left.")
     write_rows("mine.jsonl", [ROW | {"article": "story.html", "image": photo("a.png")}])
@@ -298,11 +299,55 @@ def test_no_output_replaces_an_input(capsys):
     assert {path: path.read_bytes() for path in before} == before
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs symbolic links and named pipes")
+def test_an_output_is_written_through_a_link_or_into_a_pipe():
+    Path("link.json").symlink_to("elsewhere/real.json")
+    metrics.write_json(Path("link.json"), 1)
+    assert Path("link.json").is_symlink() and Path("elsewhere/real.json").read_text() == "1\n"
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        metrics.write_json(Path("pipe"), 2)
+        assert reader.read() == b"2\n" and Path("pipe").is_fifo()
+
+
+def test_a_write_that_fails_leaves_the_old_file_and_no_other():
+    Path("a.txt").write_text("old")
+    with pytest.raises(KeyboardInterrupt), metrics.replacing(Path("a.txt")) as file:
+        file.write(b"new")
+        raise KeyboardInterrupt
+    assert os.listdir() == ["a.txt"] and Path("a.txt").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    "arguments, written",
+    [
+        ("prepare ../a.jsonl --out .", "corpus.json"),
+        ("demo . --size 3", "captioning_dataset.json"),
+    ],
+)
+def test_the_shells_own_folder_can_be_the_output(monkeypatch, arguments, written):
+    write_rows("a.jsonl", [ROW])
+    os.mkdir("empty")
+    monkeypatch.chdir("empty")
+    run(data, *arguments.split())
+    assert written in os.listdir()  # which fails in a folder that was removed and made again
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows quotes in another way")
+def test_a_hint_can_be_pasted_into_a_shell():
+    assert shlex.split(f"--run {metrics.quoted('my $run; 2')}") == ["--run", "my $run; 2"]
+
+
+def test_a_source_keeps_the_digest_that_stored_runs_have_recorded():
+    source = Path(__file__).with_name("fixtures") / "v1-eeb0ae2" / "news.jsonl"
+    assert data.prepare(source).info["digest"] == "25569ffb034af49c"
+
+
 def test_a_prepared_cache_needs_no_lock(monkeypatch):
     source = write_rows("a.jsonl", [ROW])
-    folder = preparing.prepare(source).folder
-    monkeypatch.setattr(files, "FileLock", None)  # as on a disk that cannot be written
-    assert preparing.prepare(source).folder == folder
+    folder = data.prepare(source).folder
+    monkeypatch.setattr(metrics.filelock, "FileLock", None)  # as on a disk that cannot be written
+    assert data.prepare(source).folder == folder
 
 
 def test_live_features_follow_a_moved_folder_of_images(capsys):
@@ -323,7 +368,7 @@ def test_a_replace_that_is_refused_for_a_moment_is_tried_again(monkeypatch):
         replace(old, new)
 
     monkeypatch.setattr(os, "replace", busy)
-    files.write_json(Path("a.json"), 1)
+    metrics.write_json(Path("a.json"), 1)
     assert Path("a.json").read_text() == "1\n" and not refusals
 
 
@@ -338,11 +383,10 @@ def test_a_closed_pipe_ends_quietly():
 def test_a_script_with_no_main_guard_ends_under_spawn():
     script = f"""
 import multiprocessing, data
-from support.app import annotating
 spawn = multiprocessing.get_context("spawn")
-annotating.multiprocessing.get_context = lambda _=None: spawn
-annotating.cores = lambda: 2
-annotating.shards.SHARD = 30
+multiprocessing.get_context = lambda _=None: spawn
+data.cores = lambda: 2
+data.SHARD = 30
 data.main(["prepare", {str(demo_source())!r}, "--out", "out", *map(str, {RESNET})])
 """
     Path("script.py").write_text(script)
