@@ -24,7 +24,8 @@ def _passage(step: Step, explanation: Explanation) -> str:
     n = int(step.shares[2:] > step.shares[1:2])  # the entity set, if it gave more than the article
     i = int(np.argmax(step.texts[n]))
     pieces = [piece.replace("\n", " · ") for piece in explanation.texts[n][: i + 5]]
-    pieces[i] = f"[{pieces[i].rstrip()}] "
+    token = pieces[i].rstrip(" ·")
+    pieces[i] = pieces[i].replace(token, f"[{token}]", 1)
     return f"{step.texts[n][i]:.2f}: {''.join(pieces[max(0, i - 4) :])}"
 
 
@@ -55,7 +56,8 @@ def draw(explanation: Explanation) -> bytes:
 
     photo = None
     if explanation.photo:
-        photo = ImageOps.contain(open_image(explanation.photo), (256, 256))
+        photo = open_image(explanation.photo)
+        photo.thumbnail((256, 256))
         photo = ImageOps.crop(photo, (round(MARGIN * photo.width), round(MARGIN * photo.height)))
     steps = explanation.steps
     columns = min(10, max(5, math.ceil(len(steps) / 2)))

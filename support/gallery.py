@@ -24,7 +24,7 @@ def check(path: Path) -> None:
 
 
 def _choose(ciders: list[float]) -> list[int]:
-    """The samples to show. Of too many: a quarter are the worst, a quarter the best, the rest any."""
+    """The samples to show. If there are too many: the worst, the best, and others at random."""
     shuffled = np.random.default_rng(0).permutation(len(ciders)).tolist()
     ranked = sorted(shuffled, key=ciders.__getitem__)
     quarter = MOST_CARDS // 4

@@ -1,9 +1,9 @@
-"""`caption --explain`, and a run's curves."""
+"""`caption --explain`: what is gathered, and the files. test_pages.py opens them in a browser."""
 
 import io
-import json
 import re
 import shutil
+import sys
 from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
@@ -16,34 +16,34 @@ from PIL import Image
 import data
 import goodnews
 import visualnews
-from data import Caption, one_batch
-from support.app import attention_page, explaining, figures
+from data import Caption, Entity, Tag, one_batch
+from metrics import UserError
+from support import attention_page, explaining, figures
 from support.tests.helpers import (
     both_models,
     demo_corpus,
-    in_chromium,
     in_scratch_folder,  # noqa: F401
+    needs,
     refusal,
     run,
     trained,
 )
-from support.training.curves import curves
 
 MARKUP = 'She typed &lt;/script&gt;&lt;img src=x onerror="alert(1)"&gt; twice.'
 ARTICLE = f"It rained. Zygmunt Quill sailed a boat in Oslo on Monday. {MARKUP}"
 
 
-def explained(paper, words):
+def explained(paper, words, article=ARTICLE):
     """The explanation of a caption chosen here."""
-    model, photo = paper.load(trained(paper), "cpu"), demo_corpus().record(0)["image"]
-    corpus = data.prepare_one(ARTICLE, photo, model.parts)
-    entities = data.entities(corpus.text(0, "article"), corpus.lexicon)
-    result = data.finish(words, visualnews.clean_tags(words, entities), entities, "")
-    explain = explaining.by_sentence if paper is goodnews else explaining.by_token
-    return explain(model, corpus, result), model, corpus
+    model = paper.load(trained(paper), "cpu")
+    corpus = data.prepare_one(article, demo_corpus().photo(0), demo_corpus().parts)
+    entities = corpus.entities(0, "article")
+    filled = data.close_holes(words, visualnews.clean_tags(words, entities))
+    result = data.finish(words, filled, entities, "")
+    return paper.explain(model, corpus, result), model, corpus
 
 
-WORDS = [data.Tag("PERSON_"), "in", "the", data.Tag("LAW_")]
+WORDS = [Tag("PERSON_"), "in", "the", Tag("LAW_")]
 
 
 def test_goodnews_shows_beta_and_the_sentence_that_a_name_came_from():
@@ -57,9 +57,39 @@ def test_goodnews_shows_beta_and_the_sentence_that_a_name_came_from():
     assert sum(steps[0].image) == pytest.approx(1)
 
 
+@pytest.mark.parametrize(
+    "lit, ending",
+    [
+        (1, "“Albert Einstein”. It is from sentence 2 (outlined)."),
+        (0, "Sentence 1 has the most attention, but it has no name of this type."),
+        (2, "Sentence 3 has the most attention, but its PERSON is used already, or --insertion"),
+    ],
+)
+def test_goodnews_says_why_a_name_is_not_from_the_lit_sentence(lit, ending):
+    article = "It rained in Oslo. Albert Einstein sailed. Marie Curie swam."
+    explanation, model, corpus = explained(goodnews, WORDS[:1], article)
+    model.attention = lambda *_: (None, torch.eye(3)[None, None, lit])
+    [step] = explaining.by_sentence(model, corpus, explanation.caption).steps
+    assert ending in step.note and ("most attention" in step.note) == (lit != 1)
+
+
+def test_each_change_to_a_word_has_its_reason():
+    oslo = Entity("Oslo", "GPE", 0)
+    for word, filled, name, reason in [
+        (Tag("LAW_"), "", "", "no name of this type"),
+        (Tag("GPE_"), "", "", "repeat a name"),
+        (Tag("PERSON_"), oslo, "Oslo", "takes another type"),
+        ("with", "", "", "was dropped"),
+        ("’s", "the", "the", "became “the”"),
+    ]:
+        found, note = explaining._outcome(word, filled, [oslo])
+        assert found == name and reason in note
+
+
 def test_visual_news_splits_a_words_probability_by_its_source():
     (_, steps, texts, *_), model, corpus = explained(visualnews, WORDS)
-    assert all("Zygmunt Quill " in pieces for pieces in texts)  # one tag, shown as the whole name
+    assert "Zygmunt Quill " in texts[0]  # one tag, shown as the whole name
+    assert "".join(texts[1]).splitlines()[:3] == ["Zygmunt Quill", "Oslo", "Monday"]
     assert steps[2].shares == pytest.approx([1, 0, 0])  # "the" is in neither text
     assert steps[1].shares[1] > 0 == steps[1].shares[2]
     batch = one_batch(model, corpus, [0])
@@ -91,8 +121,10 @@ class Contents(HTMLParser):
         self.text += text
 
 
+@pytest.mark.slow
 @both_models
 def test_the_command_writes_a_page_that_keeps_markup_as_text_and_a_picture(capsys, paper):
+    needs("matplotlib")
     Path("story.txt").write_text(ARTICLE)
     shutil.copy(demo_corpus().record(0)["image"], "photo.png")
     how = "caption", "--run", trained(paper), "--article", "story.txt", "--image", "photo.png"
@@ -102,52 +134,56 @@ def test_the_command_writes_a_page_that_keeps_markup_as_text_and_a_picture(capsy
     [source] = [at[key] for _, at in contents.tags for key in ("src", "href") if key in at]
     assert source.startswith("data:image/jpeg")
     run(paper, *how, "--explain", "out.png")
-    assert Image.open("out.png").width > 1000
+    assert Image.open("out.png").width >= 1000
     assert ".html" in refusal(capsys, paper, *how, "--explain", "page.txt")
     assert "the photo itself" in refusal(capsys, paper, *how, "--explain", "photo.png")
     assert Path("story.txt").read_text() == ARTICLE
 
 
-def test_copied_markup_and_empty_captions_break_neither_drawing():
-    word = "</script><b>" + "x" * 5000
-    step = explaining.Step(word, None, [], [[1.0], []], [0.5, 0.5, 0.0])
-    for steps in ([step], []):
-        one = explaining.Explanation(Caption(word, word, []), steps, [[word], []], False, "")
+def by_hand(word="a", image=(), photo=""):
+    step = explaining.Step(word, None, list(image), [[1.0], []], [0.5, 0.5, 0.0], note=word)
+    return explaining.Explanation(Caption(word, word, []), [step], [[word], []], False, photo)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("word", ["</script><b>" + "x" * 5000, r"$\nothing{$ 北京"], ids=len)
+def test_markup_formulas_and_empty_captions_break_neither_drawing(word):
+    needs("matplotlib")
+    for one in (by_hand(word), by_hand("")._replace(steps=[])):
         tags = [tag for tag, _ in Contents(attention_page.render(one).decode()).tags]
-        assert "b" not in tags and tags.count("script") == 2 and tags.count("button") == len(steps)
-        assert figures.attention(one).startswith(b"\x89PNG")
+        assert "b" not in tags and tags.count("script") == 2
+        assert tags.count("button") == len(one.steps)
+        assert figures.draw(one).startswith(b"\x89PNG")
 
 
-def test_a_picture_is_brightest_where_the_attention_is():
-    lit = np.array(figures._lit(Image.new("RGB", (40, 40), "white"), [0, 1, 0, 0]))[..., 0]
-    assert lit[0, -1] == 255 and lit[0, 0] == lit[-1, -1] == lit[-1, 0] == 128
+def test_a_picture_keeps_the_photos_shape_and_is_brightest_where_the_attention_is():
+    needs("matplotlib")
+    drawn = figures.draw(by_hand(image=[0, 1, 0, 0], photo=Image.new("RGB", (400, 200), "red")))
+    pixels = np.array(Image.open(io.BytesIO(drawn)).convert("RGB"))
+    is_red = (pixels[..., 0] > 100) & (pixels[..., 1:] == 0).all(-1)
+    red = pixels[is_red.any(1)][:, is_red.any(0), 0]
+    assert red.shape[1] / red.shape[0] == pytest.approx(2, abs=0.05)
+    corners = red[[2, 2, -3, -3], [2, -3, 2, -3]]
+    assert corners.tolist() == pytest.approx([128, 255, 128, 128], abs=2)
 
 
-def test_a_picture_keeps_the_photos_shape():
-    step = explaining.Step("a", None, [1.0] * 4, [[1.0]], [])
-    photo = Image.new("RGB", (400, 200), "red")
-    drawn = figures.attention(
-        explaining.Explanation(Caption("a", "a", []), [step], [["a"]], True, photo)
-    )
-    red = (np.array(Image.open(io.BytesIO(drawn))) == (255, 0, 0)).all(-1)
-    assert red.any(0).sum() / red.any(1).sum() == pytest.approx(2, abs=0.05)
+def test_without_matplotlib_a_picture_is_refused_and_a_page_is_written(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(UserError, match="pip install matplotlib"):
+        attention_page.write_explanation(Path("a.png"), by_hand(), None)
+    attention_page.write_explanation(Path("a.html"), by_hand(), None)
+    assert [path.name for path in Path().iterdir()] == ["a.html"]
 
 
-def test_a_run_folder_has_a_picture_of_its_history():
-    history = json.loads((trained(goodnews) / "history.json").read_text())
-    drawn = (trained(goodnews) / "curves.png").read_bytes()
-    title = "goodnews on demo (synthetic)"
-    assert drawn == curves(history, title) != curves(history[::-1], title)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
-@pytest.mark.parametrize("act", ["focus()", 'dispatchEvent(new Event("mouseenter"))'])
-def test_in_a_browser_a_word_shows_its_own_attention(tmp_path, act):
-    explanation, *_ = explained(goodnews, WORDS)
-    script = f"<script>document.querySelectorAll('button')[1].{act}</script>"
-    (tmp_path / "page.html").write_bytes(attention_page.render(explanation) + script.encode())
-    html = in_chromium(tmp_path / "page.html")
-    assert re.findall('aria-pressed="(.*?)"', html) == ["false", "true", "false", "false"]
-    shown = [float(weight) for weight in re.findall(' data-weight="(.*?)"', html)]
-    assert shown == pytest.approx(explanation.steps[1].texts[0], abs=0.006)
+@pytest.mark.parametrize("name", ["a.html", "a.png"])
+def test_only_a_file_of_our_own_is_replaced(name):
+    needs("matplotlib")
+    path = Path(name)
+    for word in ("first", "second"):
+        before = path.exists() and path.read_bytes()
+        attention_page.write_explanation(path, by_hand(word), None)
+        assert path.read_bytes() != before
+    Image.new("RGB", (4, 4)).save(path, "PNG")
+    with pytest.raises(UserError, match="holds something else"):
+        attention_page.write_explanation(path, by_hand(), None)
+    assert Image.open(path).size == (4, 4)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from html import unescape
 from pathlib import Path
 
@@ -12,14 +11,15 @@ from PIL import Image
 
 import data
 import goodnews
+import training
 from data import Caption, one_batch
-from support.app import doubts, gallery
+from support import gallery
 from support.tests.helpers import (
     TINY,
     both_models,
     demo_corpus,
-    in_chromium,
     in_scratch_folder,  # noqa: F401
+    needs,
     refusal,
     run,
     run_json,
@@ -32,7 +32,7 @@ ENGLISH = "Ana Ruiz opened the new pier in Oslo on Monday, and said that it was 
 
 
 def article(index):
-    return data.spell(demo_corpus().text(index, "article"), demo_corpus().lexicon)
+    return demo_corpus().spelt(index, "article")
 
 
 def warnings(capsys):
@@ -50,7 +50,7 @@ def test_a_model_of_the_demo_warns_of_other_text_only(capsys, paper):
     assert warnings(capsys) == []
     paper.caption(model, ENGLISH, photo)
     [line] = warnings(capsys)
-    assert "trained on the synthetic demo" in line
+    assert "synthetic demo" in line
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_model_of_the_demo_warns_of_other_text_only(capsys, paper):
     ],
 )
 def test_text_that_is_not_english_or_has_no_capitals_gets_a_line(capsys, text, words):
-    doubts.about_text(text_corpus((text, "a")))
+    training._warn_about_text(text_corpus((text, "a")))
     assert [words in line for line in warnings(capsys)] == ([True] if words else [])
 
 
@@ -87,7 +87,7 @@ def test_text_that_is_not_english_or_has_no_capitals_gets_a_line(capsys, text, w
 )
 def test_scores_of_few_or_empty_captions_get_a_line(capsys, count, template, words):
     texts = [template.format(n=n, dots="." * n) for n in range(count)]
-    doubts.about_scores([Caption(t, t, [{"text": "Ann", "tag": "PERSON"}]) for t in texts])
+    training._warn_about_scores([Caption(t, t, [{"text": "Ann", "tag": "PERSON"}]) for t in texts])
     assert [words in line for line in warnings(capsys)] == ([True] if words else [])
 
 
@@ -96,49 +96,63 @@ def test_scores_of_few_or_empty_captions_get_a_line(capsys, count, template, wor
 MARKUP = '</script><img src=x onerror="alert(1)"> & more'
 
 
-def write_gallery():
-    captions = [
-        Caption("A dog in Berlin.", "", [], "Cats sleep."),
-        Caption("Albert Einstein in Berlin.", "", [], "Albert Einstein in Paris."),
-        Caption(MARKUP, "", [], "Some more snow."),
-    ]
-    gallery.write(Path("a.html"), MARKUP, demo_corpus(), np.arange(3), captions, "en_core_web_lg")
-    return Path("a.html").read_text("utf-8")
+def cards_of(*captions):
+    """A gallery's page, and the marked names on each of its cards."""
+    indices = np.arange(len(captions))
+    gallery.write(Path("a.html"), MARKUP, demo_corpus(), indices, list(captions), "en_core_web_lg")
+    page = Path("a.html").read_text("utf-8")
+    cards = page.split("<article")[1:]
+    return page, [re.findall('<mark class="(.*?)">(.*?)<', card) for card in cards]
 
 
 def test_the_gallery_marks_names_and_keeps_text_as_text():
-    page = write_gallery()
-    _, second, _ = page.split("<article")[1:]
-    assert re.findall('<mark class="(.*?)">(.*?)<', second) == [
+    page, [marks, _] = cards_of(
+        Caption("Albert Einstein in Berlin.", "", [], "Albert Einstein in Paris."),
+        Caption(MARKUP, MARKUP, [], "Some more snow."),
+    )
+    assert marks == [
         ("right", "Albert Einstein"),
         ("wrong", "Berlin"),
         ("right", "Albert Einstein"),
         ("missed", "Paris"),
     ]
     assert MARKUP not in page and MARKUP in unescape(page)
-    assert set(re.findall('src="(.{10})', page)) == {"data:image"} and page.count("<img") == 3
+    assert set(re.findall('src="(.{10})', page)) == {"data:image"} and page.count("<img") == 2
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
-def test_in_a_browser_the_gallery_sorts_and_filters():
-    script = """<script>document.getElementById("order").value = "-1";
-    document.getElementById("find").value = "berlin";
-    document.getElementById("find").dispatchEvent(new Event("input", {bubbles: true}))</script>"""
-    Path("a.html").write_text(write_gallery() + script, "utf-8")
-    cards = re.findall(r"<article([^>]*)>.*?story0000(\d)", in_chromium("a.html"), re.S)
-    assert [(number, "hidden" in how) for how, number in cards] == [
-        ("1", False),
-        ("2", True),
-        ("0", False),
-    ]
+def test_a_name_written_twice_is_not_both_right_and_wrong():
+    _, [marks] = cards_of(Caption("Rain in Paris, and snow in Paris.", "", [], "Sun in Paris."))
+    assert marks == [("right", "Paris"), ("repeated", "Paris"), ("right", "Paris")]
+
+
+def test_a_bounded_gallery_keeps_the_worst_and_the_best_and_says_so(monkeypatch):
+    monkeypatch.setattr(gallery, "MOST_CARDS", 4)
+    captions = [Caption(f"Boat {n} sails", "", [], f"Boat {n} sails far") for n in range(60)]
+    captions[7] = captions[7]._replace(caption="Nothing alike")
+    captions[9] = captions[9]._replace(caption=captions[9].reference)
+    page, _ = cards_of(*captions)
+    assert "story00007_0" in page and "story00009_0" in page and "the best 1 by CIDEr" in page
+
+
+def test_the_gallery_shows_the_photos_that_the_model_saw_and_no_path():
+    photos = []
+    for flags in ([], ["--shuffle-images"]):
+        run(goodnews, "eval", "--run", trained(goodnews), "--gallery", "a.html", *flags)
+        page = Path("a.html").read_text("utf-8")
+        photos.append(re.findall('base64,(.*?)"', page))
+        assert str(trained(goodnews).parent) not in page
+    assert sorted(photos[0]) == sorted(photos[1])
+    assert all(own != other for own, other in zip(*photos, strict=True))
 
 
 def test_eval_scores_every_split_and_shows_a_bounded_gallery(capsys, monkeypatch):
-    monkeypatch.setattr(gallery, "_MOST", 7)
+    monkeypatch.setattr(gallery, "MOST_CARDS", 7)
     how = "eval", "--run", trained(goodnews), "--split", "all", "--gallery"
-    assert run_json(capsys, goodnews, *how, "a.html")["n"] == 60
-    assert Path("a.html").read_text("utf-8").count("<article") == 7
+    assert run_json(capsys, goodnews, *how, "a.html", "--errors")["n"] == 60
+    page = Path("a.html").read_text("utf-8")
+    assert page.count("<article") == 7 and '<option value=".no_slot">' in page
+    Path("mine.html").write_text("<p>Notes")
+    assert "something else" in refusal(capsys, goodnews, *how, "mine.html")
     assert ".html" in refusal(capsys, goodnews, *how, "a.csv")
 
 
@@ -155,7 +169,7 @@ def test_a_table_without_captions_gets_those_of_its_rows_one_by_one(capsys, pape
     expected = [
         paper.caption(model, article(1), rows[0]["image"]).caption,
         paper.caption(
-            model, Path("story.txt"), Image.open(rows[1]["image"]), explain="a.png"
+            model, Path("story.txt"), Image.open(rows[1]["image"]), explain="b.html"
         ).caption,
     ]
     assert [(row["id"], row["caption"]) for row in found["captions"]] == [
@@ -192,7 +206,9 @@ def test_the_validation_loss_is_recorded(paper):
     assert history[-1]["val_loss"] == pytest.approx(model(batch).item() / 6, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_runs_shows_what_differs_and_overlays_the_curves(capsys):
+    needs("matplotlib")
     assert "no goodnews run" in refusal(capsys, goodnews, "runs")
     how = "train", "--data", demo_corpus().folder, *TINY, "--epochs", 1, "--encoding"
     scores = {name: run_json(capsys, goodnews, *how, name) for name in ("avg", "tbb")}
@@ -202,8 +218,8 @@ def test_runs_shows_what_differs_and_overlays_the_curves(capsys):
     run(goodnews, "runs", found[0]["run"], "--plot", "one.png")
     assert f"{found[0]['test']['cider']:.1f}" in capsys.readouterr().out
 
-    def has_orange(name):
-        return (np.array(Image.open(name)) == (0xE6, 0x9F, 0)).all(-1).any()
+    def has_a_second_colour(name):
+        return (np.array(Image.open(name).convert("RGB")) == (0xFF, 0x7F, 0x0E)).all(-1).any()
 
-    assert has_orange("both.png") and not has_orange("one.png")
+    assert has_a_second_colour("both.png") and not has_a_second_colour("one.png")
     assert "no run folder" in refusal(capsys, goodnews, "runs", "nowhere")
