@@ -12,9 +12,8 @@ from experiments.course import check, tasks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
 from metrics import TextFields, UserError, is_taken, write_json
 
-_NEVER_COPIED = (
-    "course exercises.py teaching.md answers.md changelog.md tests __pycache__ .*".split()
-)
+_FOR_TEACHERS = "course", "exercises.py", "teaching.md", "answers.md", "changelog.md", "tests"
+_NEVER_COPIED = *_FOR_TEACHERS, "__pycache__", ".*"
 # The files of experiments/ that hold much of a task's answer. A copy with that task goes without.
 _GIVEN_AWAY_BY = {"lstm": ["baselines.py"]}
 _SHEET = """# Exercises
