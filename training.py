@@ -18,7 +18,6 @@ A first reader can skip the rest, except for `train_run` in section 6.
 
 import argparse
 import ctypes
-import hashlib
 import importlib.metadata
 import inspect
 import json
@@ -34,9 +33,10 @@ import time
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import timedelta
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
@@ -52,20 +52,7 @@ from tqdm import tqdm
 
 import metrics
 from data import OWN_FEATURES, Caption, Corpus, Indices, Parts, Photo, Preparation
-from metrics import (
-    Argv,
-    Fields,
-    Numbers,
-    Parser,
-    StrPath,
-    TextFields,
-    UserError,
-    digest,
-    quoted,
-    replacing,
-    say,
-    write_json,
-)
+from metrics import Fields, Numbers, StrPath, TextFields, UserError, digest, replacing, say
 
 T = TypeVar("T")
 
@@ -270,7 +257,7 @@ class Captioner(Generic[C, D, M]):
             write_explanation(Path(explain), self.explain(model, corpus, result), image)
         return result
 
-    def main(self, argv: Argv = None, prog: str | None = None) -> None:
+    def main(self, argv: metrics.Argv = None, prog: str | None = None) -> None:
         """A command, such as main(["train", "--epochs", "3"]). A mistake raises UserError."""
         args = _parser(self, prog).parse_args(argv)
         if args.command == "train":
@@ -290,22 +277,36 @@ AnyCaptioner = Captioner[Any, Any, Any]
 
 
 class Origin(NamedTuple):
-    """What a model was trained from. Another corpus must be prepared in the same way."""
+    """What a model was trained from. A checkpoint stores each field under its name."""
 
-    parts: Parts
-    folder: Path | None  # the prepared one
+    parts: Parts  # another corpus must be prepared with the same ones
+    data: str  # the prepared folder, if any
     source: str  # a hash of that folder's raw source
+    held_out: str  # a hash of which samples were for validation and test
     synthetic: bool
     decoding: Fields  # the fields of the Decoding that it was validated with
+
+    @property
+    def folder(self) -> Path | None:
+        """The prepared folder, if it is still there."""
+        return Path(self.data) if self.data and data.is_prepared(Path(self.data)) else None
 
 
 def made_from(model: M, corpus: Corpus) -> M:
     """Note a new model's Origin, so that it can caption without a checkpoint."""
-    source = corpus.info.get("source", "")
     vars(model)["origin"] = Origin(
-        corpus.parts, corpus.folder, source, corpus.info["synthetic"], {}
+        parts=corpus.parts,
+        data=str(corpus.folder or ""),
+        source=corpus.info.get("source") or corpus.info.get("digest", ""),
+        held_out=_held_out(corpus),
+        synthetic=corpus.info["synthetic"],
+        decoding={},
     )
     return model
+
+
+def _held_out(corpus: Corpus) -> str:
+    return digest(corpus.split("val").tolist(), corpus.split("test").tolist())
 
 
 def origin_of(model: Model) -> Origin:
@@ -387,10 +388,11 @@ class Run:
         # Each batch's mean loss, and any other terms, summed over the epoch so far.
         self._sums: Fields = {"loss": progress.get("loss", 0.0), **progress.get("terms", {})}
         self._optimizer_state = checkpoint["optimizer"] if checkpoint else None
+        self._stopping = _stopping(model.config, corpus)
         self._loader: data.Loader | None = None
         self._size = 1  # of the present batch, over all processes
         self._val_captions: list[Caption] = []
-        self._saved_at = time.monotonic()
+        self._saved_at = self._drawn_at = time.monotonic()
 
     @property
     def total_steps(self) -> int:
@@ -418,7 +420,7 @@ class Run:
 
     def epochs(self) -> Iterator[int]:
         """The remaining epochs, counted from 0, until `epochs` or `patience` runs out."""
-        while not is_finished(_stopping(self.model.config, self.corpus), self.history):
+        while not is_finished(self._stopping, self.history):
             self._started = time.monotonic()
             epoch = len(self.history)
             _module(self.model).train()
@@ -426,8 +428,10 @@ class Run:
             if len(self.history) == epoch:
                 raise UserError("The training loop must call run.validate once in each epoch.")
             self._save("last.pt")
-            if rank() == 0:
+            is_due = time.monotonic() - self._drawn_at > 60  # drawing takes half a second
+            if rank() == 0 and (is_due or is_finished(self._stopping, self.history)):
                 draw_curves(self.folder.path / "curves.png", self.history)
+                self._drawn_at = time.monotonic()
 
     def batches(self, lengths: np.ndarray | None = None) -> Iterator[Any]:
         """This epoch's batches, on the device. Samples of similar `lengths` share a batch, which
@@ -459,8 +463,11 @@ class Run:
                 if signals or is_due or done == len(left):  # the last, in case validation fails
                     self._save("last.pt")
                 if signals:
-                    say(f"Stopped in epoch {len(self.history) + 1}. Run the same command to go on.")
+                    command = "it again without --fresh" if self.folder.fresh else "it again"
+                    say(f"Stopped in epoch {len(self.history) + 1}. Run {command} to go on.")
                     sys.exit(128 + signals[0])
+        if len(left) < len(order):  # its number of workers suited only the rest of this epoch
+            self._loader = None
 
     def record(self, output: Any) -> Tensor:
         """Log what the model returned for this batch, and return its summed loss."""
@@ -542,11 +549,13 @@ class Run:
         place = {"step": self.step, "batch": self._batch, "loss": terms.pop("loss"), "terms": terms}
         checkpoint = as_checkpoint(self.folder.model, self.model, self.decoding)
         checkpoint["optimizer"] = self._optimizer.state_dict()["state"]
-        checkpoint["progress"] = {"history": self.history, **place}
-        self.folder.claim()
+        finished = is_finished(self._stopping, self.history)
+        checkpoint["progress"] = {"history": self.history, "finished": finished, **place}
+        if not self.folder.claimed:
+            self.folder.claim()
         save_checkpoint(self.folder.path / name, checkpoint)
         self.folder.make_latest()
-        write_json(self.folder.path / "history.json", self.history)
+        metrics.write_json(self.folder.path / "history.json", self.history)
 
 
 def _stopping(config: C, corpus: Corpus) -> C:
@@ -619,11 +628,18 @@ def joined(items: list[T]) -> list[T]:
     return [item for one in lists for item in one]
 
 
-def _from_first_process(value: T) -> T:
-    values = [value]
-    if world_size() > 1:
-        dist.broadcast_object_list(values)
-    return values[0]
+def _on_first_process(work: Callable[[], T]) -> T:
+    """Only the first process does this work. The others wait for its result, or stop with it."""
+    results: list[Any] = [None]
+    try:
+        if rank() == 0:
+            results = [work()]
+    finally:
+        if world_size() > 1:
+            dist.broadcast_object_list(results)
+    if results[0] is None:
+        sys.exit(2)  # the first process says why
+    return cast(T, results[0])
 
 
 @contextmanager
@@ -648,17 +664,12 @@ RUNS = Path("runs")
 
 def as_checkpoint(name: str, model: Model, decoding: Options) -> Fields:
     """All of a checkpoint but the state of its training."""
-    origin = origin_of(model)
-    return {
+    return origin_of(model)._asdict() | {
         "format": FORMAT,
         "model": name,
         "config": asdict(model.config),
         "decoding": asdict(decoding),
         "fitted": model.fitted._asdict(),
-        "parts": origin.parts,
-        "data": str(origin.folder or ""),
-        "source": origin.source,
-        "synthetic": origin.synthetic,
         "weights": _module(model).state_dict(),
         "optimizer": {},
         "progress": {},
@@ -678,7 +689,8 @@ def _from_format_1(checkpoint: Fields, path: Path, captioner: AnyCaptioner) -> F
     if decoding.get("no_repeat_ngram") == 0:
         decoding |= {"tidy_names": False, "copy_bias": 0.0}
     decoding = {name: decoding[name] for name in decoding.keys() & vars(captioner.decoding)}
-    missing = {"source": "", "synthetic": "-demo-" in path.parent.name}
+    source = describe_run(path.parent).get("settings", {}).get("data", "")
+    missing = {"source": source, "synthetic": "-demo-" in path.parent.name}
     return missing | checkpoint | {"decoding": decoding}
 
 
@@ -744,14 +756,13 @@ def _restore(captioner: Captioner[C, D, M], checkpoint: Fields, path: Path) -> M
         config = config_class(captioner)(**checkpoint["config"])
         model = captioner.restore(config, checkpoint["fitted"])
         _module(model).load_state_dict(checkpoint["weights"])
-    vars(model)["origin"] = Origin(
-        parts=checkpoint["parts"],
-        folder=Path(checkpoint["data"]) if checkpoint["data"] else None,
-        source=checkpoint["source"],
-        synthetic=checkpoint["synthetic"],
-        decoding=checkpoint["decoding"],
-    )
+    vars(model)["origin"] = _origin_in(checkpoint)
     return model
+
+
+def _origin_in(checkpoint: Fields) -> Origin:
+    stored = {"held_out": ""} | checkpoint  # format 1 did not record it
+    return Origin(*(stored[name] for name in Origin._fields))
 
 
 def config_class(captioner: Captioner[C, D, M]) -> type[C]:
@@ -800,6 +811,11 @@ def run_settings(config: Settings, decoding: Options, corpus: Corpus, features: 
     }
 
 
+def default_settings(captioner: AnyCaptioner) -> Fields:
+    """A run that does not record one of these had this value."""
+    return asdict(config_class(captioner)()) | asdict(captioner.decoding)
+
+
 def default_folder(
     name: str, config: Settings, decoding: Options, corpus: Corpus, features: str = "cached"
 ) -> Path:
@@ -823,14 +839,31 @@ def code_files(captioner: AnyCaptioner, decoding: Options) -> list[Path]:
 
 
 def code_digests(captioner: AnyCaptioner, decoding: Options) -> TextFields:
-    return {file.name: data.code_digest(file) for file in code_files(captioner, decoding)}
+    files = code_files(captioner, decoding)
+    return {file.name: _code_digest(file, file.read_bytes()) for file in files}
 
 
-def corpus_digests(corpus: Corpus, with_images: bool) -> TextFields:
+@cache
+def _code_digest(file: Path, _content: bytes) -> str:
+    """Parsing is slow, so it is done again only when the file's content changes."""
+    return data.code_digest(file)
+
+
+def corpus_digests(corpus: Corpus, with_features: bool) -> TextFields:
     digests = {"corpus": data.text_digest(corpus)}
-    if with_images and corpus.features is not None:
-        digests["features.npy"] = data.features_digest(corpus)
+    if with_features and corpus.parts["resnet"]:
+        corpus = _with_stored_features(corpus)
+        to_come = corpus.parts["resnet_id"]  # the digest that they will have once they are cached
+        digests["features.npy"] = (
+            to_come if corpus.features is None else data.features_digest(corpus)
+        )
     return digests
+
+
+def _with_stored_features(corpus: Corpus) -> Corpus:
+    """The corpus with its cached image features, if it has any. None are computed."""
+    is_cached = corpus.folder and (corpus.folder / "features.npy").exists()
+    return data.with_cached_features(corpus, torch.device("cpu")) if is_cached else corpus
 
 
 def describe_run(folder: Path) -> Fields:
@@ -857,69 +890,50 @@ def changed(folder: Path, digests: TextFields) -> str:
     return " and ".join(name for name, now in digests.items() if before.get(name, now) != now)
 
 
-def _went_too_far(folder: Path, config: Settings) -> bool:
-    """Whether its run has trained for longer than this config allows."""
-    history = stored_json(folder / "history.json") or []
+def _went_too_far(history: list[Numbers], config: Settings) -> bool:
+    """Whether a run has trained for longer than this config allows."""
     return any(is_finished(config, history[:done]) for done in range(len(history)))
 
 
-def folder_beside(folder: Path, config: Settings, digests: TextFields) -> tuple[Path, str]:
-    """A default folder, or one beside it if its run cannot be this one. In that case also why."""
-    reason = ""
-    if files := changed(folder, digests):
-        reason = f"{files} changed since {folder} began"
-        folder = folder.with_name(f"{folder.name}-{digest(digests)[:6]}")
-    if _went_too_far(folder, config):
-        reason = f"{folder} has trained for longer than this"
-        patience = f"-patience{config.patience}" if config.patience else ""
-        folder = folder.with_name(f"{folder.name}-epochs{config.epochs}{patience}")
-    return folder, reason
-
-
+@dataclass
 class RunFolder:
     """Nothing is written before the first checkpoint, so an early failure leaves nothing."""
 
-    def __init__(
-        self, path: Path, model: str, about: Fields, code: list[Path], fresh: bool, latest: bool
-    ) -> None:
-        self.path = path
-        self.model = model
-        self._about = about  # the settings and the digests
-        self._code = {file: file.read_bytes() for file in code}  # now, as it may be edited later
-        self._fresh = fresh
-        self._latest = latest  # whether `eval` and `caption` should default to this run
-        self._claimed = False
+    path: Path
+    model: str
+    about: Fields  # the settings and the digests, for run.json
+    code: dict[str, bytes]  # each file as it was at the start, since it may be edited meanwhile
+    fresh: bool
+    latest: bool  # whether `eval` and `caption` should default to this run
+    claimed: bool = False
 
     def claim(self) -> None:
         """Write run.json, and copy the code. An edited file goes beside its first copy."""
-        if self._claimed:
-            return
-        if self._fresh and (self.path / "run.json").is_file():
+        if self.fresh and (self.path / "run.json").is_file():
             self._set_aside()
         for leftover in self.path.glob(".*.tmp"):  # of a process that was killed while writing
             leftover.unlink()
         stored = describe_run(self.path) or self._new_description()
-        digests = self._about["digests"]
+        digests = stored.get("digests", {}) | self.about["digests"]
         if changed(self.path, digests):  # so that it is never pooled with runs of one code only
-            digests = digests | {"resumed.from": digest(stored["digests"])}
-        digests = stored.get("digests", {}) | digests
-        write_json(self.path / "run.json", stored | self._about | {"digests": digests})
-        for file, content in self._code.items():
-            copy = self.path / file.name
+            digests["resumed.from"] = digest(stored["digests"])
+        metrics.write_json(self.path / "run.json", stored | self.about | {"digests": digests})
+        for name, content in self.code.items():
+            copy = self.path / name
             if copy.exists() and copy.read_bytes() != content:
-                copy = copy.with_stem(f"{file.stem}-{hashlib.sha256(content).hexdigest()[:6]}")
+                copy = copy.with_stem(f"{copy.stem}-{digest(content.hex())[:6]}")
             with replacing(copy) as target:
                 target.write(content)
-        self._claimed = True
+        self.claimed = True
 
     def make_latest(self) -> None:
         """A run below the working directory is noted by a relative path, so both can be moved."""
         run = self.path.resolve()
         here = Path.cwd().resolve()
-        if self._latest and os.access(RUNS if RUNS.exists() else here, os.W_OK):
+        if self.latest and rank() == 0 and os.access(RUNS if RUNS.exists() else here, os.W_OK):
             with replacing(RUNS / f"latest-{self.model}.txt") as file:
                 file.write(os.fsencode(run.relative_to(here) if run.is_relative_to(here) else run))
-        self._latest = False
+        self.latest = False
 
     def _new_description(self) -> Fields:
         versions = {"python": platform.python_version()}
@@ -941,105 +955,118 @@ class RunFolder:
 # ---- 6. `train` ------------------------------------------------------------------------------
 
 
-class Plan(NamedTuple):
-    """A run, ready to be started or resumed."""
+class Job(NamedTuple):
+    """What one `train` command asks for."""
 
-    config: Any
-    decoding: Any
-    corpus: Corpus
-    folder: Path
-    about: Fields  # the settings and the digests, for run.json
+    captioner: AnyCaptioner
+    config: Settings
+    decoding: Options
+    execution: Execution
+    device: torch.device
+    out: Path | None
+    fresh: bool
+    resume: bool
+    is_large: bool  # whether the preset is meant for a GPU
 
 
 def train_run(
     captioner: AnyCaptioner,
-    source: StrPath | None = None,
+    source: StrPath | Corpus | None = None,
     *,
     preset: str | None = None,
     out: StrPath | None = None,
     fresh: bool = False,
     resume: bool = False,
-    vectors: StrPath = "",
+    vectors: StrPath | None = None,
     decoding: str | None = None,
     latest: bool = True,
+    dry_run: bool = False,
     **settings: Any,
 ) -> tuple[Path, Corpus]:
     """Prepare the corpus, find the run's folder, and train from wherever that run had got to.
-    The `settings` are the other flags of `train`. Returns the folder and the corpus."""
+    The `settings` are the other flags of `train`. Returns the folder and the corpus, which is all
+    that a `dry_run` does."""
     kinds = config_class(captioner), captioner.decoding, Execution, Preparation
     changes, decoding_changes, hardware, preparation = _share_out(settings, *kinds)
     preset = preset or ("paper" if source else "demo")
     if preset not in captioner.presets:
-        raise UserError(
-            f"There is no preset {preset}. Give --preset {' or '.join(captioner.presets)}."
-        )
+        raise UserError(f"There is no preset {preset}. Give {' or '.join(captioner.presets)}.")
     if fresh and resume:
         raise UserError("--fresh starts again, and --resume goes on. Give only one of them.")
-    execution = Execution(**hardware)
-    device = data.pick_device(execution.device)
     config = captioner.presets[preset]
-    stored_decoding: Fields = {}
     is_large = preset == "paper" and config != captioner.presets.get("small", config)
+    stored_decoding: Fields = {}
     if resume and out:  # a preset or the demo may have changed too, so take the run's own
-        config, stored_decoding, own_corpus = _stored_run(captioner, Path(out))
-        source = source or own_corpus
+        config, origin = _stored_run(captioner, Path(out))
+        stored_decoding = origin.decoding
+        source = source or (origin.folder if origin.synthetic else _own_folder(origin))
+        vectors = vectors or origin.parts["vectors"]
     config = replace(config, **changes)
     how = decoding_for(captioner, stored_decoding, decoding, **decoding_changes)
+    execution = Execution(**hardware)
+    device = data.pick_device(execution.device)
+    place = Path(out) if out else None
+    job = Job(captioner, config, how, execution, device, place, fresh, resume, is_large)
 
-    with _process_group(device):
+    def get_ready() -> tuple[RunFolder, Corpus, Fields]:
         corpus = _open_corpus(source, preparation, vectors, config.image)
-        features = preparation.get("features", "auto")
-        choice = _Choice(out and Path(out), fresh, resume, features, is_large)
-        plan = _plan(captioner, config, how, corpus, choice, execution)
-        with metrics.locked(plan.folder, wait=False) if rank() == 0 else nullcontext():
-            checkpoint = None if fresh or rank() > 0 else _last_checkpoint(captioner, plan.folder)
-            checkpoint = _from_first_process(checkpoint)
-            code = code_files(captioner, how)
-            folder = RunFolder(plan.folder, captioner.name, plan.about, code, fresh, latest)
-            corpus = plan.corpus.with_train_size(config.train_size)
-            history = checkpoint["progress"]["history"] if checkpoint else []
-            if is_finished(_stopping(config, corpus), history):
-                say(f"{plan.folder} has finished, after {len(history)} epochs.")
-                folder.make_latest()
-                return plan.folder, corpus
+        features = _choose_features(job, corpus, preparation.get("features", "auto"))
+        folder, corpus, checkpoint = _open_run(job, corpus, features, latest)
+        corpus = corpus.with_train_size(config.train_size)
+        if not dry_run:
+            lock.enter_context(metrics.locked(folder.path, wait=False))
+            if config.image and features == "cached":
+                corpus = data.with_cached_features(corpus, device, execution.workers)
+        return folder, corpus, checkpoint
 
-            torch.manual_seed(config.seed)
-            if checkpoint:
-                model = _restore(captioner, checkpoint | {"config": asdict(config)}, plan.folder)
-                _check_parts(captioner, model, corpus)
-            else:
-                model = captioner.build(config, corpus)
-            _module(made_from(model, corpus)).to(device)
-            run = Run(model, corpus, how, folder, execution, checkpoint)
-            del checkpoint  # it is as large as the model and the optimizer together
-            _before_training(captioner, run, slow=is_large and device.type == "cpu")
-            try:
-                captioner.train(model, corpus, run)
-            finally:
-                corpus.loader = None  # which ends its workers
-    return plan.folder, corpus
+    with _process_group(device), ExitStack() as lock:
+        folder, corpus, checkpoint = _on_first_process(get_ready)
+        if not dry_run:
+            _train(job, folder, corpus, checkpoint)
+            joined([])  # so that no process returns before the first has saved the run
+    return folder.path, corpus
 
 
-def _stored_run(captioner: AnyCaptioner, folder: Path) -> tuple[Any, Fields, Path | None]:
-    """A run's config and decoding, and its prepared folder if that is still there."""
-    path = find_checkpoint(folder, captioner)
-    checkpoint = _last_checkpoint(captioner, folder) or read_checkpoint(path, captioner)
-    say(f"{folder} goes on with its own settings, in place of a preset's.")
-    prepared = Path(checkpoint["data"])
-    with _fitting_the_code(path):
-        config = config_class(captioner)(**checkpoint["config"])
-    return config, checkpoint["decoding"], prepared if data.is_prepared(prepared) else None
+def _train(job: Job, folder: RunFolder, corpus: Corpus, checkpoint: Fields) -> None:
+    """Build or restore the model, and hand it to its own training loop."""
+    captioner = job.captioner
+    if checkpoint and is_finished(_stopping(job.config, corpus), checkpoint["progress"]["history"]):
+        say(f"{folder.path} has finished.")
+        return folder.make_latest()
+    torch.manual_seed(job.config.seed)
+    if checkpoint:
+        model = _restore(captioner, checkpoint | {"config": asdict(job.config)}, folder.path)
+        _check_parts(captioner, model, corpus)
+    else:
+        model = captioner.build(job.config, corpus)
+    made_from(model, corpus).to(job.device).eval()
+    run = Run(model, corpus, job.decoding, folder, job.execution, checkpoint)
+    checkpoint.clear()  # it is as large as the model and the optimizer together
 
-
-def _last_checkpoint(captioner: AnyCaptioner, folder: Path) -> Fields | None:
-    saved = [path for path in (folder / "last.pt", folder / "best.pt") if path.exists()]
-    return read_checkpoint(saved[0], captioner) if saved else None
+    verb = f"Resuming at step {run.step:,}" if run.step else "Training"
+    say(
+        f"{verb} in {folder.path}: {count_parameters(model) / 1e6:.1f}M parameters, on {job.device}"
+    )
+    if (samples := len(corpus.split("val"))) < 2:
+        say(f"The val split is too small to validate on ({samples}), so the last epoch is kept.")
+    if job.device.type == "cpu":
+        keep_freed_memory()
+        if job.is_large:
+            smaller = "medium" if len(corpus.split("train")) >= 30_000 else "small"
+            say(f"The paper preset is meant for a GPU. On a CPU, try --preset {smaller}.")
+            run.slow_hint = f"With --preset {smaller} it is many times faster."
+    if len(trial := run.validation[: job.config.batch_size]):  # so that any failure comes now
+        captioner.predict(model, corpus, trial, job.decoding)
+    run.corpus = replace(corpus, loader=data.loader_for(model, corpus, job.execution.workers))
+    captioner.train(model, run.corpus, run)
 
 
 def _open_corpus(
-    source: StrPath | None, preparation: Fields, vectors: StrPath, with_images: bool
+    source: StrPath | Corpus | None, preparation: Fields, vectors: StrPath | None, with_images: bool
 ) -> Corpus:
     """The corpus behind --data, or the demo. Its image features are not computed yet."""
+    if isinstance(source, Corpus):
+        return source
     Preparation(**preparation)  # which checks them
     options = preparation | {"features": "live"}
     if source and not with_images:
@@ -1052,149 +1079,152 @@ def _open_corpus(
     return corpus
 
 
-class _Choice(NamedTuple):
-    out: Any  # a Path, or nothing for the default folder
-    fresh: bool
-    resume: bool
-    features: str
-    is_large: bool  # whether this is a preset for a GPU
+def _first_choice(job: Job, corpus: Corpus, features: str) -> Path:
+    return job.out or default_folder(job.captioner.name, job.config, job.decoding, corpus, features)
 
 
-def _plan(
-    captioner: AnyCaptioner,
-    config: Settings,
-    decoding: Options,
-    corpus: Corpus,
-    choice: _Choice,
-    execution: Execution,
-) -> Plan:
-    """Choose the run's folder, and refuse one that holds anything but this run."""
-    device = data.pick_device(execution.device)
-    folders = {
-        features: choice.out or default_folder(captioner.name, config, decoding, corpus, features)
-        for features in ("cached", "live")
-    }
-    features = _from_first_process(_choose_features(config, corpus, choice, folders, device))
-    folder = folders[features]
-    settings = run_settings(config, decoding, corpus, features)
-    begun = {} if choice.fresh else describe_run(folder)
-    _refuse_another_run(captioner, folder, begun, settings, choice.resume)
-    if begun and (choice.resume or "digests" not in begun):
-        corpus = _corpus_it_began_with(captioner, folder, corpus)
-    if config.image and features == "cached":
-        corpus = data.with_cached_features(corpus, device, execution.workers)
-
-    digests = code_digests(captioner, decoding) | corpus_digests(corpus, config.image)
-    stopping = _stopping(config, corpus)
-    if not choice.out and not choice.resume:
-        first = folder
-        folder, reason = _from_first_process(folder_beside(folder, stopping, digests))
-        if reason and not folder.exists():
-            hint = f"To go on with the old one, give --out {quoted(first)} --resume"
-            say(f"{reason}, so a new run starts. {hint if changed(first, digests) else ''}")
-    elif begun and (files := changed(folder, digests)) and not choice.resume:
-        raise UserError(
-            f"{files} changed since {folder} began. Give --fresh to set that run aside and start "
-            "again, or --resume to go on with it."
-        )
-    elif begun and _went_too_far(folder, stopping):
-        raise UserError(
-            f"{folder} has trained for longer than --epochs {config.epochs} and --patience "
-            f"{config.patience} allow. Raise them, choose another --out, or give --fresh."
-        )
-    return Plan(config, decoding, corpus, folder, {"settings": settings, "digests": digests})
-
-
-def _choose_features(
-    config: Settings,
-    corpus: Corpus,
-    choice: _Choice,
-    folders: dict[str, Path],
-    device: torch.device,
-) -> str:
-    """ "cached" or "live". A run that has begun keeps its kind, on whichever device it goes on."""
-    if choice.features == "live" and corpus.parts["resnet"] == OWN_FEATURES:
+def _choose_features(job: Job, corpus: Corpus, asked: str) -> str:
+    """Cached or live. A run that has begun keeps its kind, on whichever device it goes on."""
+    if asked == "live" and corpus.parts["resnet"] == OWN_FEATURES:
         raise UserError(f"There is no ResNet to run with {OWN_FEATURES}. Drop --features live.")
-    if not config.image or corpus.parts["resnet"] in ("", OWN_FEATURES):
+    if not job.config.image or corpus.parts["resnet"] in ("", OWN_FEATURES):
         return "cached"
-    if choice.features != "auto":
-        return choice.features
+    if asked != "auto":
+        return asked
     has_photos = os.path.isfile(corpus.record(0)["image"])  # a folder may come without them
-    on_a_gpu = choice.is_large and device.type != "cpu" and has_photos
-    preferred = ["live", "cached"] if on_a_gpu else ["cached", "live"]
-    for features in [] if choice.fresh else preferred:
-        if describe_run(folders[features]).get("settings", {}).get("features") == features:
+    prefers_live = job.is_large and job.device.type != "cpu" and has_photos
+    preferred = ["live", "cached"] if prefers_live else ["cached", "live"]
+    for features in [] if job.fresh else preferred:
+        begun = describe_run(_first_choice(job, corpus, features))
+        if begun and begun["settings"].get("features") == features:
             return features
     return preferred[0]
 
 
-def _refuse_another_run(
-    captioner: AnyCaptioner, folder: Path, begun: Fields, settings: Fields, resume: bool
-) -> None:
-    if not (folder / "run.json").is_file() and metrics.is_taken(folder):
-        raise UserError(f"{folder} exists and is no run folder. Choose another --out.")
-    if not begun:
-        return
-    if begun["model"] != captioner.name:
-        theirs = begun["model"]
-        raise UserError(f"{folder} is a {theirs} run, not {captioner.name}. Choose another --out.")
-    stored = begun["settings"]
-    if resume and (checkpoint := _last_checkpoint(captioner, folder)):
-        stored = stored | checkpoint["decoding"]  # which an older format records only in part
+def _digests(job: Job, corpus: Corpus, features: str) -> TextFields:
+    with_features = job.config.image and features == "cached"
+    return code_digests(job.captioner, job.decoding) | corpus_digests(corpus, with_features)
+
+
+def _choose_folder(job: Job, corpus: Corpus, features: str) -> Path:
+    """--out, or the default folder, or one beside that if the run in it cannot be this one."""
+    folder = _first_choice(job, corpus, features)
+    if job.out or not describe_run(folder):
+        return folder
+    reason = ""
+    digests = _digests(job, corpus, features)
+    beside = folder.with_name(f"{folder.name}-{digest(digests)[:6]}")
+    if (files := changed(folder, digests)) and (beside.exists() or not job.resume):
+        reason = f"{files} changed since {folder} began, so a new run starts. "
+        reason += f"To go on with the old one, give --out {metrics.quoted(folder)} --resume"
+        folder = beside
+    config = _stopping(job.config, corpus)
+    if _went_too_far(stored_json(folder / "history.json") or [], config):
+        reason = f"{folder} has trained for longer than this, so a new run starts."
+        patience = f"-patience{config.patience}" if config.patience else ""
+        folder = folder.with_name(f"{folder.name}-epochs{config.epochs}{patience}")
+    if reason and not folder.exists():
+        say(reason)
+    return folder
+
+
+def _open_run(
+    job: Job, corpus: Corpus, features: str, latest: bool
+) -> tuple[RunFolder, Corpus, Fields]:
+    """The run's folder, its corpus, and its last checkpoint if it has one. A folder that holds
+    anything but this run is refused."""
+    name = job.captioner.name
+    path = _choose_folder(job, corpus, features)
+    if not (path / "run.json").is_file() and metrics.is_taken(path):
+        raise UserError(f"{path} exists and is no run folder. Choose another --out.")
+    begun = {} if job.fresh else describe_run(path)
+    if begun and begun["model"] != name:
+        raise UserError(f"{path} is a {begun['model']} run, not {name}. Choose another --out.")
+    checkpoint = {} if job.fresh else _last_checkpoint(job.captioner, path, needed=job.resume)
+    if checkpoint and (job.resume or "digests" not in begun):
+        corpus = _with_own_splits(_origin_in(checkpoint), corpus)
+    settings = run_settings(job.config, job.decoding, corpus, features)
+    about = {"settings": settings, "digests": _digests(job, corpus, features)}
+    if checkpoint:
+        stored = begun["settings"] | checkpoint["decoding"]
+        _refuse_other_settings(job.captioner, path, stored, settings)
+        if not job.resume and (files := changed(path, about["digests"])):
+            raise UserError(
+                f"{files} changed since {path} began. Give --fresh to set that run aside and "
+                "start again, or --resume to go on with it."
+            )
+        if _went_too_far(checkpoint["progress"]["history"], _stopping(job.config, corpus)):
+            raise UserError(
+                f"{path} has trained for longer than --epochs {job.config.epochs} and --patience "
+                f"{job.config.patience} allow. Raise them, choose another --out, or give --fresh."
+            )
+    elif begun:
+        raise UserError(f"{path} has lost its checkpoints. Give --fresh, or choose another --out.")
+    code = {file.name: file.read_bytes() for file in code_files(job.captioner, job.decoding)}
+    return RunFolder(path, name, about, code, job.fresh, latest), corpus, checkpoint
+
+
+def _refuse_other_settings(captioner: AnyCaptioner, path: Path, old: Fields, new: Fields) -> None:
     defaults = default_settings(captioner)
-    before = defaults | stored
-    differences = [
+    before = defaults | old
+    differences = "; ".join(
         f"{flag(name)} was {before.get(name, 'unset')}, now {now}"
-        for name, now in (defaults | settings).items()
+        for name, now in (defaults | new).items()
         if before.get(name) != now
-    ]
+    )
     if differences:
-        raise UserError(
-            f"{folder} has other settings: {'; '.join(differences)}. Choose another --out."
-        )
+        raise UserError(f"{path} has other settings: {differences}. Choose another --out.")
 
 
-def default_settings(captioner: AnyCaptioner) -> Fields:
-    """A run that does not record one of these had this value."""
-    return asdict(config_class(captioner)()) | asdict(captioner.decoding)
+def _last_checkpoint(captioner: AnyCaptioner, folder: Path, needed: bool) -> Fields:
+    for path in (folder / "last.pt", folder / "best.pt"):
+        if path.is_file():
+            return read_checkpoint(path, captioner)
+    if needed:
+        raise UserError(f"{folder} holds no run to go on with. Check --out, or drop --resume.")
+    return {}
 
 
-def _corpus_it_began_with(captioner: AnyCaptioner, folder: Path, corpus: Corpus) -> Corpus:
-    """Newer code may split the same source differently. A run that went on with those splits would
-    be tested on samples that it has trained on, so it keeps its own prepared folder."""
-    checkpoint = _from_first_process(_last_checkpoint(captioner, folder) if rank() == 0 else None)
-    first = Path(checkpoint["data"]) if checkpoint else None
-    if not first or first.resolve() == corpus.folder or not data.is_prepared(first):
+def _stored_run(captioner: AnyCaptioner, folder: Path) -> tuple[Any, Origin]:
+    checkpoint = _last_checkpoint(captioner, folder, needed=True)
+    say(f"{folder} goes on with its own settings, in place of a preset's.")
+    with _fitting_the_code(folder):
+        return config_class(captioner)(**checkpoint["config"]), _origin_in(checkpoint)
+
+
+def _own_folder(origin: Origin) -> Path:
+    if origin.data and not os.path.exists(origin.data):
+        raise UserError(f"{origin.data}, which this run was trained on, is gone. Give --data.")
+    return Path(origin.data or data.demo_source())  # shipped weights have no corpus
+
+
+def _is_own(origin: Origin, corpus: Corpus) -> bool:
+    """Whether this corpus was prepared from the source that the model was trained on."""
+    if origin.source in (corpus.info.get("source"), corpus.info["digest"]):
+        return True
+    if origin.held_out or corpus.parts["resnet"] or not origin.folder:
+        return False
+    # In format 1 the hash also covers the ResNet, which a model without images no longer loads.
+    own = data.open_prepared(origin.folder)
+    return own.captions(own.split("all")) == corpus.captions(corpus.split("all"))
+
+
+def _with_own_splits(origin: Origin, corpus: Corpus) -> Corpus:
+    """Newer code may split the model's own source differently, which would move samples that it
+    was trained on into the test split. So such a corpus gives way to the run's prepared folder."""
+    is_as_old = not origin.held_out and "source" not in corpus.info  # both are an earlier release's
+    if is_as_old or origin.held_out == _held_out(corpus) or not _is_own(origin, corpus):
         return corpus
-    own = data.open_prepared(first)
-    if own.info["digest"] != corpus.info["digest"] or own.info.get("code") == corpus.info.get(
-        "code"
-    ):
+    own = data.open_prepared(origin.folder) if origin.folder else None
+    if own and _is_own(origin, own) and origin.held_out in ("", _held_out(own)):
+        say(f"To keep the splits that this run was trained with, it reads {own.folder}")
+        return _open_corpus(own.folder, {}, corpus.parts["vectors"], with_images=True)
+    if not origin.held_out and corpus.info["gives_splits"]:
         return corpus
-    say(f"{folder} goes on with the prepared folder that it began with, {first}")
-    own = own if corpus.parts["resnet"] == OWN_FEATURES else replace(own, features=None)
-    vectors = corpus.parts["vectors"]
-    return data.with_vectors(own, Path(vectors)) if vectors else own
-
-
-def _before_training(captioner: AnyCaptioner, run: Run, slow: bool) -> None:
-    """Say what is about to happen, and try one batch of validation, so that a failure comes now."""
-    corpus = run.corpus
-    size = count_parameters(run.model) / 1e6
-    verb = f"Resuming at step {run.step:,}" if run.step else "Training"
-    say(f"{verb} in {run.folder.path}: {size:.1f}M parameters, on {run.device}")
-    if (samples := len(corpus.split("val"))) < 2:
-        say(f"The val split is too small to validate on ({samples}), so the last epoch is kept.")
-    if slow:
-        smaller = "medium" if len(corpus.split("train")) >= 30_000 else "small"
-        say(f"The paper preset is meant for a GPU. On a CPU, try --preset {smaller}.")
-        run.slow_hint = f"With --preset {smaller} it is many times faster."
-    if run.device.type == "cpu":
-        keep_freed_memory()
-    _module(run.model).eval()
-    if len(trial := run.validation[: run.model.config.batch_size]):
-        captioner.predict(run.model, corpus, trial, run.decoding)
-    corpus.loader = data.loader_for(run.model, corpus, run.execution.workers)
+    raise UserError(
+        f"{corpus.title} is no longer split as it was for this run, which may have trained on its "
+        f"test samples. Give --data a copy of {origin.data} as it was, or train with --fresh."
+    )
 
 
 def keep_freed_memory() -> None:
@@ -1214,7 +1244,8 @@ def stored_results(
     best = find_checkpoint(folder, captioner).stat()
     model = captioner.load(folder, device)
     decoding = decoding_for(captioner, origin_of(model).decoding)
-    digests = code_digests(captioner, decoding) | corpus_digests(corpus, model.config.image)
+    with_features = model.config.image and corpus.features is not None
+    digests = code_digests(captioner, decoding) | corpus_digests(corpus, with_features)
     stamp = [best.st_size, best.st_mtime_ns, digests]
     stored = stored_json(folder / "results.json")
     if isinstance(stored, dict) and stored.get("checkpoint") == stamp:
@@ -1223,10 +1254,8 @@ def stored_results(
     captions = write_captions(captioner, model, corpus, indices, decoding)
     scores = score_captions(corpus, indices, captions, corpus.parts["spacy"])
     write_predictions(folder / "test.jsonl", corpus, indices, captions)
-    examples = [caption[:4] for caption in captions[:3]]
-    write_json(
-        folder / "results.json", {"checkpoint": stamp, "scores": scores, "examples": examples}
-    )
+    results = {"checkpoint": stamp, "scores": scores, "examples": [c[:4] for c in captions[:3]]}
+    metrics.write_json(folder / "results.json", results)
     return scores, captions[:3]
 
 
@@ -1261,11 +1290,11 @@ def evaluate_source(
     how = decoding_for(captioner, origin_of(model).decoding, decoding, **changes)
     if shuffle_images and not model.fitted.image_dim:
         raise UserError("This model sees no images, so there are none to shuffle. Drop the flag.")
-    corpus = corpus_for(captioner, model, source, preparation, moved)
+    corpus = corpus_for(captioner, model, source, preparation, moved, keep_splits=split != "all")
     if not split:  # a file with no splits of its own is a test set, unless the run trained on it
         is_raw = source and not data.is_prepared(Path(source))
-        is_test_set = is_raw and not corpus.info.get("gives_splits") and not _is_own(model, corpus)
-        split = "all" if is_test_set else "test"
+        has_no_splits = is_raw and not corpus.info.get("gives_splits", True)
+        split = "all" if has_no_splits and not _is_own(origin_of(model), corpus) else "test"
     indices = samples_to_score(corpus, split, at_least=1 + shuffle_images)
     if shuffle_images:
         corpus = corpus.with_shuffled_images(indices)
@@ -1277,25 +1306,12 @@ def evaluate_source(
     from support.errors import find_causes
 
     reads = captioner.reads(model, corpus, indices) if captioner.reads else None
-    causes, totals = find_causes(corpus, indices, captions, spacy, reads)
+    causes, totals = find_causes(corpus, indices, captions, spacy, reads, protocol)
     return Evaluation(corpus, split, captions, scores | totals, causes)
 
 
 def _parts_of(model: Model, moved: TextFields | None) -> Parts:
     return cast(Parts, origin_of(model).parts | (moved or {}))
-
-
-def _training_corpus(model: Model) -> Corpus | None:
-    folder = origin_of(model).folder
-    return data.open_prepared(folder) if folder and data.is_prepared(folder) else None
-
-
-def _is_own(model: Model, corpus: Corpus) -> bool:
-    """Whether this corpus was prepared from the source that the model was trained on."""
-    if source := origin_of(model).source:
-        return source == corpus.info.get("source")
-    own = _training_corpus(model)
-    return own is not None and own.info["digest"] == corpus.info["digest"]
 
 
 def corpus_for(
@@ -1304,37 +1320,32 @@ def corpus_for(
     source: StrPath | None,
     preparation: Fields,
     moved: TextFields | None = None,
+    keep_splits: bool = False,
 ) -> Corpus:
     """The corpus to caption. A raw source is prepared with the model's own pretrained parts."""
     parts = _parts_of(model, moved)
-    own = origin_of(model).folder
     with_images = model.fitted.image_dim > 0
-    if not source and own and not own.exists():
-        raise UserError(f"{own}, which this run was trained on, is gone. Give --data.")
-    source = source or own or data.demo_source()  # shipped weights have no corpus
+    source = source or _own_folder(origin_of(model))
     if data.is_prepared(Path(source)):
         options = {name: value for name, value in preparation.items() if name != "spacy"}
-    elif with_images and parts["resnet"] == OWN_FEATURES:
-        if "image_features" not in preparation:
-            raise UserError(f"The model was trained with {OWN_FEATURES}. Give those of {source}.")
-        options = {"spacy": parts["spacy"]} | preparation
+    elif with_images and parts["resnet"] != OWN_FEATURES:
+        options = {
+            name: parts.get(name) for name in ("spacy", "resnet", "image_size")
+        } | preparation
+    elif with_images and "image_features" not in preparation:
+        raise UserError(f"The model was trained with {OWN_FEATURES}. Give those of {source}.")
     else:
-        options = {name: parts.get(name) for name in ("spacy", "resnet", "image_size")}
-        options = {name: value for name, value in options.items() if value} | preparation
+        options = {"spacy": parts["spacy"]} | preparation
     vectors = parts["vectors"] if captioner.needs_vectors else ""
     corpus = _open_corpus(source, options, vectors, with_images)
-
-    is_raw = not data.is_prepared(Path(source))
-    if is_raw and own and own != corpus.folder and data.is_prepared(own) and _is_own(model, corpus):
-        kept = {name: preparation[name] for name in preparation.keys() & {"images", "features"}}
-        if preparation.get("captioned", True) and "image_features" not in preparation:
-            say(f"This is the run's own corpus, so it is read from {own}, with the run's splits.")
-            return corpus_for(captioner, model, own, kept, moved)
-    # One split needs few of the features, so a cache is used if there is one, but none is made.
-    is_cached = corpus.folder is not None and (corpus.folder / "features.npy").exists()
-    if with_images and preparation.get("features", "cached" if is_cached else "") == "cached":
-        return data.with_cached_features(corpus, data.device_of(model))
-    return corpus
+    if keep_splits:
+        corpus = _with_own_splits(origin_of(model), corpus)
+    features = preparation.get("features", "auto") if with_images else "live"
+    if features == "auto":  # one split needs few of them, so no cache is made for it
+        return _with_stored_features(corpus)
+    return (
+        corpus if features == "live" else data.with_cached_features(corpus, data.device_of(model))
+    )
 
 
 def samples_to_score(corpus: Corpus, split: str, at_least: int = 1) -> Indices:
@@ -1437,9 +1448,13 @@ def heading(corpus: Corpus, split: str, trained_on: Corpus | None) -> str:
     return line
 
 
-def format_report(first_line: str, scores: Fields, captions: list[Caption]) -> str:
-    examples = [f"reference  {c.reference}\ngenerated  {c.caption}" for c in captions[:3]]
-    return "\n\n".join([f"{first_line}\n{metrics.format_scores(scores)}", *examples])
+def print_report(first_line: str, scores: Fields, captions: list[Caption], as_json: bool) -> None:
+    if as_json:
+        say(first_line)
+        return print(json.dumps(scores))
+    print(first_line, metrics.format_scores(scores), sep="\n")
+    for caption in captions[:3]:
+        print(f"\nreference  {caption.reference}\ngenerated  {caption.caption}")
 
 
 def _some_articles(corpus: Corpus) -> str:
@@ -1562,12 +1577,12 @@ def _caption_table(captioner: AnyCaptioner, model: Model, args: argparse.Namespa
 # ---- 9. The command line ---------------------------------------------------------------------
 
 
-def add_outputs(parser: Parser) -> None:
+def add_outputs(parser: metrics.Parser) -> None:
     parser.add_path("--predictions", "FILE", help="write the captions here, as JSON Lines")
     parser.add_path("--gallery", "OUT.html", help="show them on one page")
 
 
-def add_scoring_flags(parser: Parser) -> None:
+def add_scoring_flags(parser: metrics.Parser) -> None:
     parser.add_argument(
         "--split",
         choices=[*data.SPLITS, "all"],
@@ -1618,16 +1633,15 @@ def print_evaluation(
 ) -> None:
     corpus, split, captions, scores, causes = result
     write_outputs(args, corpus, corpus.split(split), captions, split, causes)
-    text = format_report(heading(corpus, split, trained_on), scores, captions)
-    if args.errors:
+    print_report(heading(corpus, split, trained_on), scores, captions, args.json)
+    if args.errors and not args.json:
         from support.errors import format_causes
 
-        text += f"\n\n{format_causes(scores)}"
-    print(json.dumps(scores) if args.json else text)
+        print(f"\n{format_causes(scores)}")
 
 
-def _parser(captioner: AnyCaptioner, prog: str | None) -> Parser:
-    parser = Parser(prog=prog, description=captioner.description)
+def _parser(captioner: AnyCaptioner, prog: str | None) -> metrics.Parser:
+    parser = metrics.Parser(prog=prog, description=captioner.description)
     add = parser.add_subparsers(dest="command", required=True).add_parser
 
     train = add("train", help="train, then score on the test split")
@@ -1699,8 +1713,9 @@ def _decoding_flags(captioner: AnyCaptioner, args: argparse.Namespace) -> Fields
 
 def _train_settings(captioner: AnyCaptioner, args: argparse.Namespace) -> Fields:
     settings = data.given(args, config_class(captioner), Execution, Preparation)
-    settings |= {name: getattr(args, name) for name in ("preset", "out", "fresh", "resume")}
-    return settings | {"vectors": args.vectors or ""} | _decoding_flags(captioner, args)
+    for name in ("preset", "out", "fresh", "resume", "vectors"):
+        settings[name] = getattr(args, name)
+    return settings | _decoding_flags(captioner, args)
 
 
 def _print_results(
@@ -1712,8 +1727,7 @@ def _print_results(
         say("The test split is empty, so nothing is scored. Try `eval --split val`.")
         return print(json.dumps({"n": 0}) if args.json else folder)
     scores, captions = stored_results(captioner, folder, corpus, args.device or "auto")
-    first_line = heading(corpus, "test", trained_on=corpus)
-    print(json.dumps(scores) if args.json else format_report(first_line, scores, captions))
+    print_report(heading(corpus, "test", trained_on=corpus), scores, captions, args.json)
 
 
 def _use_model(captioner: AnyCaptioner, args: argparse.Namespace) -> None:
@@ -1728,13 +1742,14 @@ def _use_model(captioner: AnyCaptioner, args: argparse.Namespace) -> None:
     if args.command == "caption":
         return (_caption_table if args.data else _caption_article)(captioner, model, args)
 
-    own = _training_corpus(model)
+    folder = origin_of(model).folder
+    own = data.open_prepared(folder) if folder else None
     if own and not args.data:
-        digests = corpus_digests(own, model.config.image)
+        digests = corpus_digests(own, model.config.image and own.features is not None)
         if what := changed(args.run.parent, digests):
             raise UserError(
                 f"{what} in {own.folder} changed since this run began. Train again, or to score "
-                f"it as it is, give --data {quoted(own.folder)}"
+                f"it as it is, give --data {metrics.quoted(own.folder)}"
             )
     settings = {name: getattr(args, name) for name in ("shuffle_images", "cased", "protocol")}
     settings |= {"errors": args.errors, "moved": _moved(args), "workers": _workers(args)}
@@ -1758,4 +1773,5 @@ def _runs_command(captioner: AnyCaptioner, args: argparse.Namespace) -> None:
     for folder, run in runs.items():
         if not run:
             raise UserError(f"{folder} is no run folder. Name ones that `train` wrote.")
+        run |= {name: stored_json(folder / f"{name}.json") for name in ("history", "results")}
     print(comparing.report(runs, default_settings(captioner), args))

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from support.training.beam import beam_search
+from support.beam import beam_search
 
 END, WORDS, LENGTH, SAMPLES = 0, 3, 4, 40
 TABLE = torch.randn(SAMPLES, WORDS**LENGTH * 2, WORDS, generator=torch.Generator().manual_seed(0))
@@ -50,10 +50,10 @@ def test_a_wide_beam_equals_exhaustive_search(penalty):
 
 
 @pytest.mark.parametrize("n", [1, 2, 3])
-def test_blocking_finds_the_best_caption_that_repeats_no_ngram(n):
+def test_blocking_finds_the_best_caption_that_repeats_no_ngram_and_doubles_no_word(n):
     def repeats(words):
         grams = [tuple(words[i : i + n]) for i in range(len(words) - n + 1)]
-        return len(set(grams)) < len(grams)
+        return len(set(grams)) < len(grams) or any(a == b for a, b in itertools.pairwise(words))
 
     allowed = [words for words in EVERY if not repeats(words)]
     expected = [max(allowed, key=lambda words: score(s, words, 1)) for s in range(SAMPLES)]

@@ -3,6 +3,8 @@
 import csv
 import json
 import shutil
+import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +14,11 @@ import torch
 import goodnews
 import metrics
 import visualnews
-from support.app import comparing
 from support.tests.helpers import (
     ROOT,
     edited,
     in_scratch_folder,  # noqa: F401
+    needs,
     refusal,
     run,
     run_json,
@@ -25,7 +27,7 @@ from support.tests.helpers import (
     write_rows,
 )
 
-LOSS = 'return F.cross_entropy(logits, targets, ignore_index=PAD, reduction="sum")'
+LOSS = 'return F.cross_entropy(logits.float(), targets, ignore_index=PAD, reduction="sum")'
 
 
 def stored(path):
@@ -49,12 +51,13 @@ def test_a_wrong_return_value_is_refused_at_the_first_step(capsys, returned):
 
 def test_a_run_keeps_its_code_its_command_and_the_versions():
     folder = trained(goodnews)
-    for name in ("goodnews.py", "data.py", "metrics.py"):
+    for name in ("goodnews.py", "training.py", "data.py", "metrics.py"):
         assert (folder / name).read_bytes() == (ROOT / name).read_bytes()
     about = stored(folder / "run.json")
     assert about["versions"]["torch"] in torch.__version__ and "python" in about["command"]
 
 
+@pytest.mark.slow
 def test_validation_takes_the_decoding_flags_and_eval_then_does_too(capsys, monkeypatch):
     used, generate = set(), goodnews.GoodNews.generate
 
@@ -70,6 +73,7 @@ def test_validation_takes_the_decoding_flags_and_eval_then_does_too(capsys, monk
     assert "--beam was 2" in refusal(capsys, goodnews, *train_arguments("run"))
 
 
+@pytest.mark.slow
 def test_out_of_memory_is_one_line_before_the_first_epoch_and_costs_no_step(capsys, monkeypatch):
     def failing(after):
         calls, generate = iter(range(after)), goodnews.GoodNews.generate
@@ -85,18 +89,18 @@ def test_out_of_memory_is_one_line_before_the_first_epoch_and_costs_no_step(caps
         with monkeypatch.context() as patch:
             patch.setattr(goodnews.GoodNews, "generate", failing(after))
             arguments = train_arguments("run", "--batch-size", size)
-            assert "Lower --batch-size" in refusal(capsys, goodnews, *arguments)
+            assert "a lower --batch-size" in refusal(capsys, goodnews, *arguments)
         assert Path("run/last.pt").exists() == bool(after)
     run(goodnews, *arguments)
     assert "Resuming at step 6" in capsys.readouterr().err
 
 
-def with_captions(name, seed, hidden, generations):
+def with_captions(name, seed, hidden, generations, split="test"):
     """A copy of a finished run, as if it had other settings and had written these captions."""
     shutil.copytree(trained(goodnews), name)
     references = ["red boat", "old pier", "big dog", "new road"]
     rows = [dict(caption=r, generation=g) for r, g in zip(references, generations, strict=True)]
-    write_rows(f"{name}/test.jsonl", rows)
+    write_rows(f"{name}/{split}.jsonl", rows)
     scores = metrics.score(references, generations, spacy=None)
     Path(name, "results.json").write_text(json.dumps({"scores": scores}))
     about = stored(f"{name}/run.json")
@@ -105,7 +109,7 @@ def with_captions(name, seed, hidden, generations):
     return name
 
 
-def test_the_paired_interval_matches_a_case_worked_by_hand(capsys):
+def test_the_paired_interval_matches_a_case_worked_by_hand(capsys, monkeypatch):
     # ROUGE-L is 100 for a right caption and 0 for "x". Both of the second group's seeds get the
     # second sample right, which the first group does not, and they split the third. So the
     # samples' differences are 0, 100, 50, 0, and a resample's is the mean of four drawn from those.
@@ -116,11 +120,9 @@ def test_the_paired_interval_matches_a_case_worked_by_hand(capsys):
         with_captions("b", 0, 32, ["red boat", "old pier", "big dog", "x"]),
         with_captions("c", 1, 32, ["red boat", "old pier", "x", "x"]),
     ]
-    comparing.RESAMPLES, usual = 6000, comparing.RESAMPLES
-    try:
+    with monkeypatch.context() as patch:
+        patch.setattr(metrics, "bootstrap", partial(metrics.bootstrap, resamples=6000))
         first, second = run_json(capsys, goodnews, "runs", *runs, "--compare")["groups"]
-    finally:
-        comparing.RESAMPLES = usual
     assert (first["name"], second["name"], second["runs"]) == (
         "--hidden 16",
         "--hidden 32",
@@ -128,11 +130,68 @@ def test_the_paired_interval_matches_a_case_worked_by_hand(capsys):
     )
     expected = dict(mean=62.5, std=25 / np.sqrt(2), difference=37.5, low=0, high=75)
     assert {key: second["scores"]["rouge_l"][key] for key in expected} == pytest.approx(expected)
-    run(goodnews, "runs", *runs, "--compare", "--plot", "curves.png")
-    assert "62.5 ± 17.7" in capsys.readouterr().out and Path("curves.png").exists()
+    run(goodnews, "runs", *runs, "--compare")
+    assert "62.5 ± 17.7" in capsys.readouterr().out
     run(goodnews, "runs", *runs, "--compare", "--csv")
     rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
     assert {"hidden 32,62.5"} < {f"{row['group']},{row['mean']}" for row in rows}
+
+
+def test_variants_are_compared_on_validation_without_a_test_score(capsys):
+    runs = [
+        with_captions("a", 0, 16, ["red boat", "x", "x", "x"], "val"),
+        with_captions("b", 0, 32, ["red boat", "old pier", "x", "x"], "val"),
+    ]
+    for name in ("results.json", "test.jsonl"):
+        Path("b", name).unlink()
+    _, second = run_json(capsys, goodnews, "runs", *runs, "--compare", "--split", "val")["groups"]
+    assert second["scores"]["rouge_l"]["difference"] == pytest.approx(25)
+
+
+def test_val_jsonl_is_the_best_epochs_and_the_hint_makes_it_for_an_older_run(capsys):
+    shutil.copytree(trained(goodnews), "run")
+    written = Path("run/val.jsonl").read_text()
+    Path("run/val.jsonl").unlink()
+    run(goodnews, "runs", trained(goodnews), "run", "--compare", "--split", "val")
+    run(goodnews, *capsys.readouterr().err.split("`")[-2].split())
+    assert Path("run/val.jsonl").read_text() == written
+    [group] = run_json(capsys, goodnews, "runs", "run", "--compare", "--split", "val")["groups"]
+    best = max(epoch["cider"] for epoch in stored("run/history.json"))
+    assert group["scores"]["cider"]["mean"] == pytest.approx(best)
+
+
+def test_a_group_with_other_samples_gets_no_interval(capsys):
+    runs = trained(goodnews), with_captions("other", 0, 32, ["red boat", "x", "x", "x"])
+    _, other = run_json(capsys, goodnews, "runs", *runs, "--compare")["groups"]
+    assert set(other["scores"]["cider"]) == {"mean", "std", "standard_error"}
+
+
+def test_the_list_has_only_the_settings_that_differ(capsys):
+    runs = [with_captions(name, 0, hidden, ["x"] * 4) for name, hidden in (("a", 16), ("b", 32))]
+    listed = run_json(capsys, goodnews, "runs", *runs)["runs"]
+    assert [one["settings"] for one in listed] == [{"hidden": 16}, {"hidden": 32}]
+    assert set(listed[0]) == {"run", "settings", "epochs", "val_cider", "test", "history"}
+    assert "no run folder" in refusal(capsys, goodnews, "runs", ".")
+
+
+def test_the_plot_spans_the_seeds_and_replaces_only_a_plot(capsys, monkeypatch):
+    figure = needs("matplotlib.figure")
+    runs = [with_captions(name, seed, 16, ["x"] * 4) for seed, name in enumerate("ab")]
+    for name, ciders in zip(runs, ([1, 3], [5, 9]), strict=True):
+        Path(name, "history.json").write_text(json.dumps([{"cider": c} for c in ciders]))
+    drawn, save = [], figure.Figure.savefig
+    monkeypatch.setattr(
+        figure.Figure, "savefig", lambda self, *a, **k: drawn.append(self) or save(self, *a, **k)
+    )
+    run(goodnews, "runs", *runs, "--compare", "--plot", "plot.png")
+    [panel] = drawn[0].axes
+    assert list(panel.lines[0].get_ydata()) == [3, 6]
+    assert set(panel.collections[0].get_paths()[0].vertices[:, 1]) == {1, 3, 5, 9}
+    run(goodnews, "runs", *runs, "--plot", "plot.png")
+    Path("mine.png").write_bytes(b"a photo")
+    assert "something else" in refusal(capsys, goodnews, "runs", *runs, "--plot", "mine.png")
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "pip install matplotlib" in refusal(capsys, goodnews, "runs", *runs, "--plot", "b.png")
 
 
 def test_two_copies_of_one_run_differ_by_exactly_zero(capsys):
@@ -144,12 +203,14 @@ def test_two_copies_of_one_run_differ_by_exactly_zero(capsys):
         assert [again["scores"][key][part] for part in ("difference", "low", "high")] == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_two_models_are_told_apart_by_name_and_not_by_every_setting(capsys):
     runs = trained(goodnews), trained(visualnews)
     groups = run_json(capsys, goodnews, "runs", *runs, "--compare")["groups"]
     assert [group["name"] for group in groups] == ["goodnews", "visualnews"]
 
 
+@pytest.mark.slow
 def test_runs_of_eeb0ae2_are_compared(capsys):
     folders = sorted((ROOT / "support/tests/fixtures/v1-eeb0ae2/runs").glob("*/"))
     groups = run_json(capsys, goodnews, "runs", *folders, "--compare")["groups"]

@@ -4,8 +4,10 @@ import contextlib
 import json
 import os
 import pickle
+import shutil
 import socket
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +17,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import data
+import goodnews
+import training
 import visualnews
-from data import batches_of
 from metrics import UserError
-from support.corpus.images import open_image
 from support.tests.helpers import (
+    SMALL_IMAGES,
+    TINY,
     both_models,
     demo_corpus,
+    demo_source,
     finish,
     in_scratch_folder,  # noqa: F401
+    refusal,
     run,
     run_json,
     start,
@@ -31,15 +37,12 @@ from support.tests.helpers import (
     trained,
     weights,
 )
-from support.training import checkpoints, devices
-from support.training.loading import Loader, load_ahead
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
 
-def first_batch(model, device):
-    corpus = demo_corpus()
-    return next(batches_of(corpus, [np.arange(8)], model.collate(corpus), device))
+def first_batch(model):
+    return data.one_batch(model, demo_corpus(), range(8))
 
 
 class OneDevice(TorchDispatchMode):
@@ -55,7 +58,7 @@ class OneDevice(TorchDispatchMode):
 def test_a_training_step_stays_on_its_device_and_never_reads_a_value(paper):
     """A meta tensor has no values, so anything that would make the host wait for a GPU fails."""
     model = paper.load(trained(paper), "cpu").train().to(META)
-    batch, optimizer = first_batch(model, META), torch.optim.Adam(model.parameters())
+    batch, optimizer = first_batch(model), torch.optim.Adam(model.parameters())
     with OneDevice():
         loss = model(batch)
         loss.backward()
@@ -68,13 +71,14 @@ def test_a_training_step_stays_on_its_device_and_never_reads_a_value(paper):
 @both_models
 def test_decoding_makes_no_tensor_on_the_default_device(paper):
     model = paper.load(trained(paper), "cpu")
-    batch = first_batch(model, CPU)
+    batch = first_batch(model)
     expected = model.generate(batch, 3)
     with META:  # a tensor made without a device now lands on the wrong one
         assert model.generate(batch, 3) == expected
 
 
 @both_models
+@pytest.mark.slow
 def test_the_commands_work_under_bfloat16_autocast(capsys, monkeypatch, paper):
     reference = json.loads((trained(paper) / "history.json").read_text())[-1]["loss"]
     monkeypatch.setattr(data, "autocast", lambda *_, **__: torch.autocast("cpu", torch.bfloat16))
@@ -83,16 +87,19 @@ def test_the_commands_work_under_bfloat16_autocast(capsys, monkeypatch, paper):
     assert loss != reference and loss == pytest.approx(reference, rel=0.05)
 
 
+# ---- Loaders --------------------------------------------------------------------------------
+
+
 @both_models
 def test_loader_processes_give_the_same_batches_and_do_not_copy_the_corpus(paper):
-    corpus = demo_corpus()
+    corpus, model = demo_corpus(), paper.load(trained(paper), "cpu")
     assert len(pickle.dumps(corpus)) < corpus.vectors.nbytes / 10
-    collate, batches = (
-        paper.load(trained(paper), "cpu").collate(corpus),
-        [np.arange(4), np.arange(4, 9)],
-    )
-    loaded = load_ahead(pickle.loads(pickle.dumps(collate)), batches, CPU, workers=1)
-    torch.testing.assert_close(list(loaded), [collate(batch) for batch in batches])
+    batches = [np.arange(4), np.arange(4, 9)]
+    collate = model.collate(corpus)
+    size = len(pickle.dumps(collate))
+    loaded = data.Loader(corpus, pickle.loads(pickle.dumps(collate)), CPU, False, workers=1)
+    torch.testing.assert_close(list(loaded(batches)), [collate(batch) for batch in batches])
+    assert len(pickle.dumps(collate)) == size  # it keeps no encoded articles
 
 
 def _fail(_):
@@ -101,55 +108,136 @@ def _fail(_):
 
 def test_a_mistake_found_by_a_loader_process_is_still_one_line():
     with pytest.raises(UserError, match=r"^photo.jpg: missing image.$"):
-        list(load_ahead(_fail, [np.arange(1)], CPU, workers=1))
+        list(data.Loader(demo_corpus(), _fail, CPU, False, workers=1)([np.arange(1)]))
 
 
-def _process_and_job(job):
-    return os.getpid(), job
+def test_workers_start_once_for_training_and_once_for_validation(monkeypatch):
+    unbroken, started, start_workers = (
+        trained(goodnews),
+        [],
+        torch.utils.data.DataLoader._get_iterator,
+    )
+
+    def noting(loader):
+        started.append(loader.num_workers)
+        return start_workers(loader)
+
+    monkeypatch.setattr(torch.utils.data.DataLoader, "_get_iterator", noting)
+    run(goodnews, *train_arguments("run", "--workers", 1))
+    assert [workers for workers in started if workers] == [1, 1]
+    torch.testing.assert_close(weights("run"), weights(unbroken), rtol=0, atol=0)
 
 
-def test_a_loaders_workers_last_from_epoch_to_epoch():
-    loader = Loader(_process_and_job, CPU, workers=1)
-    processes, jobs = zip(*loader([1, 2]), *loader([3, 4, 5]), strict=True)
-    assert jobs == (1, 2, 3, 4, 5) and len(set(processes)) == 1 and os.getpid() not in processes
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="no /dev/shm")
+@pytest.mark.parametrize(
+    "cores, megabytes, expected", [(64, 64, 1), (64, 8, 0), (4, 8000, 3), (64, 8000, 15)]
+)
+def test_the_default_workers_fit_the_cores_and_shared_memory(
+    monkeypatch, cores, megabytes, expected
+):
+    usage = shutil.disk_usage(".")._replace(free=megabytes * 2**20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(data, "cores", lambda: cores)
+    features = torch.empty(32, 49, 2048, dtype=torch.half)  # GoodNews's batch: 6.4 MB
+    assert data.default_workers((features, None)) == expected
 
 
-def test_a_gpu_that_cannot_start_gives_way_to_the_cpu_in_one_line(capsys, monkeypatch):
-    def ones(*_, **__):
-        raise RuntimeError("CUDA error: no kernel image is available\nFor debugging consider")
-
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch, "ones", ones)
-    monkeypatch.setattr(devices, "_cuda_problem", devices._cuda_problem.__wrapped__)
-    assert devices.choose_device() == devices.choose_device() == CPU
-    [line] = capsys.readouterr().err.splitlines()
-    assert "no kernel image is available). Update the driver" in line
-    with pytest.raises(UserError, match="--device cuda: torch .* cannot start this GPU"):
-        devices.choose_device("cuda")
+# ---- Choosing a device, and changing it -----------------------------------------------------
 
 
 @pytest.mark.parametrize(
-    "generation, trained_in, frozen_in",
-    [(6, None, None), (7, None, torch.float16), (9, torch.bfloat16, torch.bfloat16)],
+    "cause", ["no kernel image is available", "device is busy or unavailable", "out of memory"]
 )
-def test_each_generation_of_gpu_gets_its_precision(monkeypatch, generation, trained_in, frozen_in):
+def test_a_gpu_that_cannot_be_used_stops_the_command_in_one_line(capsys, monkeypatch, cause):
+    def ones(*_, **__):
+        raise RuntimeError(f"CUDA error: {cause}\nFor debugging consider")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", ones)
+    message = refusal(capsys, goodnews, "train")
+    assert f"{cause})" in message and "--device cpu" in message
+    assert data.pick_device("cpu") == CPU
+
+
+@pytest.mark.parametrize("first, second", [("gpu", "cpu"), ("cpu", "gpu")])
+def test_the_same_command_goes_on_in_the_same_run_on_another_device(monkeypatch, first, second):
+    """The paper preset starts with live features on a GPU, and with cached ones on a CPU."""
+    shutil.copytree(demo_corpus().folder, "copy", ignore=shutil.ignore_patterns("features.*"))
+    choose = training._choose_features
+    for epochs, device in enumerate((first, second), 1):
+        pretend = torch.device("cuda" if device == "gpu" else "cpu")
+
+        def choose_there(job, *rest, pretend=pretend):
+            return choose(job._replace(device=pretend), *rest)
+
+        monkeypatch.setattr(training, "_choose_features", choose_there)
+        goodnews.learn("copy", hidden=8, max_length=4, train_size=4, epochs=epochs, device="cpu")
+    [folder] = Path("runs").glob("goodnews-*")
+    assert len(json.loads((folder / "history.json").read_text())) == 2
+    assert Path("copy/features.npy").exists() == (first == "cpu")
+
+
+# ---- Precision ------------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize(
+    "name, generation, trained_in, frozen_in",
+    [
+        ("Tesla P100", 6, None, None),
+        ("NVIDIA GeForce GTX 1660", 7, None, None),
+        ("Tesla T4", 7, None, torch.float16),
+        ("NVIDIA H100", 9, torch.bfloat16, torch.bfloat16),
+    ],
+)
+def test_each_gpu_gets_its_precision(monkeypatch, name, generation, trained_in, frozen_in):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
     monkeypatch.setattr(torch, "autocast", lambda _, dtype: contextlib.nullcontext(dtype))
     for frozen, expected in ((False, trained_in), (True, frozen_in)):
         with data.autocast(torch.device("cuda"), frozen) as dtype:
             assert dtype == expected
 
 
+def test_a_feature_that_is_not_finite_is_never_stored(capsys, monkeypatch):
+    shutil.copytree(demo_corpus().folder, "copy", ignore=shutil.ignore_patterns("features.*"))
+    with monkeypatch.context() as patch:
+        patch.setattr(data, "image_features", lambda x, _: torch.full((len(x), 4, 512), torch.nan))
+        assert "not finite" in refusal(capsys, data, "prepare", "copy")
+    assert not Path("copy/features.npy").exists()
+    assert np.array_equal(data.prepare("copy").features, demo_corpus().features)
+
+
+def test_goodnews_gives_its_cross_entropy_float32_logits(monkeypatch):
+    model, kinds, loss = goodnews.load(trained(goodnews), "cpu"), [], goodnews.F.cross_entropy
+    monkeypatch.setattr(
+        goodnews.F, "cross_entropy", lambda x, *a, **k: kinds.append(x.dtype) or loss(x, *a, **k)
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        model(first_batch(model))
+    assert kinds == [torch.float32]
+
+
+def test_the_resnet_is_not_moved_again_for_each_batch(monkeypatch):
+    pixels = torch.zeros(1, 32, 32, 3, dtype=torch.uint8)
+    data.image_features(pixels, "resnet18")
+    monkeypatch.setattr(torch.nn.Module, "to", lambda *_, **__: pytest.fail("it was moved"))
+    data.image_features(pixels, "resnet18")
+
+
 def test_the_resnet_gives_nearly_the_same_features_in_float16(monkeypatch):
     corpus = demo_corpus()
-    pixels = data.crop(open_image(corpus.photo(0)), 64)[None]
+    pixels = data.crop(data.open_image(corpus.photo(0)), 64)[None]
     half = lambda _, frozen=False: torch.autocast("cpu", torch.float16, enabled=frozen)  # noqa: E731
     monkeypatch.setattr(data, "autocast", half)
     error = data.image_features(pixels, "resnet18").numpy() - corpus.features[:1]
     assert 0 < np.linalg.norm(error.astype(float)) < 0.01 * np.linalg.norm(corpus.features[0] * 1.0)
 
 
-@pytest.mark.parametrize("module", ["data", "goodnews", "visualnews", "experiments.plus"])
+# ---- Threads, processes and compilation -----------------------------------------------------
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module", ["training", "goodnews", "visualnews", "experiments.plus"])
 @pytest.mark.parametrize("own", [None, "ACTIVE"])
 def test_threads_are_told_to_sleep_before_torch_loads_unless_the_user_chose(
     monkeypatch, module, own
@@ -161,27 +249,35 @@ def test_threads_are_told_to_sleep_before_torch_loads_unless_the_user_chose(
     assert out.strip() == (own or "PASSIVE")
 
 
-def torchrun(paper, arguments):
+not_on_windows = pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs setting up")
+
+
+def torchrun(paper, arguments, status=0):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     where = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     return finish(
-        start("-m", "torch.distributed.run", *where, paper.__file__, *arguments, env=loopback)
+        start("-m", "torch.distributed.run", *where, paper.__file__, *arguments, env=loopback),
+        status,
     )
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs extra setting up on Windows")
+@not_on_windows
 @pytest.mark.slow
 @pytest.mark.parametrize("paper", [visualnews])  # the run, not the model, shares out the work
 def test_two_processes_give_one_processs_gradient_write_one_checkpoint_and_resume(paper):
     """Adam's first moment is a running mean of gradients. Batches of 47 and 1 split unevenly."""
+    shutil.copytree(demo_corpus().folder, "copy", ignore=shutil.ignore_patterns("features.*"))
     for epochs in (1, 2):
         more = "--batch-size", 47, "--dropout", 0, "--learning-rate", 1e-6, "--json"
         run(paper, *train_arguments("one", *more, epochs=epochs))
+        more += ("--data", "copy")
         out, err = torchrun(paper, train_arguments("two", *more, epochs=epochs))
-        one, two = (checkpoints.read(Path(n, "last.pt"), paper.__name__) for n in ("one", "two"))
+        one, two = (
+            training.read_checkpoint(Path(n, "last.pt"), paper.CAPTIONER) for n in ("one", "two")
+        )
         gradients = [[state["exp_avg"] for state in c["optimizer"].values()] for c in (one, two)]
         torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
         assert max(g.abs().max() for g in gradients[0]) > 0.01
@@ -195,19 +291,39 @@ def test_two_processes_give_one_processs_gradient_write_one_checkpoint_and_resum
         )
 
 
+@not_on_windows
 @pytest.mark.slow
-@both_models
-def test_compiling_changes_no_result(monkeypatch, paper):
-    compile, graphs = torch.compile, []
+def test_under_torchrun_the_first_process_prepares_and_its_refusal_stops_the_other():
+    source = "--data", demo_source(), "--limit", 4, "--resnet", SMALL_IMAGES["resnet"]
+    _, err = torchrun(goodnews, ["train", *source, *TINY, "--train-size", 9], status=1)
+    assert err.count("Preparing 4 records") == 1 and err.count("error: --train-size is 9") == 1
+    assert "Connection" not in err and not list(Path().glob("runs/*/"))
 
-    def backend(graph, _):  # traces as usual, without needing a C++ compiler
-        graphs.append(graph)
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Every graph that torch.compile traces. None is compiled, so no C++ compiler is needed."""
+    compile, traced = torch.compile, []
+
+    def backend(graph, _):
+        traced.append(graph)
         return graph
 
-    monkeypatch.setattr(
-        torch, "compile", lambda model, **how: compile(model, backend=backend, **how)
-    )
-    for how in ("compile", "no-compile"):  # compiled dropout draws other numbers
-        run(paper, *train_arguments(how, f"--{how}", "--dropout", 0))
-    assert graphs
-    torch.testing.assert_close(weights("compile"), weights("no-compile"), atol=1e-4, rtol=1e-3)
+    monkeypatch.setattr(torch, "compile", lambda f, **how: compile(f, backend=backend, **how))
+    torch.compiler.reset()
+    return traced
+
+
+@pytest.mark.slow
+@both_models
+def test_compiling_changes_no_result_and_new_lengths_need_no_new_compilation(graphs, paper):
+    corpus = demo_corpus()
+    samples = corpus.samples.copy()  # whose captions are cut to 12 different lengths
+    samples["caption"][:, 1] = samples["caption"][:, 0] + 2 + np.arange(60) % 12
+    corpus = replace(corpus, samples=samples)
+    settings = dict(preset="demo", hidden=16, batch_size=4, dropout=0.0, epochs=1, device="cpu")
+    for out in ("plain", "compiled"):
+        training.train_run(paper.CAPTIONER, corpus, out=out, compile=out == "compiled", **settings)
+    print(len(graphs))
+    assert 0 < len(graphs) <= 3
+    torch.testing.assert_close(weights("compiled"), weights("plain"), atol=1e-4, rtol=1e-3)

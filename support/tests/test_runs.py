@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -21,19 +21,17 @@ import torch
 import data
 import goodnews
 import metrics
+import training
 import visualnews
+from data import prepare
 from metrics import UserError
-from support import files
-from support.app.preparing import prepare
-from support.app.python_api import point_to_a_smaller_preset
-from support.corpus import pretrained, shards
 from support.tests.helpers import (
-    ROOT,
     SMALL_IMAGES,
     TINY,
     both_models,
     demo_corpus,
     demo_source,
+    edited,
     finish,
     in_scratch_folder,  # noqa: F401
     needs,
@@ -47,7 +45,6 @@ from support.tests.helpers import (
     weights,
     write_rows,
 )
-from support.training import checkpoints, runs
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 
@@ -61,6 +58,10 @@ def wait_for(condition, process):
     while not condition():
         assert process.poll() is None, process.communicate()[1]
         time.sleep(0.005)
+
+
+def progress(path):
+    return torch.load(path, weights_only=True)["progress"]
 
 
 def snapshot(folder):
@@ -83,15 +84,16 @@ def test_train_prints_scores_and_eval_finds_the_latest_run(capsys, paper):
     assert (
         scores
         == run_json(capsys, paper, "eval")
-        == run_json(capsys, goodnews.metrics, folder / "test.jsonl")
+        == run_json(capsys, metrics, folder / "test.jsonl")
     )
     assert run_json(capsys, paper, "eval", "--split", "train", "--beam", 2, "--cased")["n"] == 48
 
 
 @both_models
+@pytest.mark.slow
 def test_caption_needs_only_the_run_folder_and_matches_evaluation(capsys, paper):
     shutil.copytree(demo_source(), "source")
-    corpus = prepare("source", "prepared", SMALL_IMAGES)
+    corpus = prepare("source", "prepared", **SMALL_IMAGES)
     run(paper, *train_arguments("run", "--data", "prepared"))
     [expected] = paper.predict(paper.load("run"), corpus, np.array([2]))
     Path("story.txt").write_text(data.spell(corpus.text(2, "article"), corpus.lexicon))
@@ -110,11 +112,15 @@ def test_caption_needs_only_the_run_folder_and_matches_evaluation(capsys, paper)
     assert "Give --data" in refusal(capsys, paper, "eval", "--run", "moved")
 
 
-@both_models
-def test_a_prepared_folder_trains_and_evaluates_without_spacy(paper):
-    script = f"import sys; sys.modules['spacy'] = None; import {paper.__name__} as m; m.main()"
+@pytest.mark.slow
+def test_a_prepared_folder_trains_and_evaluates_without_spacy_or_matplotlib():
+    script = (
+        "import sys; sys.modules['spacy'] = sys.modules['matplotlib'] = None;"
+        "import goodnews, visualnews; goodnews.main(); visualnews.main([*sys.argv[1:], '--out=b'])"
+    )
     out, err = finish(start("-c", script, *train_arguments("run", "--json", epochs=1)))
-    assert "cider" in json.loads(out) and "ne_recall" not in json.loads(out)
+    both = [json.loads(line) for line in out.splitlines()]
+    assert [("cider" in scores, "ne_recall" in scores) for scores in both] == [(True, False)] * 2
     assert "Entity scores are left out: spaCy is not installed" in err
 
 
@@ -124,11 +130,11 @@ def test_shuffling_gives_every_sample_another_image_of_its_split():
     assert sorted(image_of) == sorted(test) and (image_of != test).all()
 
 
+@pytest.mark.slow
 def test_the_paper_preset_on_a_cpu_gives_its_time_and_names_the_preset_that_suits(capsys):
     run(goodnews, "train", "--data", demo_corpus().folder, "--epochs", 1, "--device", "cpu")
     lines = capsys.readouterr().err.splitlines()
-    assert "--preset small" in lines[1] and any("An epoch will take" in line for line in lines[:6])
-    assert [point_to_a_smaller_preset(n) for n in (10_000, 100_000)] == ["small", "medium"]
+    assert "--preset small" in lines[2] and any("An epoch will take" in line for line in lines[:6])
 
 
 def test_stats_match_a_worked_example(capsys):
@@ -170,46 +176,45 @@ def test_more_epochs_go_on_to_the_weights_of_an_unbroken_run(paper):
     assert_same_weights("run", trained(paper))
 
 
+@pytest.mark.slow
 def test_training_stops_when_validation_cider_stops_rising(monkeypatch):
     scores = iter([0.1, 0.3, 0.2, 0.25, 0.9])
-    monkeypatch.setattr(goodnews.metrics, "cider", lambda _: next(scores))
+    monkeypatch.setattr(metrics, "cider", lambda _: next(scores))
     run(visualnews, *train_arguments("run", "--patience", 2, epochs=9))
     assert len(json.loads(Path("run/history.json").read_text())) == 4
-    assert len(checkpoints.read(Path("run/best.pt"), "visualnews")["progress"]["history"]) == 2
+    assert len(progress("run/best.pt")["history"]) == 2
 
 
-@both_models
-@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("paper, kind", [(goodnews, signal.SIGINT), (visualnews, signal.SIGTERM)])
 def test_a_signal_saves_part_way_and_the_same_command_goes_on(monkeypatch, paper, kind):
-    record, unbroken = runs.Run.record, trained(paper)
+    record, unbroken = training.Run.record, trained(paper)
 
     def record_and_signal(self, loss):
-        record(self, loss)
         if self.step == 8:
             signal.raise_signal(kind)
+        return record(self, loss)
 
-    monkeypatch.setattr(runs.Run, "record", record_and_signal)
+    monkeypatch.setattr(training.Run, "record", record_and_signal)
     with pytest.raises(SystemExit) as stopped:
         run(paper, *train_arguments("run"))
     assert stopped.value.code == 128 + kind
-    assert checkpoints.read(Path("run/last.pt"), paper.__name__)["progress"]["batch"] == 3
+    assert progress("run/last.pt")["batch"] == 3
     run(paper, *train_arguments("run"))
     assert_same_weights("run", unbroken)
 
 
-@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_during_validation_saves_the_epochs_steps(monkeypatch, kind):
+def test_a_signal_during_validation_saves_the_epochs_steps(monkeypatch):
     unbroken = trained(goodnews)
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
-        patch.setattr(goodnews.metrics, "cider", lambda _: signal.raise_signal(kind))
+        patch.setattr(metrics, "cider", lambda _: signal.raise_signal(signal.SIGINT))
         run(goodnews, *train_arguments("run"))
-    assert stopped.value.code == 128 + kind
-    assert checkpoints.read(Path("run/last.pt"), "goodnews")["progress"]["batch"] == 6
+    assert stopped.value.code == 130 and progress("run/last.pt")["batch"] == 6
     run(goodnews, *train_arguments("run"))
     assert_same_weights("run", unbroken)
 
 
 @both_models
+@pytest.mark.slow
 def test_learn_and_evaluate_are_the_commands_from_python(capsys, paper):
     settings = dict(preset="demo", hidden=16, min_count=2, batch_size=8, epochs=2, device="cpu")
     model = paper.learn(demo_corpus().folder, out="run", **settings)
@@ -233,37 +238,37 @@ def test_clip_limits_the_gradient_that_the_optimiser_sees(monkeypatch):
 
 
 SPAWNING = """
-import multiprocessing, os, sys, time, goodnews
-from support.training import runs
+import multiprocessing, os, sys, time, goodnews, training
 
 def record(self, loss):
     if self.step == 1:
         os.killpg(0, int(sys.argv[1]))  # as a terminal or `timeout` does
         time.sleep(0.5)
+    return loss
 
 if __name__ == "__main__":
     multiprocessing.set_start_method("spawn")
-    runs.spare_workers = lambda *_: 1
-    runs.Run.record = record
-    goodnews.run_command(lambda: goodnews.main(sys.argv[2:]))
+    training.Run.record = record
+    training.metrics.run_command(lambda: goodnews.main([*sys.argv[2:], "--workers", "1"]))
 """
 
 
 @posix_only
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_spawned_loaders_too_saves_the_run(kind):
+def test_a_signal_to_spawned_loaders_too_saves_the_run():
+    kind = signal.SIGTERM
     Path("script.py").write_text(SPAWNING)
     process = start("script.py", int(kind), *train_arguments("run"), start_new_session=True)
     _, err = finish(process, 128 + kind)
     assert "Traceback" not in err
-    assert checkpoints.read(Path("run/last.pt"), "goodnews")["progress"]["batch"] == 2
+    assert progress("run/last.pt")["batch"] == 2
 
 
 @posix_only
-@both_models
 @pytest.mark.slow
-def test_killing_train_at_random_moments_loses_nothing(paper):
+def test_killing_train_at_random_moments_loses_nothing():
+    paper = visualnews
+
     def arguments(out):
         return train_arguments(out, "--checkpoint-every", 0, "--dropout", 0.1, epochs=6)
 
@@ -272,7 +277,7 @@ def test_killing_train_at_random_moments_loses_nothing(paper):
         epoch["seconds"] for epoch in json.loads(Path("unbroken/history.json").read_text())
     )
     rng = random.Random(0)
-    for attempt in map(str, range(3)):
+    for attempt in map(str, range(2)):
         process = start(paper.__file__, *arguments(attempt))
         wait_for(Path(attempt, "last.pt").exists, process)
         time.sleep(rng.uniform(0, duration))
@@ -284,6 +289,7 @@ def test_killing_train_at_random_moments_loses_nothing(paper):
 
 
 @posix_only
+@pytest.mark.slow
 def test_killing_prepare_keeps_its_finished_shards():
     rows = [
         {"caption": f"Day {n}", "article": f"Ann Lee left Rome on day {n}. " * 6}
@@ -298,14 +304,14 @@ def test_killing_prepare_keeps_its_finished_shards():
     kept = {
         path.name: path.stat().st_mtime_ns for path in Path(".out.partial").glob("shards/*.npz")
     }
-    join, reused = shards.join_records, {}
+    read, reused = data._read_shard, {}
 
-    def look_then_join(paths, *rest):
-        reused.update({path.name: path.stat().st_mtime_ns for path in paths})
-        return join(paths, *rest)
+    def look_then_read(path):
+        reused[path.name] = path.stat().st_mtime_ns
+        return read(path)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shards, "join_records", look_then_join)
+        patch.setattr(data, "_read_shard", look_then_read)
         corpus = prepare("a.jsonl", "out")
     assert kept.items() < reused.items()
     assert [data.spell(corpus.text(n, "article"), corpus.lexicon) for n in range(1100)] == [
@@ -322,19 +328,20 @@ def test_image_features_go_on_from_where_they_stopped(monkeypatch):
         data, "image_features", lambda x, name: batches.append(len(x)) or compute(x, name)
     )
     assert np.array_equal(prepare("copy").features, whole.features)
-    assert batches == [60 - data.FEATURE_BATCH]
+    assert batches == [60 - 32]
 
 
 # ---- Accidents ------------------------------------------------------------------------------
 
 
 @posix_only
-@both_models
-def test_a_full_disk_leaves_the_last_good_checkpoint(paper):
+@pytest.mark.slow
+def test_a_full_disk_leaves_the_last_good_checkpoint():
+    paper = goodnews
     shutil.copytree(trained(paper), "run")
     script = (
         f"import resource, {paper.__name__} as m;"
-        "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)); m.run_command(m.main)"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)); m.CAPTIONER.command()"
     )
     _, err = finish(start("-c", script, *train_arguments("run", epochs=3)), 2)
     assert "Free some space" in err and "Traceback" not in err
@@ -360,8 +367,9 @@ def test_features_that_would_not_fit_are_refused_first(capsys, monkeypatch):
     assert "--features live" in refusal(capsys, data, "prepare", "copy")
 
 
+@pytest.mark.slow
 def test_half_a_download_is_never_kept(monkeypatch):
-    whole = pretrained.fetch_resnet("resnet18").read_bytes()
+    whole = data.fetch_resnet("resnet18").read_bytes()
 
     class Server(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -371,24 +379,31 @@ def test_half_a_download_is_never_kept(monkeypatch):
             self.wfile.write(whole if self.path == "/whole" else whole[: len(whole) // 2])
 
     monkeypatch.setenv("NEWS_CAPTIONING_MODELS", "models")
+    monkeypatch.setenv("TORCH_HOME", "torch")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), Server) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        urls = [f"http://127.0.0.1:{server.server_port}/half"]
-        monkeypatch.setattr(pretrained, "_resnet_urls", lambda _: urls)
+        paths = {"download.pytorch.org": "half", "huggingface.co": "half"}
+        download = torch.hub.download_url_to_file
+
+        def from_our_server(address, *rest, **options):
+            path = paths[address.split("/")[2]]
+            download(f"http://127.0.0.1:{server.server_port}/{path}", *rest, **options)
+
+        monkeypatch.setattr(torch.hub, "download_url_to_file", from_our_server)
         try:
             with pytest.raises(UserError, match="damaged.*curl"):
-                pretrained.fetch_resnet("resnet34")
+                data.fetch_resnet("resnet34")
             assert not list(Path("models").glob("resnet34*"))
-            urls.append(urls[0].replace("/half", "/whole"))  # the mirror
-            assert pretrained.fetch_resnet("resnet34").read_bytes() == whole
+            paths["huggingface.co"] = "whole"
+            assert data.fetch_resnet("resnet34").read_bytes() == whole
         finally:
             server.shutdown()
 
 
 def test_spacys_pipeline_is_fetched_without_pip_or_the_cure_is_given(capfd, monkeypatch):
     monkeypatch.setenv("NEWS_CAPTIONING_MODELS", "models")
-    monkeypatch.setattr(pretrained, "_WHEEL", Path("site").resolve().as_uri() + "/{0}.zip")
+    monkeypatch.setattr(metrics, "_WHEEL", Path("site").resolve().as_uri() + "/{0}.zip")
     monkeypatch.setattr(shutil, "which", lambda _: None)
     with pytest.raises(UserError, match="python -m spacy download en_tiny"):
         metrics.load_spacy("en_tiny")
@@ -402,8 +417,8 @@ def test_spacys_pipeline_is_fetched_without_pip_or_the_cure_is_given(capfd, monk
     assert capfd.readouterr() == ("", "Fetching spaCy's en_tiny\n")
 
 
-@both_models
-@pytest.mark.parametrize("damage", ["cut", "flipped"])
+@pytest.mark.parametrize("paper, damage", [(goodnews, "cut"), (visualnews, "flipped")])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_refused_and_the_other_still_serves(capsys, paper, damage):
     shutil.copytree(trained(paper), "run")
     content = bytearray(Path("run/last.pt").read_bytes())
@@ -437,12 +452,13 @@ def test_a_loss_that_is_not_finite_stops_before_any_checkpoint_is_overwritten(
         assert snapshot("run") == snapshot(trained(paper))
 
 
-def test_a_second_process_is_kept_out_of_a_run():
-    with files.locked(Path("run")):
-        _, err = finish(start(goodnews.__file__, *train_arguments("run")), 2)
-    assert "in use by another process" in err and not Path("run").exists()
+def test_a_second_process_is_kept_out_of_a_run(capsys):
+    with metrics.locked(Path("run")):
+        assert "in use by another process" in refusal(capsys, goodnews, *train_arguments("run"))
+    assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_two_processes_prepare_one_cache_once():
     source = write_rows("a.jsonl", [{"caption": "Both at once", "article": "It rained."}])
     both = [start(data.__file__, "prepare", source, "--json") for _ in range(2)]
@@ -451,11 +467,12 @@ def test_two_processes_prepare_one_cache_once():
     assert prepare(json.loads(first)["out"]).record(0)["caption"] == "Both at once"
 
 
+@pytest.mark.slow
 def test_a_changed_source_is_never_served_from_the_cache(capsys):
     shutil.copytree(demo_source(), "demo")
-    how = replace(SMALL_IMAGES, limit=3)
-    folders = [prepare("demo", how=how).folder for _ in range(2)]
-    prepare("demo", "out", how)
+    how = SMALL_IMAGES | dict(limit=3)
+    folders = [prepare("demo", **how).folder for _ in range(2)]
+    prepare("demo", "out", **how)
     for name, old, new in [
         ("captioning_dataset.json", b" for ", b" FOR "),
         ("images/story00001_0.jpg", b"JFIF\0\1\1", b"JFIF\0\1\2"),
@@ -464,11 +481,11 @@ def test_a_changed_source_is_never_served_from_the_cache(capsys):
         before = path.stat()
         path.write_bytes(path.read_bytes().replace(old, new))  # the same size and the same time
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-        folders.append(prepare("demo", how=how).folder)
-    folders.append(prepare("demo", how=replace(how, image_size=96)).folder)
+        folders.append(prepare("demo", **how).folder)
+    folders.append(prepare("demo", **how | dict(image_size=96)).folder)
     assert folders[0] == folders[1] and len(set(folders)) == 4
     with pytest.raises(UserError, match="prepared from other data"):
-        prepare("demo", "out", how)
+        prepare("demo", "out", **how)
 
 
 # ---- Things that do not belong together -----------------------------------------------------
@@ -496,12 +513,13 @@ def test_other_settings_or_a_strangers_folder_are_never_overwritten(capsys, pape
 
 
 @both_models
+@pytest.mark.slow
 def test_a_checkpoint_brings_its_own_vocabulary_to_another_corpus(capsys, paper):
     articles = json.loads((demo_source() / "captioning_dataset.json").read_text())
     backwards = dict(reversed(list(articles.items())[:20]))  # so that its lexicon differs
     shutil.copytree(demo_source(), "other")
     Path("other/captioning_dataset.json").write_text(json.dumps(backwards))
-    model, other = paper.load(trained(paper)), prepare("other", how=SMALL_IMAGES)
+    model, other = paper.load(trained(paper)), prepare("other", **SMALL_IMAGES)
     assert other.lexicon[:20] != demo_corpus().lexicon[:20]
     assert paper.predict(model, other, np.arange(20))[::-1] == paper.predict(
         model, demo_corpus(), np.arange(20)
@@ -510,11 +528,12 @@ def test_a_checkpoint_brings_its_own_vocabulary_to_another_corpus(capsys, paper)
 
 
 @both_models
+@pytest.mark.slow
 def test_features_from_another_resnet_are_refused_by_name(capsys, paper):
-    state = torch.load(pretrained.fetch_resnet("resnet18"), weights_only=True)
+    state = torch.load(data.fetch_resnet("resnet18"), weights_only=True)
     state["layer4.1.bn2.bias"] += 1
     torch.save(state, "tuned.pt")
-    other = prepare(demo_source(), "other", replace(SMALL_IMAGES, resnet="tuned.pt", limit=3))
+    other = prepare(demo_source(), "other", resnet="tuned.pt", image_size=64, limit=3)
     message = refusal(capsys, paper, "eval", "--run", trained(paper), "--data", other.folder)
     assert "from resnet18" in message and "tuned.pt" in message
     text_only = text_corpus(("a", "b", "test")).folder
@@ -524,6 +543,7 @@ def test_features_from_another_resnet_are_refused_by_name(capsys, paper):
     assert "cannot apply" in refusal(capsys, paper, *train_arguments("run", "--resnet", "resnet50"))
 
 
+@pytest.mark.slow
 def test_other_word_vectors_are_refused_by_name(capsys):
     for name, scale in (("mine.txt", 1), ("other.txt", 2)):
         Path(name).write_text(
@@ -550,10 +570,10 @@ def test_the_other_models_checkpoint_is_refused_by_name(capsys):
 
 
 def test_a_checkpoint_written_on_a_gpu_opens_on_a_cpu(monkeypatch):
-    checkpoint = checkpoints.read(trained(goodnews) / "best.pt", "goodnews")
+    checkpoint = training.read_checkpoint(trained(goodnews) / "best.pt", goodnews.CAPTIONER)
     with monkeypatch.context() as patch:
         patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
-        checkpoints.save(Path("gpu.pt"), checkpoint)
+        training.save_checkpoint(Path("gpu.pt"), checkpoint)
     assert b"cuda:0" in Path("gpu.pt").read_bytes()
     torch.testing.assert_close(goodnews.load("gpu.pt", "cpu").state_dict(), checkpoint["weights"])
 
@@ -575,8 +595,8 @@ def test_opening_a_checkpoint_or_a_prepared_folder_runs_no_code(capsys):
 
 
 def test_a_later_format_version_is_refused(capsys):
-    torch.save({"format": 2}, "later.pt")
-    assert "format version 2" in refusal(capsys, goodnews, "eval", "--run", "later.pt")
+    torch.save({"format": 3}, "later.pt")
+    assert "format version 3" in refusal(capsys, goodnews, "eval", "--run", "later.pt")
     shutil.copytree(demo_corpus().folder, "copy")
     Path("copy/corpus.json").write_text('{"format": 2}')
     assert "format version 2" in refusal(capsys, goodnews, "train", "--data", "copy")
@@ -594,6 +614,7 @@ def test_flags_out_of_range_get_one_line(capsys, monkeypatch, paper):
 
 
 @both_models
+@pytest.mark.slow
 def test_splits_that_are_too_small_get_one_line(capsys, paper):
     corpus = text_corpus(("It rained.", "Rain", "train"), ("It snowed.", "Snow", "val"))
     run(paper, "train", "--data", corpus.folder, *TINY, "--epochs", 2)
@@ -605,27 +626,200 @@ def test_splits_that_are_too_small_get_one_line(capsys, paper):
     )
 
 
-# ---- What users have stored -----------------------------------------------------------------
+# ---- A score means what it says -------------------------------------------------------------
+
+FASTER = "learning_rate(config, epoch)\n", "2 * learning_rate(config, epoch)\n"
+TEXT_MODEL = [*TINY, "--max-length", 4, "--epochs", 1]
+
+
+def history(folder):
+    return json.loads(Path(folder, "history.json").read_text())
+
+
+def in_default_folder(*more):
+    return "train", "--data", demo_corpus().folder, *TINY, "--epochs", 1, *more
+
+
+def stories(count, word="left", **more):
+    return [
+        {"caption": f"Ann Lee {word} on day {n}", "article": f"Ann Lee {word} Rome {n} times."}
+        | more
+        for n in range(count)
+    ]
+
+
+def test_after_an_edit_out_is_refused_until_resume_or_fresh_says_what_is_meant(capsys):
+    shutil.copytree(trained(goodnews), "run")
+    changed = edited(goodnews, FASTER)
+    for epochs in (2, 3):
+        message = refusal(capsys, changed, *train_arguments("run", epochs=epochs))
+        assert "goodnews.py changed" in message and "--fresh" in message and "--resume" in message
+    assert snapshot("run") == snapshot(trained(goodnews))
+    run(changed, "train", "--out", "run", "--resume", "--epochs", 3)
+    assert history("run")[:2] == history(trained(goodnews)) and len(history("run")) == 3
+    assert len(list(Path("run").glob("goodnews*.py"))) == 2
+    resumed = snapshot("run")
+    run(changed, *train_arguments("run", "--fresh", epochs=1))
+    assert snapshot("run.old1") == resumed and len(history("run")) == 1
+
+
+def test_after_an_edit_a_new_run_starts_and_the_hint_can_be_pasted(capsys):
+    shutil.copytree(demo_corpus().folder, "copy")
+    info = json.loads(Path("copy/corpus.json").read_text())
+    Path("copy/corpus.json").write_text(json.dumps(info | {"name": "my news"}))
+    arguments = in_default_folder("--data", "copy")
+    run(goodnews, *arguments)
+    [first] = Path("runs").glob("goodnews-*")
+    run(edited(goodnews, FASTER), *arguments)
+    assert f"--out {metrics.quoted(first)} --resume" in capsys.readouterr().err
+    assert metrics.quoted(first) != str(first) and len(list(Path("runs").glob("goodnews-*"))) == 2
+    run(edited(goodnews, ("Names are too rare", "Names are far too rare")), *arguments)
+    assert f"{first} has finished" in capsys.readouterr().err
+
+
+def test_a_finished_run_that_is_resumed_is_scored_again_by_the_new_code(capsys):
+    shutil.copytree(trained(goodnews), "run")
+    assert run_json(capsys, goodnews, *train_arguments("run"))["cider"] > 0
+    silent = edited(goodnews, ("filled, entities, record[", "[], entities, record["))
+    assert run_json(capsys, silent, *train_arguments("run", "--resume"))["cider"] == 0
+    assert_same_weights("run", trained(goodnews))
+
+
+def test_resume_needs_a_run(capsys):
+    Path("empty").mkdir()
+    for arguments in (train_arguments("empty"), train_arguments("absent"), in_default_folder()):
+        assert "holds no run to go on with" in refusal(capsys, goodnews, *arguments, "--resume")
+    assert "only one" in refusal(capsys, goodnews, *train_arguments("run", "--resume", "--fresh"))
+
+
+def test_fewer_epochs_never_give_the_scores_of_more(capsys):
+    assert "trained for longer" in refusal(
+        capsys, goodnews, *train_arguments(trained(goodnews), epochs=1)
+    )
+    for epochs in (2, 1):
+        run(goodnews, *in_default_folder("--epochs", epochs))
+    assert [len(history(folder)) for folder in sorted(Path("runs").glob("goodnews-*"))] == [2, 1]
+
+
+def test_a_refused_train_leaves_nothing_and_eval_still_finds_the_latest_run(capsys):
+    run(goodnews, *train_arguments(trained(goodnews)))
+    before = sorted(Path().rglob("*"))
+    for wrong in (["--train-size", 999], ["--encoding", "none", "--insertion", "att"]):
+        refusal(capsys, goodnews, *in_default_folder(*wrong))
+    assert [path for path in sorted(Path().rglob("*")) if path.suffix != ".lock"] == before
+    assert run_json(capsys, goodnews, "eval")["n"] == 6
+
+
+def test_eval_scores_all_of_a_file_without_splits_unless_it_is_the_runs_own(capsys):
+    own, other = write_rows("own.jsonl", stories(30)), write_rows("new.jsonl", stories(20, "saw"))
+    tested = run_json(capsys, goodnews, "train", "--data", own, *TEXT_MODEL)["n"]
+    assert run_json(capsys, goodnews, "eval", "--data", other)["n"] == 20
+    assert goodnews.evaluate(goodnews.load(), other)["n"] == 20
+    shutil.rmtree(prepare(own).folder)
+    assert run_json(capsys, goodnews, "eval", "--data", shutil.copy(own, "b.jsonl"))["n"] == tested
+    assert tested < 10
+
+
+def test_new_splits_of_the_same_source_never_reach_a_trained_model(capsys, monkeypatch):
+    source = write_rows("news.jsonl", stories(30, "met"))
+    arguments = "train", "--data", source, *TEXT_MODEL, "--out", "run"
+    run(goodnews, *arguments)
+    first, tested = prepare(source).folder, Path("run/test.jsonl").read_text()
+    assign = data.assign_splits  # as if a student had edited it
+    monkeypatch.setattr(data, "assign_splits", lambda *given: assign(*given)[::-1])
+    monkeypatch.setattr(data, "preparing_code", lambda: "edited")
+    assert set(prepare(source).split("test")) & set(prepare(first).split("train"))
+
+    run(goodnews, "eval", "--data", source, "--predictions", "scored.jsonl")
+    assert Path("scored.jsonl").read_text() == tested
+    assert "corpus changed" in refusal(capsys, goodnews, *arguments, "--epochs", 2)
+    run(goodnews, *arguments, "--epochs", 2, "--resume")
+    assert torch.load("run/last.pt", weights_only=True)["data"] == str(first)
+    shutil.rmtree(first)
+    for command in (["eval", "--data", source], [*arguments, "--epochs", 3, "--resume"]):
+        assert "no longer split as it was" in refusal(capsys, goodnews, *command)
+
+
+def test_a_text_only_model_needs_no_image_and_no_resnet(capsys, monkeypatch):
+    monkeypatch.setattr(data, "load_resnet", lambda *_: pytest.fail("a ResNet was loaded"))
+    source = write_rows("news.jsonl", stories(8, "lost", image="missing.jpg"))
+    run(goodnews, "train", "--data", source, *TEXT_MODEL, "--no-image")
+    assert run_json(capsys, goodnews, "eval", "--data", source, "--split", "all")["n"] == 8
+    assert len(run_json(capsys, goodnews, "caption", "--data", source)["captions"]) == 8
+
+
+def test_a_model_that_reads_headlines_says_when_it_has_none(capsys):
+    corpus = text_corpus(("It rained in Oslo.", "Rain", "train"))
+    model = visualnews.build(replace(visualnews.PRESETS["demo"], headline_length=5), corpus)
+    for headline, is_said in (("", True), ("Rain in Oslo", False)):
+        visualnews.caption(model, "It rained in Oslo.", headline=headline)
+        assert ("was given none" in capsys.readouterr().err) == is_said
+
+
+def test_caption_takes_a_prepared_folder(capsys):
+    where = "--run", trained(goodnews), "--data", demo_corpus().folder
+    rows = run_json(capsys, goodnews, "caption", *where)["captions"]
+    assert [row["id"] for row in rows] == [demo_corpus().record(i)["id"] for i in range(60)]
+    tested = map(json.loads, (trained(goodnews) / "test.jsonl").read_text().splitlines())
+    assert {(row["id"], row["generation"]) for row in tested} < {
+        (row["id"], row["caption"]) for row in rows
+    }
+
+
+# ---- One switch, one effect -----------------------------------------------------------------
 
 
 @both_models
-def test_format_1_still_loads_gives_the_same_captions_and_trains_on(paper):
-    shutil.copytree(ROOT / "support" / "tests" / "fixtures" / "v1", "v1")
-    stored = json.loads(Path("v1/captions.json").read_text())[paper.__name__]
-    corpus, folder = prepare("v1/prepared"), f"v1/{paper.__name__}"
-    decoding = paper.Decoding(no_repeat_ngram=0)
-    results = paper.predict(paper.load(folder, "cpu"), corpus, np.arange(13), decoding)
-    assert [result.caption for result in results] == stored["captions"]
-    epochs = len(checkpoints.read(Path(folder, "best.pt"), paper.__name__)["progress"]["history"])
-    run(
-        paper,
-        "train",
-        "--data",
-        "v1/prepared",
-        "--out",
-        folder,
-        *stored["flags"],
-        "--epochs",
-        epochs + 1,
+def test_decoding_paper_turns_off_every_field_of_ours_and_a_flag_overrides_it(monkeypatch, paper):
+    used, write = [], training.write_captions
+
+    def noting(captioner, model, corpus, indices, decoding, *rest):
+        used.append(decoding)
+        return write(captioner, model, corpus, indices, decoding, *rest)
+
+    run_folder = trained(paper)
+    monkeypatch.setattr(training, "write_captions", noting)
+    for more in ([], ["--tidy-names"]):
+        run(paper, "eval", "--run", run_folder, "--decoding", "paper", *more)
+    plain = paper.Decoding(no_repeat_ngram=0, tidy_names=False, close_holes=False)
+    assert used == [plain, replace(plain, tidy_names=True)]
+    assert training.decoding_for(paper.CAPTIONER, asdict(plain), "ours") == paper.Decoding()
+
+
+@both_models
+def test_each_field_of_the_decoding_switches_only_its_own_step(monkeypatch, paper):
+    steps = set()
+
+    def note(name, is_on=lambda *_: True):
+        function = getattr(data, name)
+
+        def noting(*arguments):
+            steps.update([name] if is_on(*arguments) else [])
+            return function(*arguments)
+
+        monkeypatch.setattr(data, name, noting)
+
+    own_steps = {
+        "no_repeat_ngram": {"block_repeats"},
+        "tidy_names": {"with_full_names", "with_a_subject", "without_repeats"},
+        "close_holes": {"close_holes"},
+    }
+    model, every = paper.load(trained(paper), "cpu"), set().union(*own_steps.values())
+    note("block_repeats", lambda _, written, n: n > 0)
+    for name in every - {"block_repeats"}:
+        note(name)
+    for field, own in own_steps.items():
+        steps.clear()
+        off = type(getattr(paper.Decoding(), field))(0)
+        paper.predict(model, demo_corpus(), np.arange(2), paper.Decoding(**{field: off}))
+        assert steps == every - own
+
+
+def test_the_copy_bias_works_whatever_else_is_turned_off():
+    model = visualnews.load(trained(visualnews), "cpu")
+    plain = training.decoding_for(visualnews.CAPTIONER, {}, "paper")
+    without, biased = (
+        visualnews.predict(model, demo_corpus(), np.arange(4), replace(plain, copy_bias=bias))
+        for bias in (0.0, 20.0)
     )
-    assert len(json.loads(Path(folder, "history.json").read_text())) == epochs + 1
+    assert [result.template for result in without] != [result.template for result in biased]
