@@ -428,7 +428,7 @@ class Run:
             if len(self.history) == epoch:
                 raise UserError("The training loop must call run.validate once in each epoch.")
             self._save("last.pt")
-            is_due = time.monotonic() - self._drawn_at > 60  # drawing takes half a second
+            is_due = time.monotonic() - self._drawn_at > 60  # seconds, as drawing is slow
             if rank() == 0 and (is_due or is_finished(self._stopping, self.history)):
                 draw_curves(self.folder.path / "curves.png", self.history)
                 self._drawn_at = time.monotonic()
@@ -601,7 +601,8 @@ def draw_curves(path: Path, history: list[Numbers]) -> None:
     except ImportError:
         return
     names = [name for name in history[-1] if name != "seconds"]
-    figure = Figure(figsize=(4 * len(names), 3.2), layout="constrained")
+    figure = Figure(figsize=(4 * len(names), 3.2))
+    figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15)
     for panel, name in zip(figure.subplots(1, len(names)), names, strict=True):
         values = [epoch.get(name, math.nan) for epoch in history]
         panel.plot(range(1, len(history) + 1), values, "o-")

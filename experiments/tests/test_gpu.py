@@ -17,13 +17,10 @@ from PIL import Image
 
 import data
 import goodnews
+import metrics
+import training
 import visualnews
-from data import batches_of
 from experiments import baselines, bench, plus
-from experiments.bench import generated
-from support.app.preparing import prepare
-from support.corpus import prepared
-from support.files import write_json
 from support.tests.helpers import (
     SCRATCH,
     TINY,
@@ -32,7 +29,6 @@ from support.tests.helpers import (
     run,
     run_json,
 )
-from support.training import devices, graphs
 
 THERE = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 ONLY = {name: pytest.mark.skipif(not there, reason=f"no {name}") for name, there in THERE.items()}
@@ -50,22 +46,28 @@ def precision_restored():
 def without_features():
     """A prepared folder of generated text, pictures of noise and an untrained ResNet."""
     folder, rng = SCRATCH / "gpu", np.random.default_rng(0)
-    corpus = generated.write_corpus(folder, 60, words=200, held_out=0.2)
-    samples, records = np.array(corpus.samples), b""
-    for index in range(len(samples)):
+    folder.mkdir()
+    corpus, records = bench.generated_corpus(60, words=200, image_dim=1), b""
+    corpus.samples["split"] = np.repeat([0, 1, 2], [48, 6, 6])
+    corpus.tokens["space"] = True
+    for index in range(60):
         image = SCRATCH / f"noise{index}.png"
         Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(image)
-        line = json.dumps(corpus.record(index) | {"image": str(image)}).encode() + b"\n"
-        samples["record"][index] = len(records), len(records := records + line)
+        record = dict(id=str(index), caption=corpus.spelt(index, "caption"), image=str(image))
+        start = len(records)
+        records += metrics.json_line(record)
+        corpus.samples["record"][index] = start, len(records)
+    (folder / "records.jsonl").write_bytes(records)
+    for name in ("tokens", "samples", "vectors"):
+        np.save(folder / f"{name}.npy", getattr(corpus, name))
+    metrics.write_json(folder / "lexicon.json", corpus.lexicon)
     torch.manual_seed(0)
     torch.save(torchvision.models.resnet18().state_dict(), resnet := str(SCRATCH / "resnet.pt"))
-    name, channels = data.describe_resnet(resnet)
-    parts = corpus.parts | dict(resnet=resnet, resnet_id=name, image_size=64, image_dim=channels)
-    info = corpus.info | {"parts": parts}
-    del corpus  # Windows cannot overwrite a mapped file
-    np.save(folder / "samples.npy", samples)
-    (folder / "records.jsonl").write_bytes(records)
-    write_json(folder / "corpus.json", info)
+    parts = dict(spacy="", vectors="", vectors_id="random", resnet=resnet, resnet_id="untrained")
+    parts |= dict(image_size=64, image_dim=512)
+    info = dict(format=data.FORMAT, digest="random", parts=parts, skipped={}, sources=[""])
+    info |= dict(splits=dict(train=48, val=6, test=6), code=data.preparing_code())
+    metrics.write_json(folder / "corpus.json", corpus.info | info)
     return folder
 
 
@@ -74,11 +76,11 @@ def fresh_folder(name="prepared"):
 
 
 def build(captioner, device):
-    corpus, device = prepared.open_prepared(without_features()), devices.choose_device(device)
+    corpus, device = data.open_prepared(without_features()), data.pick_device(device)
     config = replace(captioner.presets["demo"], hidden=16, dropout=0.0, max_length=12)
     torch.manual_seed(0)
     model = captioner.build(config, corpus).to(device)
-    return model, next(batches_of(corpus, [np.arange(8)], model.collate(corpus), device))
+    return model, data.one_batch(model, corpus, range(8))
 
 
 def train(capsys, module, device, epochs, *more):
@@ -96,7 +98,7 @@ def test_a_gpu_gives_the_cpus_loss_and_gradient(name, gpu):
     for device in ("cpu", gpu):
         model, batch = build(CAPTIONERS[name], device)
         with data.autocast(data.device_of(model)):
-            loss = model(batch)
+            loss = training.loss_and_terms(model(batch))["loss"]
         gradients = torch.autograd.grad(loss, list(model.parameters()))
         results.append((loss.item(), torch.cat([g.flatten().cpu() for g in gradients])))
     (loss, gradient), (gpu_loss, gpu_gradient) = results
@@ -107,7 +109,7 @@ def test_a_gpu_gives_the_cpus_loss_and_gradient(name, gpu):
 @each_gpu
 def test_a_gpu_caches_the_cpus_image_features(gpu):
     on_cpu, on_gpu = (
-        prepare(fresh_folder(device), device=device).features.astype(np.float32)
+        data.prepare(fresh_folder(device), device=device).features.astype(np.float32)
         for device in ("cpu", gpu)
     )
     assert np.linalg.norm(on_gpu - on_cpu) < 0.05 * np.linalg.norm(on_cpu)
@@ -135,10 +137,9 @@ def test_plus_takes_its_reward_on_a_gpu(capsys, gpu):
 
 @both_models
 @each_gpu
-def test_the_benchmark_agrees_with_its_yardsticks_on_a_gpu(paper, gpu, tmp_path):
-    corpus = generated.write_corpus(tmp_path, 256, words=300, image_dim=24, held_out=0)
-    figures = bench.time_captioner(paper.CAPTIONER, corpus, devices.choose_device(gpu), 2, 3, False)
-    assert figures[f"{paper.__name__}_train_samples_per_second"] > 0
+def test_the_benchmark_runs_on_a_gpu(paper, gpu):
+    figures = bench.measure(paper.Config(hidden=32, batch_size=2), gpu, steps=3, compile=False)
+    assert 0 < figures["train_peak_share"] < 1
 
 
 @ONLY["cuda"]
@@ -159,51 +160,14 @@ def test_a_cuda_step_never_waits_for_the_host(paper):
 
 @ONLY["cuda"]
 @both_models
-def test_graphs_give_the_plain_steps_loss_and_gradient_as_the_weights_change(paper):
-    model, _ = build(paper.CAPTIONER, "cuda")
-    corpus, device = prepared.open_prepared(without_features()), data.device_of(model)
-    network, optimizer = graphs.Graphed(model), torch.optim.Adam(model.parameters(), 0.01)
-    order = list(np.arange(48).reshape(-1, 4)) * 2
-    for batch in batches_of(corpus, order, model.collate(corpus), device):
-        results = []
-        for each in (model, network):
-            optimizer.zero_grad()
-            with data.autocast(device):
-                loss = each(batch) / 4
-            loss.backward()
-            results.append((loss.item(), torch.cat([p.grad.flatten() for p in model.parameters()])))
-            del loss  # the plain step's graph belongs to another stream
-        optimizer.step()
-        (loss, gradient), (replayed, replayed_gradient) = results
-        assert replayed == pytest.approx(loss, rel=0.005)
-        assert (replayed_gradient - gradient).norm() < 0.03 * gradient.norm()
-    assert not network._plain and len(network._steps) < 12
-
-
-@ONLY["cuda"]
-def test_dropout_draws_anew_at_each_replay_and_follows_the_seed():
-    model, batch = build(goodnews.CAPTIONER, "cuda")
-    model.dropout.p = 0.5
-    network, losses = graphs.Graphed(model), []
-    for seed in (0, 1, 2, 1):
-        torch.manual_seed(seed)
-        losses.append(network(batch).item())
-    assert not network._plain and losses[1] == losses[3] != losses[2]
-
-
-@ONLY["cuda"]
-def test_a_model_that_waits_for_the_host_trains_without_graphs(capsys):
-    model, batch = build(goodnews.CAPTIONER, "cuda")
-    model.dropout.p = 0.5
-    forward = model.forward
-    model.forward = lambda batch: forward(batch) * batch.mask.any().item()
-    graphs.Graphed(model)(batch).backward()
-    assert "cannot be recorded" in capsys.readouterr().err and model.output.weight.grad.any()
-
-
-@ONLY["cuda"]
-@both_models
-def test_a_run_learns_with_graphs(capsys, paper):
+def test_a_run_learns_with_compile_and_workers(capsys, paper):
     fresh_folder()
-    first, second, third = train(capsys, paper, "cuda", 3, "--graphs")
+    first, second, third = train(capsys, paper, "cuda", 3, "--compile", "--workers", 2)
     assert first > second > third
+
+
+@pytest.mark.slow
+def test_the_folder_for_these_tests_trains_on_a_cpu(capsys):
+    fresh_folder()
+    first, second = train(capsys, goodnews, "cpu", 2)
+    assert first > second

@@ -17,8 +17,7 @@ from torch.utils._pytree import tree_leaves
 import data
 import goodnews
 import visualnews
-from experiments import plus, tell
-from experiments.bench import generated
+from experiments import bench, plus, tell
 
 FULL = os.environ.get("BATCHES") == "paper"  # which takes minutes; otherwise the layers are narrow
 WORDS = 35_000 if FULL else 2000
@@ -51,10 +50,10 @@ def tell_batch(samples):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("module", [goodnews, visualnews, plus, tell], ids=lambda m: m.__name__)
-def test_validation_needs_no_more_memory_than_training(module, tmp_path):
+def test_validation_needs_no_more_memory_than_training(module):
     config = module.PRESETS["paper"]
     config = config if FULL else replace(config, hidden=32, batch_size=6, max_length=31)
-    corpus = generated.write_corpus(tmp_path, 128, WORDS, image_dim=2048)
+    corpus = bench.generated_corpus(128, WORDS)
     if module is tell:
         model = tell.Tell(config, tell.Fitted([""] * 50_265, 2048, 25, 1024))
         batch_of = tell_batch
@@ -66,10 +65,9 @@ def test_validation_needs_no_more_memory_than_training(module, tmp_path):
         batch_of = partial(data.one_batch, model, corpus)
     longest = np.argsort(-corpus.lengths("caption"))[: config.batch_size]
     beam = module.Decoding().beam
-    no_images = model.fitted._replace(image_dim=0)
     with pytest.MonkeyPatch.context() as patch:  # the samples that validation would decode at once
-        patch.setattr(model, "fitted", no_images)
-        decoded, _ = next(data.eval_batches(model, corpus, corpus.split("all"), None, beam))
+        patch.setattr(corpus, "loader", lambda groups: groups)
+        decoded, _ = next(data.eval_batches(model, corpus, corpus.split("all"), beam))
 
     alive = WeakKeyDictionary()
     optimizer = torch.optim.Adam(model.parameters(), fused=True)

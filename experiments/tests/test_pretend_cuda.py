@@ -26,7 +26,7 @@ from support.tests.helpers import (
     needs,
     run_json,
 )
-from support.training import devices, loading
+from support.tests.test_runs import no_curves  # noqa: F401
 
 CUDA, CPU = torch.device("cuda:0"), torch.device("cpu")
 MAY_MIX = "copy_ _has_compatible_shallow_copy_type __set__".split()
@@ -69,18 +69,19 @@ class PretendCuda(TorchFunctionMode):
         return result
 
 
+def unpinned(*dataset, **options):
+    return torch.utils.data.DataLoader(*dataset, **options | {"pin_memory": False})
+
+
 @pytest.fixture
 def cuda(monkeypatch):
     demo_corpus()
     chosen = lambda name="auto": CPU if name == "cpu" else CUDA  # noqa: E731
-    monkeypatch.setattr(devices, "choose_device", chosen)
-    monkeypatch.setattr("support.app.preparing.choose_device", chosen)
+    monkeypatch.setattr(data, "pick_device", chosen)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "pretend")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 0))  # with no autocast
     monkeypatch.setattr(data, "full_precision", lambda _: contextlib.nullcontext())
-    plain = loading.Loader.__init__  # nothing can be pinned
-    monkeypatch.setattr(
-        loading.Loader, "__init__", lambda self, load, *_: plain(self, load, CPU, 0)
-    )
+    monkeypatch.setattr(data, "DataLoader", unpinned)
     for kind in (torch.optim.Adam, torch.optim.AdamW):  # whose step is PyTorch's own business
         monkeypatch.setattr(kind, "step", lambda _: None)
     with PretendCuda():

@@ -37,6 +37,7 @@ from support.tests.helpers import (
     trained,
     weights,
 )
+from support.tests.test_runs import no_curves  # noqa: F401
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -286,9 +287,8 @@ def test_two_processes_give_one_processs_gradient_write_one_checkpoint_and_resum
                 one["progress"]["history"][-1][key], rel=1e-4
             )
         assert json.loads(out)["n"] == 6 and err.count("Resuming") == epochs - 1
-        assert sorted(p.name for p in Path("two").iterdir()) == sorted(
-            p.name for p in Path("one").iterdir()
-        )
+        one, two = ({path.name for path in Path(name).iterdir()} for name in ("one", "two"))
+        assert one == two - {"curves.png"}
 
 
 @not_on_windows

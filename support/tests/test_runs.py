@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import data
 import goodnews
@@ -47,6 +48,15 @@ from support.tests.helpers import (
 )
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
+
+
+DRAW_CURVES = training.draw_curves
+
+
+@pytest.fixture(autouse=True)
+def no_curves(monkeypatch):
+    """Drawing them takes longer than one of these tiny trainings."""
+    monkeypatch.setattr(training, "draw_curves", lambda *_: None)
 
 
 def assert_same_weights(a, b):
@@ -122,6 +132,13 @@ def test_a_prepared_folder_trains_and_evaluates_without_spacy_or_matplotlib():
     both = [json.loads(line) for line in out.splitlines()]
     assert [("cider" in scores, "ne_recall" in scores) for scores in both] == [(True, False)] * 2
     assert "Entity scores are left out: spaCy is not installed" in err
+
+
+def test_a_run_draws_its_curves(monkeypatch):
+    needs("matplotlib")
+    monkeypatch.setattr(training, "draw_curves", DRAW_CURVES)
+    run(goodnews, *train_arguments("run", "--train-size", 8, epochs=1))
+    assert Image.open("run/curves.png").size == (1200, 320)  # the two losses and CIDEr
 
 
 def test_shuffling_gives_every_sample_another_image_of_its_split():

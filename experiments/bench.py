@@ -1,0 +1,197 @@
+"""Time a training step of each paper's model, at the paper's size and on generated data.
+
+    python -m experiments.bench
+    python -m experiments.bench --compile --json      # also times torch.compile
+
+`train_peak_share` is the step's useful arithmetic per second, as a share of the rate at which the
+same device multiplies large matrices. This needs neither spaCy nor a download.
+"""
+
+import json
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import data  # first, as it sets how PyTorch's threads wait
+
+# isort: split
+import numpy as np
+import torch
+
+import goodnews
+import metrics
+import training
+import visualnews
+from data import PAD
+
+
+def generated_corpus(size: int, words: int = 35_000, image_dim: int = 2048) -> data.Corpus:
+    """Random text with GoodNews's proportions: articles of 500 ± 150 tokens, sentences of about 24,
+    and captions of 16 ± 7. Words follow Zipf's law, and one token in eight is an entity."""
+    rng = np.random.default_rng(0)
+    lengths = rng.normal([500, 16], [150, 7], (size, 2)).round().clip([50, 2], [2000, 31])
+    ends = np.cumsum([0, *lengths.flatten()]).astype(int)  # each article, and then its caption
+    spans = np.stack([ends[:-1], ends[1:]], 1)
+    samples = np.zeros(size, data.SAMPLE)
+    samples["article"] = spans[0::2]
+    samples["caption"] = spans[1::2]
+    tokens = np.zeros(ends[-1], data.TOKEN)
+    tokens["word"] = (words + 1.0) ** rng.random(len(tokens)) - 1
+    tokens["tag"] = tokens["entity"] = rng.random(len(tokens)) < 1 / 8
+    tokens["sentence"] = rng.random(len(tokens)) < 1 / 24
+    tokens["sentence"][ends[:-1]] = True
+    parts: Any = {"resnet": "random", "image_dim": image_dim}
+    return data.Corpus(
+        lexicon=[f"w{number}" for number in range(words)],
+        vectors=rng.standard_normal((words, 300), np.float32),
+        tokens=tokens,
+        samples=samples,
+        records=np.zeros(0, np.uint8),
+        parts=parts,
+        info={"name": "generated", "synthetic": True},
+        features=rng.random((64, 49, image_dim)).astype(np.float16),
+        image_of=np.arange(size) % 64,  # the samples share a few images, to save memory
+    )
+
+
+# Operations are counted for real tokens only, and for matrix products only. A multiply-add is 2
+# forwards and 4 backwards, or 2 backwards where its input (an image, GloVe) needs no gradient.
+
+
+def goodnews_operations(model: goodnews.GoodNews, batch: goodnews.Batch) -> float:
+    assert batch.image is not None and batch.mask is not None
+    B, K, C = batch.image.shape
+    V, H = model.output.weight.shape
+    D = len(model.fitted.component)
+    M = batch.mask.sum(1)
+    T = (batch.caption != PAD).sum(1) - 1
+    N = int(T.sum())
+    pairs = int((T * M).sum())
+    trained = N * (H * V + 4 * H * (2 * H + C + D) + 2 * H * H + K * H) + pairs * H
+    frozen = B * C * H * (K + 2) + int(M.sum()) * D * H + N * K * C + pairs * D
+    return 6.0 * trained + 4.0 * frozen
+
+
+def visualnews_operations(model: visualnews.VisualNews, batch: visualnews.Batch) -> float:
+    assert batch.image is not None
+    config = model.config
+    B, K, C = batch.image.shape
+    H = config.hidden
+    ffn = 2 * H * config.feed_forward
+    L, M, T = ((x != PAD).sum(1).cpu() for x in (batch.article, batch.entities, batch.caption))
+    T -= 1
+    query = 6 * H * H  # AoA's cost for each query
+    source = 2 * H * H  # and for each key
+    encoder = (L + M) * (query + source + ffn) + (L * L + M * M) * 2 * H
+    encoder += 2 * (query + 2 * K * H + H * H)  # the visual gate, for each of the two texts
+    decoder = T * (4 * query + source + ffn) + (L + M + K) * source
+    decoder += (T * (T + 1) // 2 + T * (L + M + K)) * 2 * H
+    trained = config.encoder_layers * encoder + config.decoder_layers * decoder
+    total = int((trained + T * H * len(model.vocabulary)).sum())
+    total += 8 * H * H * int(torch.maximum(L, M).max() + T.max())  # the position LSTMs
+    return 6.0 * total + 4.0 * B * K * C * H * (1 + 2 * config.encoder_layers)
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    wait = getattr(torch, device.type).synchronize
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def matmul_rate(device: torch.device) -> float:
+    """Operations a second on large matrices in training's precision: the median of nine tries."""
+    side = 8192 if device.type == "cuda" else 2048
+    with data.autocast(device):
+        x = torch.randn(side, side, device=device) @ torch.randn(side, side, device=device)
+    return 2 * side**3 / float(np.median([seconds(lambda: x @ x, device) for _ in range(9)]))
+
+
+def peak_gib(device: torch.device) -> float:
+    """Of the tensors on CUDA, or else of the whole process. Windows does not tell."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**30
+    if sys.platform == "win32":
+        return 0.0
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+
+
+def measure(config: Any, device_name: str, steps: int, compile: bool) -> metrics.Numbers:
+    """Whole steps as `train` takes them, loading included, after as many steps of warming up."""
+    is_goodnews = isinstance(config, goodnews.Config)
+    paper: Any = goodnews if is_goodnews else visualnews
+    device = data.pick_device(device_name)
+    training.keep_freed_memory()
+    size = config.batch_size
+    corpus = generated_corpus(size * max(50, 2 * steps))
+    fitted = paper.fit(config, corpus)._replace(words=corpus.lexicon)  # a full-size vocabulary
+    model = paper.restore(config, fitted._asdict()).to(device)
+    if compile:
+        training.compile_for_training(model, "advance" if is_goodnews else "forward")
+    lengths = corpus.lengths("caption")
+    if not is_goodnews:  # as in visualnews.train
+        lengths = corpus.lengths("article").clip(max=config.article_length) + lengths / 10_000
+    epoch = data.similar_batches(corpus.split("train"), lengths, size, (0,))
+    # Batches differ in cost, so we take them evenly from the cheapest to the dearest.
+    epoch.sort(key=lambda indices: corpus.lengths("caption")[indices].sum())
+    places = np.linspace(0, len(epoch) - 1, 2 * steps + 1).astype(int)
+    warm_up, timed = ([epoch[i] for i in places[first::2]] for first in (0, 1))
+    loader = data.loader_for(model, corpus)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
+
+    def train(batches: list[data.Indices]) -> None:
+        for batch in loader(batches):
+            with data.autocast(device):
+                loss = model(batch) / size
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    train(warm_up)
+    taken = seconds(lambda: train(timed), device)
+    memory = peak_gib(device)
+    count: Any = goodnews_operations if is_goodnews else visualnews_operations
+    operations = sum(count(model, batch) for batch in loader(timed))
+    return {
+        "train_seconds_per_step": taken / steps,
+        "train_samples_per_second": steps * size / taken,
+        "train_peak_share": operations / taken / matmul_rate(device),
+        "train_peak_gib": memory,
+    }
+
+
+def main(argv: metrics.Argv = None) -> None:
+    parser = metrics.Parser(prog="python -m experiments.bench", description=__doc__)
+    parser.add_argument("--device", default="auto", help="(default: auto)")
+    parser.add_argument("--steps", type=int, default=0, help="(default: 8 on a CPU, else 100)")
+    parser.add_switch("--compile", help="also time each model through torch.compile")
+    parser.add_json()
+    args = parser.parse_args(argv)
+    if args.steps < 0:
+        raise metrics.UserError(f"--steps is {args.steps}. Give a number of 1 or more.")
+    device = data.pick_device(args.device)
+    steps = args.steps or (8 if device.type == "cpu" else 100)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    figures: metrics.Fields = {"device": name, "threads": torch.get_num_threads()}
+    for captioner in (goodnews.CAPTIONER, visualnews.CAPTIONER):
+        for compile in (False, True) if args.compile else (False,):
+            label = captioner.name + "_compiled" * compile
+            metrics.say(f"Timing {label}")
+            # Each has a new process, so that the peak memory is its own.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                job = pool.submit(measure, captioner.presets["paper"], args.device, steps, compile)
+            figures |= {f"{label}_{key}": round(value, 4) for key, value in job.result().items()}
+    lines = [f"{key:<48}{value}" for key, value in figures.items()]
+    print(json.dumps(figures) if args.json else "\n".join(lines))
+
+
+if __name__ == "__main__":
+    metrics.run_command(main)
