@@ -9,7 +9,7 @@ Nothing here comes from the papers. `python goodnews.py train` takes this path:
     2. The contract             What a model's file provides: `Model` and `Captioner`
     3. A training run           `Run`: the order of batches, validation and checkpoints
 
-A first reader can skip the rest, except for `train_run` in section 6.
+A first reader can skip the rest, except for `train_run` and `_train` in section 6.
 
     4. Checkpoints              7. `eval`
     5. The run folder           8. `caption`
@@ -854,10 +854,9 @@ def corpus_digests(corpus: Corpus, with_features: bool) -> TextFields:
     digests = {"corpus": data.text_digest(corpus)}
     if with_features and corpus.parts["resnet"]:
         corpus = _with_stored_features(corpus)
-        to_come = corpus.parts["resnet_id"]  # the digest that they will have once they are cached
-        digests["features.npy"] = (
-            to_come if corpus.features is None else data.features_digest(corpus)
-        )
+        digests["features.npy"] = corpus.parts["resnet_id"]  # as it will be once they are cached
+        if corpus.features is not None:
+            digests["features.npy"] = data.features_digest(corpus)
     return digests
 
 
@@ -964,7 +963,7 @@ class Job(NamedTuple):
     decoding: Options
     execution: Execution
     device: torch.device
-    out: Path | None
+    out: StrPath | None
     fresh: bool
     resume: bool
     is_large: bool  # whether the preset is meant for a GPU
@@ -1006,8 +1005,7 @@ def train_run(
     how = decoding_for(captioner, stored_decoding, decoding, **decoding_changes)
     execution = Execution(**hardware)
     device = data.pick_device(execution.device)
-    place = Path(out) if out else None
-    job = Job(captioner, config, how, execution, device, place, fresh, resume, is_large)
+    job = Job(captioner, config, how, execution, device, out, fresh, resume, is_large)
 
     def get_ready() -> tuple[RunFolder, Corpus, Fields]:
         corpus = _open_corpus(source, preparation, vectors, config.image)
@@ -1045,9 +1043,8 @@ def _train(job: Job, folder: RunFolder, corpus: Corpus, checkpoint: Fields) -> N
     checkpoint.clear()  # it is as large as the model and the optimizer together
 
     verb = f"Resuming at step {run.step:,}" if run.step else "Training"
-    say(
-        f"{verb} in {folder.path}: {count_parameters(model) / 1e6:.1f}M parameters, on {job.device}"
-    )
+    size = count_parameters(model) / 1e6
+    say(f"{verb} in {folder.path}: {size:.1f}M parameters, on {job.device}")
     if (samples := len(corpus.split("val"))) < 2:
         say(f"The val split is too small to validate on ({samples}), so the last epoch is kept.")
     if job.device.type == "cpu":
@@ -1081,7 +1078,8 @@ def _open_corpus(
 
 
 def _first_choice(job: Job, corpus: Corpus, features: str) -> Path:
-    return job.out or default_folder(job.captioner.name, job.config, job.decoding, corpus, features)
+    default = default_folder(job.captioner.name, job.config, job.decoding, corpus, features)
+    return Path(job.out or default)
 
 
 def _choose_features(job: Job, corpus: Corpus, asked: str) -> str:
@@ -1203,17 +1201,17 @@ def _is_own(origin: Origin, corpus: Corpus) -> bool:
     """Whether this corpus was prepared from the source that the model was trained on."""
     if origin.source in (corpus.info.get("source"), corpus.info["digest"]):
         return True
-    if origin.held_out or corpus.parts["resnet"] or not origin.folder:
+    own = data.open_prepared(origin.folder) if origin.folder else None
+    if not own or "source" in own.info or corpus.parts["resnet"]:
         return False
-    # In format 1 the hash also covers the ResNet, which a model without images no longer loads.
-    own = data.open_prepared(origin.folder)
+    # An earlier release's hash also covers the ResNet, which a text-only model no longer loads.
     return own.captions(own.split("all")) == corpus.captions(corpus.split("all"))
 
 
 def _with_own_splits(origin: Origin, corpus: Corpus) -> Corpus:
     """Newer code may split the model's own source differently, which would move samples that it
     was trained on into the test split. So such a corpus gives way to the run's prepared folder."""
-    is_as_old = not origin.held_out and "source" not in corpus.info  # both are an earlier release's
+    is_as_old = not origin.held_out and "source" not in corpus.info  # both predate these hashes
     if is_as_old or origin.held_out == _held_out(corpus) or not _is_own(origin, corpus):
         return corpus
     own = data.open_prepared(origin.folder) if origin.folder else None
