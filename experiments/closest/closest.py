@@ -66,9 +66,8 @@ class Closest(nn.Module):
         self.weights = nn.Parameter(torch.zeros(len(Clues._fields)))
         self.word_weights = nn.Parameter(torch.zeros(len(WordClues._fields)))
         self.held_out: dict[int, matching.Seen] = {}  # see matching.fit
-        self.last_choice: tuple[
-            list[Text], Tensor, Tensor
-        ]  # texts, clues and scores, for `explain`
+        # For `explain`: the last sample's candidates, their clues and their scores.
+        self.last_choice: tuple[list[Text], Tensor, Tensor]
 
     def collate(self, _: Corpus) -> data.Collate:
         return matching.no_text
@@ -180,9 +179,8 @@ def predict(
     results = []
     for index, seen in zip(indices, model.see(corpus, indices), strict=True):
         texts, clues = candidates(index, seen, decoding.only_prose)
-        repeats = [
-            _repeats(spell(text, corpus.lexicon), decoding.no_repeat_ngram) for text in texts
-        ]
+        spelt = [spell(text, corpus.lexicon) for text in texts]
+        repeats = [_repeats(text, decoding.no_repeat_ngram) for text in spelt]
         scores = model(clues) - 100 * torch.tensor(repeats)
         best = as_caption(texts[int(scores.argmax())], corpus, corpus.record(index)["caption"])
         results.append(best._replace(caption=_with_both_quotes(best.caption)))

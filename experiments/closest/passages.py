@@ -26,7 +26,7 @@ AFTER_COMMA = frozenset("and so then where which who with".split())
 UNFINISHED = frozenset(", - ! ? described even just known only seen used versus well".split())
 
 _SENTENCE_END = re.compile(r"""[.!?…][”’"')\s]*$""")
-_DASH = re.compile(r"–|—|--|(?<!\S)-(?= )")
+_DASH = re.compile(r"—|--|(?<!\S)[-–](?= )")  # but not the one in "US–China"
 # What stands before a dateline's dash or colon: "OSLO, May 5 –", "Oslo (Reuters) –" or "OSLO:".
 _DATELINE = re.compile(rf"(?:[A-Z]{{2}}.*?|.*?\) ?|)(?:{_DASH.pattern})|[A-Z]{{2}}[^a-z]*?: ")
 
@@ -36,7 +36,7 @@ def _without_dateline(sentence: Text, lexicon: list[str]) -> Text:
     text = spell(sentence, lexicon)
     if not (dateline := _DATELINE.match(text)):
         return sentence
-    if len(dateline[0].split()) == 2 and len(_DASH.findall(text)) == 2:
+    if len(_DASH.findall(text)) == 2 and not re.search("[,(]", dateline[0]):
         return sentence  # "NASA – Europe's partner – sent a team"
     words = [lexicon[word] for word in sentence["word"]]
     ends = np.cumsum([len(word) for word in words] + sentence["space"])  # of each token, in `text`

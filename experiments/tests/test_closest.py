@@ -140,6 +140,8 @@ def test_bylines_menus_and_datelines_are_not_prose(top):
     [
         "NASA - Europe's partner in the project - sent a team to Oslo.",
         "NATO said one thing – Russia said the opposite to us.",
+        "NHS England – Britain's largest employer – has paid for the pier.",
+        "US–China talks were held on the pier.",
         "COVID-19 has closed the pier for a year.",
         "BP – which built the pier, and paid for it.",
         "“We have waited for this pier for years!”",

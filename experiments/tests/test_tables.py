@@ -14,9 +14,10 @@ from PIL import Image
 import data
 import goodnews
 import metrics
+import training
 import visualnews
 from data import prepare
-from experiments import baselines, spice, surnames, tables, tell
+from experiments import baselines, plus, spice, surnames, tables, tell
 from experiments.tables import consensus, published, study
 from experiments.tests.test_tell import SMALL, tiny_roberta
 from metrics import write_json
@@ -29,6 +30,15 @@ from support.tests.helpers import (
     text_corpus,
     write_rows,
 )
+
+
+@pytest.fixture(autouse=True)
+def small_models(monkeypatch):
+    """The tables train dozens of runs, so each is tiny and draws no curves."""
+    monkeypatch.setattr(training, "draw_curves", lambda *_: None)
+    for module in (goodnews, baselines, visualnews, plus):
+        small = replace(module.PRESETS["demo"], hidden=16, max_length=8, min_count=2)
+        monkeypatch.setitem(module.PRESETS, "demo", small)
 
 
 def table(capsys, name, *more, corpus=None):
@@ -77,7 +87,8 @@ def test_every_table_has_the_papers_rows_with_its_figures_apart(capsys, monkeypa
     folder = Path(shutil.copytree(demo_corpus().folder, "as-if-real"))
     write_json(folder / "corpus.json", demo_corpus().info | {"synthetic": False})
     for name in ("goodnews-2", "goodnews-3", "goodnews-4", "visualnews-3", "visualnews-4"):
-        rows = table(capsys, name, "--spice", corpus=prepare(folder))
+        more = ["--spice"] * (name == "visualnews-4")
+        rows = table(capsys, name, *more, corpus=prepare(folder))
         for row, figures in getattr(published, name.upper().replace("-", "_")).items():
             key, column = ("cider", "CIDEr") if "cider" in figures else ("ne_recall", "recall")
             assert rows[row][f"*paper: {column}*"] == f"*{figures[key]}*"
