@@ -315,8 +315,8 @@ class Corpus:
         """A worker process maps the files again, as pickling them would copy the whole corpus."""
         state = vars(self) | {"loader": None}
         for name, value in state.items():
-            if isinstance(getattr(value, "base", None), np.memmap):
-                state[name] = Path(value.base.filename)
+            if isinstance(value, np.ndarray) and isinstance(value.base, np.memmap):
+                state[name] = Path(str(value.base.filename))
         return state
 
     def __setstate__(self, state: Fields) -> None:

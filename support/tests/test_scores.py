@@ -321,7 +321,8 @@ def test_pycocoevalcaps_values_on_the_guardian_corpus():
         references, [" ".join(row["article"].split()[:18]) for row in rows], spacy=None
     )
     headline = metrics.score(references, [row["headline"] for row in rows], spacy=None)
-    assert known(lead) == approx([16.571047, 2.494306, 13.432440, 26.020009], abs=1e-6)
+    # pycocoevalcap was given the text with its accents composed, which changes two captions.
+    assert known(lead) == approx([16.576617, 2.495466, 13.432440, 26.053641], abs=1e-6)
     assert known(headline) == approx([11.046856, 1.589876, 12.940720, 28.981874], abs=1e-6)
     coco = metrics.score(references, [row["headline"] for row in rows], spacy=None, protocol="coco")
     assert coco["cider"] == approx(30.86, abs=0.01)
