@@ -54,6 +54,7 @@ def test_validation_needs_no_more_memory_than_training(module):
     config = module.PRESETS["paper"]
     config = config if FULL else replace(config, hidden=32, batch_size=6, max_length=31)
     corpus = bench.generated_corpus(128, WORDS)
+    corpus.record = lambda index: {"caption": corpus.spelt(index, "caption")}
     if module is tell:
         model = tell.Tell(config, tell.Fitted([""] * 50_265, 2048, 25, 1024))
         batch_of = tell_batch

@@ -316,14 +316,18 @@ def graphs(monkeypatch):
 
 @pytest.mark.slow
 @both_models
-def test_compiling_changes_no_result_and_new_lengths_need_no_new_compilation(graphs, paper):
+def test_compiling_changes_no_result_and_stops_after_the_first_steps(monkeypatch, graphs, paper):
     corpus = demo_corpus()
-    samples = corpus.samples.copy()  # whose captions are cut to 12 different lengths
-    samples["caption"][:, 1] = samples["caption"][:, 0] + 2 + np.arange(60) % 12
+    samples = corpus.samples.copy()  # each batch of 4 gets captions of another length
+    spans, train = samples["caption"], corpus.split("train")
+    spans[train, 1] = spans[train, 0] + 3 + np.arange(48) // 4
     corpus = replace(corpus, samples=samples)
+    counts, record = [], training.Run.record
+    monkeypatch.setattr(
+        training.Run, "record", lambda run, loss: counts.append(len(graphs)) or record(run, loss)
+    )
     settings = dict(preset="demo", hidden=16, batch_size=4, dropout=0.0, epochs=1, device="cpu")
-    for out in ("plain", "compiled"):
-        training.train_run(paper.CAPTIONER, corpus, out=out, compile=out == "compiled", **settings)
-    print(len(graphs))
-    assert 0 < len(graphs) <= 3
+    training.train_run(paper.CAPTIONER, corpus, out="compiled", compile=True, **settings)
+    assert len(counts) == 12 and 0 < counts[1] == len(graphs)
+    training.train_run(paper.CAPTIONER, corpus, out="plain", **settings)
     torch.testing.assert_close(weights("compiled"), weights("plain"), atol=1e-4, rtol=1e-3)
