@@ -13,6 +13,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 import data
+import training
 from data import prepare
 from experiments import baselines, closest
 from experiments.closest import matching, ship
@@ -210,12 +211,8 @@ def test_the_page_says_why_the_winner_beat_the_runner_up(first, note):
 def test_an_edit_to_the_words_that_allow_a_cut_starts_a_new_run(capsys, monkeypatch):
     how = "train", "--model", "closest", "--data", demo_corpus().folder
     run(baselines, *how)
-    digest = data.code_digest
-
-    def edited(file, *more):
-        return "new" if Path(file).name == "passages.py" else digest(file, *more)
-
-    monkeypatch.setattr(data, "code_digest", edited)
+    digests = training.code_digests
+    monkeypatch.setattr(training, "code_digests", lambda *a: digests(*a) | {"passages.py": "new"})
     run(baselines, *how)
     assert "passages.py changed since" in capsys.readouterr().err
     assert len(list(Path("runs").glob("closest-*"))) == 2
