@@ -2289,7 +2289,7 @@ def code_digest(path: StrPath, only: Collection[str] = ()) -> str:
 # tells which event the caption is about. The papers' ideas show here by construction, so scores on
 # it illustrate them and are no evidence for them.
 
-DEMO_SIZE = 5000  # articles
+DEMO_SIZE = 2500  # articles
 PICTURE = 96  # pixels a side
 DEMO = Preparation(resnet="resnet18", image_size=PICTURE)
 SIGN_OFF = "Send your news to the"  # it begins every article's last sentence

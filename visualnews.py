@@ -116,7 +116,7 @@ PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overri
         learning_rate=0.002,
         warmup=100,
         hold_switches=8,
-        epochs=11,
+        epochs=13,
     ),
     "small": Config(
         hidden=96,
