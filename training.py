@@ -1009,6 +1009,7 @@ def train_run(
 
     def get_ready() -> tuple[RunFolder, Corpus, Fields]:
         corpus = _open_corpus(source, preparation, vectors, config.image)
+        say(data.summary(corpus))
         features = _choose_features(job, corpus, preparation.get("features", "auto"))
         folder, corpus, checkpoint = _open_run(job, corpus, features, latest)
         corpus = corpus.with_train_size(config.train_size)
@@ -1072,7 +1073,6 @@ def _open_corpus(
     corpus = data.prepare(source, None, "cpu", **options)
     if vectors:
         corpus = data.with_vectors(corpus, Path(vectors))
-    say(data.summary(corpus))
     _warn_about_text(corpus)
     return corpus
 
@@ -1337,6 +1337,8 @@ def corpus_for(
         options = {"spacy": parts["spacy"]} | preparation
     vectors = parts["vectors"] if captioner.needs_vectors else ""
     corpus = _open_corpus(source, options, vectors, with_images)
+    if skipped := data.summary(corpus).partition("\n")[2]:  # its splits may not be the ones used
+        say(skipped)
     if keep_splits:
         corpus = _with_own_splits(origin_of(model), corpus)
     features = preparation.get("features", "auto") if with_images else "live"
@@ -1439,7 +1441,9 @@ def write_predictions(
 def heading(corpus: Corpus, split: str, trained_on: Corpus | None) -> str:
     """A report's first line. Given splits may put one article on both sides, so it counts those."""
     indices = corpus.split(split)
-    line = f"{metrics.printable(corpus.title)}, {split} split, {len(indices):,} captions"
+    which = "every sample" if split == "all" else f"{split} split"
+    noun = "caption" if len(indices) == 1 else "captions"
+    line = f"{metrics.printable(corpus.title)}, {which}, {len(indices):,} {noun}"
     if trained_on and split != "train":
         seen = set(trained_on.stories(trained_on.split("train")))
         if shared := sum(story in seen for story in corpus.stories(indices)):

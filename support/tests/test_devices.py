@@ -56,6 +56,7 @@ class OneDevice(TorchDispatchMode):
 
 
 @both_models
+@pytest.mark.slow
 def test_a_training_step_stays_on_its_device_and_never_reads_a_value(paper):
     """A meta tensor has no values, so anything that would make the host wait for a GPU fails."""
     model = paper.load(trained(paper), "cpu").train().to(META)

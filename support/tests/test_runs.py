@@ -134,6 +134,7 @@ def test_a_prepared_folder_trains_and_evaluates_without_spacy_or_matplotlib():
     assert "Entity scores are left out: spaCy is not installed" in err
 
 
+@pytest.mark.slow
 def test_a_run_draws_its_curves(monkeypatch):
     needs("matplotlib")
     monkeypatch.setattr(training, "draw_curves", DRAW_CURVES)
@@ -154,6 +155,7 @@ def test_the_paper_preset_on_a_cpu_gives_its_time_and_names_the_preset_that_suit
     assert "--preset small" in lines[2] and any("An epoch will take" in line for line in lines[:6])
 
 
+@pytest.mark.slow
 def test_stats_match_a_worked_example(capsys):
     corpus = text_corpus(
         ("Albert Einstein lived in Paris. It rained.", "Albert Einstein in Berlin.")
@@ -187,6 +189,7 @@ def test_the_demo_comes_from_its_seed_and_tests_on_unseen_names(capsys):
 
 
 @both_models
+@pytest.mark.slow
 def test_more_epochs_go_on_to_the_weights_of_an_unbroken_run(paper):
     run(paper, *train_arguments("run", epochs=1))
     run(paper, *train_arguments("run"))
@@ -220,6 +223,7 @@ def test_a_signal_saves_part_way_and_the_same_command_goes_on(monkeypatch, paper
     assert_same_weights("run", unbroken)
 
 
+@pytest.mark.slow
 def test_a_signal_during_validation_saves_the_epochs_steps(monkeypatch):
     unbroken = trained(goodnews)
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
@@ -242,6 +246,7 @@ def test_learn_and_evaluate_are_the_commands_from_python(capsys, paper):
         paper.learn(epoch=2)
 
 
+@pytest.mark.slow
 def test_clip_limits_the_gradient_that_the_optimiser_sees(monkeypatch):
     norms = []
 
@@ -730,7 +735,11 @@ def test_a_refused_train_leaves_nothing_and_eval_still_finds_the_latest_run(caps
 def test_eval_scores_all_of_a_file_without_splits_unless_it_is_the_runs_own(capsys):
     own, other = write_rows("own.jsonl", stories(30)), write_rows("new.jsonl", stories(20, "saw"))
     tested = run_json(capsys, goodnews, "train", "--data", own, *TEXT_MODEL)["n"]
-    assert run_json(capsys, goodnews, "eval", "--data", other)["n"] == 20
+    run(goodnews, "eval", "--data", other)
+    printed = capsys.readouterr()
+    assert (
+        printed.out.startswith("new, every sample, 20 captions\n") and " val, " not in printed.err
+    )
     assert goodnews.evaluate(goodnews.load(), other)["n"] == 20
     shutil.rmtree(prepare(own).folder)
     assert run_json(capsys, goodnews, "eval", "--data", shutil.copy(own, "b.jsonl"))["n"] == tested
