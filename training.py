@@ -762,7 +762,7 @@ def _restore(captioner: Captioner[C, D, M], checkpoint: Fields, path: Path) -> M
 
 
 def _origin_in(checkpoint: Fields) -> Origin:
-    stored = {"held_out": ""} | checkpoint  # format 1 did not record it
+    stored: Fields = {"held_out": ""} | checkpoint  # format 1 did not record it
     return Origin(*(stored[name] for name in Origin._fields))
 
 
