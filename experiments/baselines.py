@@ -41,7 +41,7 @@ class Config(goodnews.Config):
 PRESETS = {
     name: Config(**asdict(replace(c, encoding="none"))) for name, c in goodnews.PRESETS.items()
 }
-PRESETS["demo"] = Config(hidden=96, learning_rate=0.004, epochs=4)  # no sentence to find: quicker
+PRESETS["demo"] = Config(hidden=96, learning_rate=0.004, epochs=8)  # no sentence to find: quicker
 
 
 def _channels(fitted: Fitted) -> int:

@@ -50,7 +50,8 @@ def only(corpus: Corpus, indices: Indices) -> Corpus:
     """A view in which the other samples belong to no split."""
     samples = corpus.samples.copy()
     samples["split"][np.setdiff1d(np.arange(len(samples)), indices)] = len(data.SPLITS)
-    info = corpus.info | {"digest": digest(corpus.info["digest"], indices.tolist())}
+    key = digest(corpus.info["digest"], indices.tolist())
+    info = corpus.info | {"digest": key, "source": key}  # so that it counts as another corpus
     return replace(corpus, samples=samples, info=info)
 
 

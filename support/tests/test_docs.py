@@ -60,7 +60,7 @@ def test_the_python_examples_run():
 def test_a_model_of_ones_own_gets_every_command(capsys, monkeypatch):
     def command(*arguments):
         monkeypatch.setattr("sys.argv", ["mine.py", *map(str, arguments), "--json"])
-        exec(OWN_MODEL, {"__name__": "mine"})
+        exec(OWN_MODEL, {"__name__": "__main__"})
         return json.loads(capsys.readouterr().out)
 
     assert len(OWN_MODEL.splitlines()) <= 70

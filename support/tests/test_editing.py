@@ -75,7 +75,8 @@ def run_folders():
 
 @pytest.mark.parametrize("edit", [f"{CONTEXT} / 2", f"F.layer_norm({CONTEXT}, [64])"])
 def test_an_edited_lstm_has_the_gradient_of_finite_differences(edit):
-    mine = edited(goodnews, (CONTEXT, edit), ("gates.float()", "gates"))
+    in_float64 = ("gates.float()", "gates"), ("logits.float()", "logits")
+    mine = edited(goodnews, (CONTEXT, edit), *in_float64)
     torch.manual_seed(0)
     model = mine.build(mine.Config(hidden=16, min_count=2), demo_corpus()).double().eval()
     batch = one_batch(model, demo_corpus(), range(4))
