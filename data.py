@@ -4,13 +4,16 @@
     prepared folder --> Corpus --a model's Collate--> ids --+--> batch
     photo --crop, frozen ResNet--> features ----------------+
 
-To follow one article to a batch, read sections 1 to 6. They have all that comes from the papers.
+Sections 1 to 6 go from clean text to a batch, and have all that comes from the papers. In sections
+4 and 6, a first reader can stop after `image_features` and after `read_batch`.
 
     1. Sentences and entities         4. Images
     2. The Corpus                     5. Splits and sampling
     3. Templates and the vocabulary   6. Batches
 
-A first reader can skip the rest, except for `finish` in section 7 and `prepare` in section 11.
+The rest can be skipped too, but for three functions. `prepare` (11) is where a file comes in: it
+reads rows with `read_records` (9), and hands them to `_write_prepared` (10), which shows every step
+from there. The rows of a table are parsed in metrics.py, which reads tables too.
 
     7. From words back to a caption   10. The prepared folder   13. Devices
     8. Cleaning                       11. `prepare`             14. The command line
@@ -191,7 +194,7 @@ Photo = StrPath | Image.Image
 
 
 class Parts(TypedDict):
-    """The pretrained parts behind a corpus or a model. An id is a fingerprint of their numbers."""
+    """The pretrained parts behind a corpus or a model. Each id is a hash of the part's weights."""
 
     spacy: str
     vectors: str  # a GloVe text file; empty for spaCy's own vectors
@@ -223,7 +226,7 @@ class Corpus:
     image_of: np.ndarray | None = None  # whose image each sample gets, when they are shuffled
     new_photo: Photo = ""  # for a corpus of one new sample
     images_moved: tuple[int, str] | None = None  # see `_find_moved_images`
-    loader: "Loader | None" = None  # during training, the one that every validation shares
+    loader: "Loader | None" = None  # set during training, so that each validation reuses it
 
     @property
     def title(self) -> str:
@@ -420,8 +423,8 @@ def tag_unknown_entities(text: Text, ids: np.ndarray) -> np.ndarray:
 
 
 def entity_set(text: Text, ids: np.ndarray) -> np.ndarray:
-    """Visual News §4.2: the article's distinct entities, in order of first mention. `ids` has one
-    number for each token, and the result has those of the tokens in each first mention."""
+    """Visual News §4.2: the article's distinct entities, in order of first mention. Given one
+    value for each token in `ids`, it returns the values of the tokens in those first mentions."""
     # Differs from the paper: it has one vector for each entity, but the pointer copies words.
     first_mentions: dict[bytes, np.ndarray] = {}
     for start, end in entity_spans(text):
@@ -621,7 +624,7 @@ def article_groups(keys: Sequence[Sequence[str]]) -> list[int]:
 
 def assign_splits(groups: list[str], given: list[str]) -> list[str]:
     """Keep the splits that are given. Split the other records about 91/4/5, so that no article is
-    on both sides. `groups` has a hash for each record: that of its group's first article."""
+    on both sides. `groups[i]` is a hash that identifies record i's group."""
     # Differs from the paper: GoodNews splits by image, so a test article can be in training too.
     known = {group: split for group, split in zip(groups, given, strict=True) if split}
     free = sorted(set(groups) - set(known))  # in order of hash: train, then val, then test
@@ -648,7 +651,8 @@ def sampling_problem(caption: str, image: Image.Image | None) -> str:
 
 
 def balance_sources(ids_by_source: Collection[list[str]], split: str) -> list[str]:
-    """The samples to keep of a split: from each source, as many as the smallest one has."""
+    """The samples to keep of a split: equally many from each news outlet, up to the paper's
+    100,000 for training and 10,000 otherwise."""
     most = 100_000 if split == "train" else 10_000
     share = min([most, *map(len, ids_by_source)])
     # In order of a hash: at random, and the same every time.
@@ -705,7 +709,7 @@ class Loader:
         with_images: bool,
         workers: int = -1,
     ) -> None:
-        corpus = replace(corpus, loader=None)  # or neither could be freed before the other
+        corpus = replace(corpus, loader=None)  # avoids a reference cycle with the Corpus
         self._read = partial(read_batch, corpus, collate, with_images)
         self._resnet = corpus.parts["resnet"] if corpus.features is None else ""
         self._device = device
@@ -1032,7 +1036,7 @@ def mentioned(caption: str, candidates: Sequence[Entity]) -> list[TextFields]:
 def finish(
     template: Sequence[str], filled: Sequence[str | Entity], known: Sequence[Entity], reference: str
 ) -> Caption:
-    """Spell out a template, and the same `filled` with an entity or '' in the place of each tag.
+    """Join words into a Caption. `filled` is the template with an entity or '' for each tag.
     `known` are the article's entities, which a model may also have written word by word."""
     words = [word.text if isinstance(word, Entity) else word for word in filled if word]
     caption = detokenize(words).lstrip(",;: ")  # a dropped tag may leave punctuation at the start,
@@ -2064,8 +2068,11 @@ def with_vectors(corpus: Corpus, path: Path) -> Corpus:
 def prepare(
     source: StrPath | None = None, out: StrPath | None = None, device: str = "auto", **options: Any
 ) -> Corpus:
-    """Open a prepared folder, or prepare a raw source in `out` or else in the cache. Without a
-    source, that is the demo. The `options` are the fields of Preparation."""
+    """The Corpus of a prepared folder, of a raw source or, by default, of the demo.
+
+    A raw source is first cleaned, annotated and stored, in `out` or else in the cache. Its image
+    features are cached too, unless features="live". The `options` are the fields of Preparation.
+    """
     how = replace(Preparation() if source else DEMO, **options)
     hardware = pick_device(device)
     source = Path(source) if source else demo_source()

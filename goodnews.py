@@ -12,7 +12,7 @@ tag is filled with a name from the article, found through the same attention ove
 
 Shapes: B samples, K image regions of C channels, M sentences of D GloVe dimensions, N words in a
 sentence, T steps in a caption, H hidden units, V words in the vocabulary. In the paper's setting
-K = 49, C = 2048, D = 300 and H = 512.
+K = 49, C = 2048, D = 300 and H = 512. A § is a section of the paper.
 
     1. Configuration       4. Template generation     7. The commands, which a first
     2. Article encoding    5. Named entity insertion     reader can skip
@@ -68,7 +68,9 @@ class Config(training.Settings):
     The defaults are the paper's, or else its released code's. Only `rescale` is ours."""
 
     encoding: str = option(
-        "tbb", "of a sentence; none ignores the article", choices=("avg", "wavg", "tbb", "none")
+        "tbb",
+        "how a sentence becomes a vector; with none, the article only supplies names",
+        choices=("avg", "wavg", "tbb", "none"),
     )
     templates: bool = option(True, "write tags for names; without, the paper's No-NE row")
     rescale: bool = option(True, "scale sentence vectors to unit variance; the paper does not")
@@ -97,7 +99,8 @@ PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overri
 
 @dataclass(frozen=True)
 class Decoding(training.Options):
-    """Each field is a flag of `eval` and `caption`, and of `train` for validation."""
+    """Each field is a flag of `eval`. All but `gold_templates` are also flags of `caption`, and of
+    `train` for its validation."""
 
     insertion: str = option(
         "auto",
@@ -108,12 +111,12 @@ class Decoding(training.Options):
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     # Differs from the paper: the fields below are ours, and `--decoding paper` turns them all off.
     # Greedy decoding often loops, so we block repeated n-grams and the same word twice in a row.
-    no_repeat_ngram: int = option(2, "write no N words twice; 0 allows any repeat", low=0)
+    no_repeat_ngram: int = option(2, "repeat no sequence of N words; 0 allows all", low=0)
     tidy_names: bool = option(True, "insert a person's full name, and no name twice")
-    close_holes: bool = option(True, "with a tag that has no name, drop the words that led to it")
+    close_holes: bool = option(True, "if a tag has no name, also drop the 'in' or 'and' before it")
 
 
-# ---- 2. Article encoding (§4.2), ahead of §4.1 because the model reads it --------------------
+# ---- 2. Article encoding (§4.2), and the vocabulary ------------------------------------------
 
 
 def average(vectors: Tensor) -> Tensor:
@@ -215,6 +218,7 @@ def _fit_encoding(config: Config, corpus: Corpus, tf: Tensor) -> tuple[Tensor, f
 
 
 def fit(config: Config, corpus: Corpus) -> Fitted:
+    """The vocabulary, the word frequencies, u and the scale, all from the training split."""
     if not corpus.vectors.size:
         raise UserError(f"{corpus.parts['spacy']} has no word vectors. Give --vectors or --spacy.")
     in_captions = data.count_words(corpus, "caption", in_entities=not config.templates)
@@ -257,8 +261,8 @@ class Collate:
         self.scale = fitted.scale
 
     def target(self, index: int) -> list[str]:
-        """The words that the LSTM should write. Tags are `Tag` objects. `lower()` returns a plain
-        string, so test for a tag first."""
+        """The words that the LSTM should write. If you edit them, leave the `Tag` objects alone:
+        a method such as `lower()` would turn a tag into a plain word."""
         text = self.corpus.text(index, "caption")
         if not self.config.templates:
             return [self.corpus.lexicon[word] for word in text["word"]]
@@ -301,7 +305,7 @@ class AdditiveAttention(nn.Module):
 
     # Differs from the paper: it says only "a fully connected layer", but that alone would add the
     # same term in h to every θ_tj, which the softmax ignores. This is Show, Attend and Tell's.
-    # So is the sum over j, where the paper writes A_t = β_t * A_f.
+    # The sum over j also comes from there. The paper writes A_t = β_t * A_f.
     def __init__(self, feature_dim: int, hidden: int) -> None:
         super().__init__()
         self.key = nn.Linear(feature_dim, hidden)  # W_f
@@ -334,6 +338,8 @@ Attention = tuple[Tensor | None, Tensor | None]  # α over the image's regions, 
 
 
 class GoodNews(nn.Module):
+    """Stage one: an LSTM that writes a template while it attends to the image and the article."""
+
     def __init__(self, config: Config, fitted: Fitted) -> None:
         super().__init__()
         self.config = config
@@ -432,7 +438,7 @@ class GoodNews(nn.Module):
 
     def attention(self, batch: Batch, templates: Sequence[list[str]]) -> list[Tensor | None]:
         """α (B, T, K) and β (B, T, M) at the step that wrote each word of these templates.
-        The search keeps only words, so they are fed in again, which repeats its steps."""
+        `generate` does not keep its attention, so the LSTM is run again on its words."""
         caption = _caption_ids(templates, self.vocabulary)
         _, steps = self.unroll(batch._replace(caption=caption.to(batch.caption.device)))
         real = caption[:, 1:, None] != PAD  # (B, T, 1)
@@ -454,8 +460,8 @@ def insert(template: list[str], entities: Sequence[Entity], scores: Tensor) -> F
     Scores are (T, entities), or (entities,) if the same at every step. Entities of one sentence
     score the same, and the first of them wins.
     """
-    # Differs from the paper: a name repeats only when no other is left, and a tag that the article
-    # cannot fill is dropped.
+    # Differs from the paper: a name repeats only when no other is left (--tidy-names then drops
+    # it), and a tag that the article cannot fill is dropped.
     filled: Filled = []
     used: set[str] = set()
     for word, row in zip(template, scores.expand(len(template), -1).tolist(), strict=True):

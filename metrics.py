@@ -1,16 +1,16 @@
 """The scores that both papers report: BLEU, METEOR, ROUGE-L, CIDEr, entity precision and recall.
 
 Each compares generated captions with one or more references, over a whole corpus. Given the same
-words from `normalise`, BLEU, ROUGE-L and CIDEr equal pycocoevalcap 1.2. They and METEOR run from 0
-to 1, and CIDEr to 10. `score` multiplies all of them by 100, as the papers print them.
+words from `normalise`, BLEU, ROUGE-L and CIDEr equal pycocoevalcap 1.2. CIDEr runs from 0 to 10,
+and the others from 0 to 1. `score` multiplies all of them by 100, as the papers print them.
 
     1. Words and n-grams     5. CIDEr
     2. BLEU                  6. Named entities
     3. METEOR                7. All the scores together
     4. ROUGE-L               8. Confidence intervals
 
-A first reader can stop there. This file needs no other, so it also holds the plumbing that the
-other four files share with it:
+A first reader can stop there. The rest is helpers that all five files use. They are here because
+this file must work alone, and needs most of them itself.
 
     9. METEOR's stemmer      12. Files       14. spaCy
     10. COCO's tokeniser     13. Tables      15. The command line
@@ -87,7 +87,7 @@ Pair = tuple[Sentence, list[Sentence]]  # a generation and its references
 
 
 def plain(caption: str) -> str:
-    """A caption with single spaces, with é as one character, and without any half of an emoji."""
+    """A caption with single spaces, with é as one character, and no unpaired surrogates."""
     whole = caption.encode(errors="ignore").decode()
     return " ".join(unicodedata.normalize("NFC", whole).split())
 
@@ -149,8 +149,8 @@ def _several(reference: str | Sequence[str]) -> Sequence[str]:
 
 
 def bleu_counts(pairs: Sequence[Pair]) -> list[int]:
-    """The lengths c and r, then for each n the generated n-grams found, then those written. An
-    n-gram is found no more often than one reference has it."""
+    """Returns the generations' length c, the references' length r, and for each n the matched and
+    then the generated n-grams. An n-gram matches at most as often as one reference has it."""
     found = [0] * ORDERS
     written = [0] * ORDERS
     c = r = 0
@@ -233,7 +233,8 @@ def align(generation: Sequence[str], reference: Sequence[str]) -> list[tuple[int
 
 
 def meteor_counts(generation: list[str], reference: list[str]) -> list[float]:
-    """Weighted matches and length on each side, then the chunks and the plain matches."""
+    """Six numbers: the generation's weighted matches and length, the reference's, the chunks, and
+    the matches. A chunk is a run of matches that are adjacent on both sides."""
 
     def weight(word: str) -> float:
         return 0.25 if word.lower() in FUNCTION_WORDS else 0.75  # 1 - δ and δ
@@ -254,7 +255,7 @@ def meteor_score(counts: Sequence[float]) -> float:
     found, written, recalled, wanted, chunks, matches = counts
     if not matches:
         return 0.0
-    alpha = 0.85  # METEOR 1.5's three, for English
+    alpha = 0.85  # α, β and γ are METEOR 1.5's parameters for English
     beta = 0.2
     gamma = 0.6
     precision = found / written

@@ -18,7 +18,7 @@ K = 49, C = 2048, L = 300 and H = 512. As in the paper, V is the image here, not
     2. Batches          5. Pointer-generator    8. Tag-cleaning
     3. Text encoder     6. The model            9. Training
 
-A first reader can skip sections 7 and 10.
+A first reader can skip sections 7 and 10. "§" and "Eq." refer to the paper.
 
     python visualnews.py train
     python visualnews.py eval --beam 3
@@ -80,7 +80,7 @@ class Config(training.Settings):
     max_length: int = option(50, "tokens in a caption, at most", high=5000)
     min_count: int = option(4, "rarer words are left out of the vocabulary")
     max_words: int = option(42_000, "words in the vocabulary, at most")
-    hidden: int = option(512, "H", high=16384)
+    hidden: int = option(512, "H, the width of the embeddings and the layers", high=16384)
     heads: int = option(8, "attention heads; must divide H")
     feed_forward: int = option(512, "width inside each FFN", high=65536)
     encoder_layers: int = option(1, "layers in the encoder", high=100)
@@ -157,17 +157,18 @@ PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overri
 class Decoding(training.Options):
     """Each field is a flag of `eval` and `caption`, and of `train` for validation."""
 
-    tag_cleaning: bool = option(True, "fill written tags; the TC ablation is --no-entity-tags")
+    # Off, tags are dropped. For the paper's rows without tag-cleaning, train with --no-entity-tags.
+    tag_cleaning: bool = option(True, "replace the tags that the model writes with names")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     # Differs from the paper: the fields below are ours, and `--decoding paper` turns them all off.
     # Greedy decoding often loops, so we block repeated n-grams and the same word twice in a row.
-    no_repeat_ngram: int = option(2, "write no N words twice; 0 allows any repeat", low=0)
+    no_repeat_ngram: int = option(2, "repeat no sequence of N words; 0 allows all", low=0)
     tidy_names: bool = option(True, "insert a person's full name, and no name twice")
-    close_holes: bool = option(True, "with a tag that has no name, drop the words that led to it")
+    close_holes: bool = option(True, "if a tag has no name, also drop the 'in' or 'and' before it")
     copy_bias: float = option(0.0, "added to the logits of p and q, to favour copying", low=0)
 
 
-# ---- 2. The vocabulary and batches -----------------------------------------------------------
+# ---- 2. Batches, and the vocabulary ----------------------------------------------------------
 
 
 class Fitted(NamedTuple):
@@ -277,7 +278,7 @@ Attended = tuple[Tensor, Tensor | None]
 
 
 def attention(queries: Tensor, source: Source) -> tuple[Tensor, Tensor]:
-    """softmax(Q Kᵀ / √d) V for each head, and the weights (B, heads, T, S)."""
+    """softmax(queries · keysᵀ / √d) · values for each head, and the weights (B, heads, T, S)."""
     d = queries.shape[-1]  # H / heads
     scores = (queries / math.sqrt(d)) @ source.keys.transpose(-1, -2)  # (B, heads, T, S)
     if source.mask is not None:
@@ -313,7 +314,7 @@ class AoA(nn.Module):
     """Eq. 3: attention on attention, σ(W_g [v_att; q]) ⊙ W_a [v_att; q].
 
     Attention returns something even when nothing is relevant. The gate lets the query refuse it.
-    The query q is no relation of the pointer's q; in the encoder it is the paper's T'.
+    q is the query, which in the encoder is the paper's T'. The q of section 5 is unrelated.
     """
 
     def __init__(self, hidden: int, heads: int, source_dim: int = 0) -> None:
@@ -364,7 +365,8 @@ class VisualSelective(nn.Module):
 
 
 def visible(tokens: Tensor) -> Tensor:
-    """Where attention may look: (B, S). An empty text shows one PAD, as a softmax needs a term."""
+    """Where attention may look: (B, S). Position 0 is always visible, or an empty text would
+    make the softmax NaN."""
     first = torch.arange(tokens.shape[1], device=tokens.device) == 0
     return (tokens != PAD) | first
 
@@ -473,8 +475,8 @@ def switch(logits: Tensor, filled: Tensor) -> Tensor:
 def mixture(log_p: Tensor, switches: Tensor, a: Sequence[Tensor], ids: Sequence[Tensor]) -> Tensor:
     """Eq. 18: log P* (..., W), where P* = p a^A + q a^E + (1 - p - q) P.
 
-    `a` holds a^A (the paper's a^V) and a^E, (..., S) each. `ids` say which word is at each place,
-    and a word gets the weight of every place that it stands at.
+    `a` holds a^A (the paper's a^V) and a^E, (..., S) each. `ids` holds the tokens that they
+    attend to. If a word occurs several times, its attention weights are summed.
     """
     generated = switches[..., :1] + log_p  # log (1 - p - q) P
     total = generated.exp()
@@ -508,6 +510,8 @@ class Decoded(NamedTuple):
 
 
 class VisualNews(nn.Module):
+    """The encoder, the decoder and the pointer-generator, joined."""
+
     def __init__(self, config: Config, fitted: Fitted) -> None:
         super().__init__()
         self.config = config
@@ -534,6 +538,7 @@ class VisualNews(nn.Module):
         return Collate(self.config, self.vocabulary, corpus)
 
     def encode(self, batch: Batch) -> Memory:
+        """Read the article, the entity set and the image, once for the whole caption."""
         texts = (batch.article, batch.entities) if self.config.entity_guide else (batch.article,)
         return self.remember(batch, self.encoder(texts, batch.image))
 
@@ -553,7 +558,7 @@ class VisualNews(nn.Module):
         return Memory(sources, texts, filled)
 
     def decode(self, x_t: Tensor, memory: Memory, cache: Sequence[Source] = ()) -> Decoded:
-        """From the embedded tokens x_t, for every t at once (B, T, H), to what Eq. 15, 18 need."""
+        """Run the decoder layers and the switches on the embedded tokens x_t (B, T, H)."""
         x = x_t
         new_cache = []
         for i, layer in enumerate(self.layers):
@@ -765,7 +770,7 @@ def train(model: VisualNews, corpus: Corpus, run: training.Run) -> None:
     # A batch groups articles of similar length, which saves padding. Caption lengths break ties.
     lengths = corpus.lengths("article").clip(max=config.article_length)
     lengths = lengths + corpus.lengths("caption") / 10_000
-    # Differs from the paper, unless --weight-decay is 0: it keeps a model from memorising captions.
+    # Differs from the paper, which has no weight decay. We offer it against memorising captions.
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=config.weight_decay, fused=True)
     network = run.start(optimizer)  # the model, wrapped if there are several GPUs
     for epoch in run.epochs():  # from 0, until config.epochs or config.patience runs out
