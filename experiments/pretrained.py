@@ -42,7 +42,8 @@ class Config(training.Settings):
 @dataclass(frozen=True)
 class Decoding(training.Options):
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
-    no_repeat_ngram: int = option(3, "write no N byte pairs twice; 0 allows any repeat", low=0)
+    # The usual 3 would let a caption have only one ’s, as that alone is three byte pairs.
+    no_repeat_ngram: int = option(4, "write no N byte pairs twice; 0 allows any repeat", low=0)
 
 
 class Fitted(NamedTuple):
@@ -181,11 +182,10 @@ def parts_read(model: Pretrained, corpus: Corpus, indices: Indices) -> list[str]
     return tokeniser(model.config.bart).batch_decode(articles, skip_special_tokens=True)
 
 
-PRESETS = dict.fromkeys(["small", "medium", "paper"], Config())  # there is no paper to follow
 CAPTIONER = training.Captioner(
     name="pretrained",
     description=__doc__,
-    presets={"demo": Config(train_size=320, warmup=5), **PRESETS},
+    presets=dict(demo=Config(train_size=320), small=Config(), medium=Config(), paper=Config()),
     decoding=Decoding(),
     paper_decoding=dict(beam=1, no_repeat_ngram=0),
     build=build,

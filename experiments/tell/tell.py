@@ -81,7 +81,7 @@ _LIGHT = Config(
     learning_rate=0.001,
 )
 PRESETS = {
-    "demo": replace(_LIGHT, dropout=0.0, epochs=12),
+    "demo": replace(_LIGHT, dropout=0.0, epochs=24),
     "small": replace(
         _LIGHT, copy_init=True, article_length=64, hidden=256, feed_forward=512, epochs=3
     ),
