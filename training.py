@@ -1,9 +1,11 @@
 """What running any model needs: its settings, a training run, evaluation, and the commands.
 
-Nothing here comes from the papers. `python goodnews.py train` takes this path:
+Nothing here comes from the papers. `python goodnews.py train` makes these calls:
 
-    Captioner.main --> train_run --> data.prepare --> goodnews.build --> goodnews.train
-                                                                           | uses a Run
+    Captioner.main              reads the flags
+        train_run               opens the corpus with data.prepare, and finds the run's folder
+            _train              makes the model with goodnews.build, and a `Run` for it
+                goodnews.train  is the training loop, which gets its batches from that `Run`
 
     1. Settings                 What a Config's fields are, and how they become flags
     2. The contract             What a model's file provides: `Model` and `Captioner`
@@ -106,7 +108,7 @@ class Settings(Options):
 
 @dataclass(frozen=True)
 class Execution(Options):
-    """How the work is carried out. None of these makes a different run."""
+    """How the work is carried out. A run can be resumed with any of these changed."""
 
     device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes the best there is")
     workers: int = option(
@@ -188,7 +190,7 @@ class Captioner(Generic[C, D, M]):
 
     name: str
     presets: Mapping[str, C]  # `train` starts from "demo" or, with --data, from "paper"
-    decoding: D  # the default. Each field is a flag of `eval` and `caption`.
+    decoding: D  # the default decoding, whose fields become flags
     build: Callable[[C, Corpus], M]  # a new model
     restore: Callable[[C, Fields], M]  # a model from its `fitted`, ready for its stored weights
     train: Callable[[M, Corpus, "Run"], None]
@@ -200,7 +202,8 @@ class Captioner(Generic[C, D, M]):
     needs_vectors: bool = False  # if so, a corpus with other word vectors than its own is refused
     needs_image: bool = True  # if not, a model that was trained with images can go without
     reads_headline: Callable[[M], bool] = lambda _: False
-    reads: Callable[[M, Corpus, Indices], list[str]] | None = None  # if not whole articles
+    # For `eval --errors`: the part of each article that the model reads, if it reads only a part.
+    reads: Callable[[M, Corpus, Indices], list[str]] | None = None
     explain: Callable[[M, Corpus, Caption], Any] | None = None  # for --explain
     also_uses: tuple[str, ...] = ()  # other files of code that shape its results
     shipped: Path | None = None  # a checkpoint to use when there is no run
@@ -441,7 +444,8 @@ class Run:
         lengths = self.corpus.lengths("caption") if lengths is None else lengths
         order = data.similar_batches(self.corpus.split("train"), lengths, config.batch_size, seed)
         left = order[self._batch :]
-        # With more processes than samples, a spare one works on a copy that counts for nothing.
+        # Under torchrun, each process takes its share of a batch. If the batch is too small for
+        # that, the spare processes repeat a sample, and `record` gives their loss a weight of 0.
         shares = [indices[rank() % len(indices) :: world_size()] for indices in left]
         if self._loader is None:
             self._loader = data.loader_for(self.model, self.corpus, self.execution.workers)
@@ -984,8 +988,8 @@ def train_run(
     **settings: Any,
 ) -> tuple[Path, Corpus]:
     """Prepare the corpus, find the run's folder, and train from wherever that run had got to.
-    The `settings` are the other flags of `train`. Returns the folder and the corpus, which is all
-    that a `dry_run` does."""
+    The `settings` are the other flags of `train`. Returns the folder and the corpus. With
+    `dry_run`, it returns them without training."""
     kinds = config_class(captioner), captioner.decoding, Execution, Preparation
     changes, decoding_changes, hardware, preparation = _share_out(settings, *kinds)
     preset = preset or ("paper" if source else "demo")
@@ -998,6 +1002,7 @@ def train_run(
     stored_decoding: Fields = {}
     if resume and out:  # a preset or the demo may have changed too, so take the run's own
         config, origin = _stored_run(captioner, Path(out))
+        is_large = False  # as no preset is in use
         stored_decoding = origin.decoding
         source = source or (origin.folder if origin.synthetic else _own_folder(origin))
         vectors = vectors or origin.parts["vectors"]
@@ -1328,9 +1333,8 @@ def corpus_for(
     if data.is_prepared(Path(source)):
         options = {name: value for name, value in preparation.items() if name != "spacy"}
     elif with_images and parts["resnet"] != OWN_FEATURES:
-        options = {
-            name: parts.get(name) for name in ("spacy", "resnet", "image_size")
-        } | preparation
+        own = {name: parts.get(name) for name in ("spacy", "resnet", "image_size")}
+        options = own | preparation
     elif with_images and "image_features" not in preparation:
         raise UserError(f"The model was trained with {OWN_FEATURES}. Give those of {source}.")
     else:
@@ -1344,9 +1348,9 @@ def corpus_for(
     features = preparation.get("features", "auto") if with_images else "live"
     if features == "auto":  # one split needs few of them, so no cache is made for it
         return _with_stored_features(corpus)
-    return (
-        corpus if features == "live" else data.with_cached_features(corpus, data.device_of(model))
-    )
+    if features == "live":
+        return corpus
+    return data.with_cached_features(corpus, data.device_of(model))
 
 
 def samples_to_score(corpus: Corpus, split: str, at_least: int = 1) -> Indices:
@@ -1681,7 +1685,7 @@ def _parser(captioner: AnyCaptioner, prog: str | None) -> metrics.Parser:
         command.add_argument(
             "--decoding",
             choices=("ours", "paper"),
-            help="paper turns off all our changes to the decoding; a flag overrides its field",
+            help="paper sets the decoding flags to the paper's values; a flag overrides its field",
         )
         title = "decoding, in validation" if command is train else "decoding (by default the run's)"
         only_eval = () if command is evaluate else ("gold_templates",)
