@@ -26,7 +26,6 @@ from support.tests.helpers import (
     needs,
     run_json,
 )
-from support.tests.test_runs import no_curves  # noqa: F401
 
 CUDA, CPU = torch.device("cuda:0"), torch.device("cpu")
 MAY_MIX = "copy_ _has_compatible_shallow_copy_type __set__".split()

@@ -14,7 +14,6 @@ from PIL import Image
 import data
 import goodnews
 import metrics
-import training
 import visualnews
 from data import prepare
 from experiments import baselines, plus, spice, surnames, tables, tell
@@ -34,8 +33,7 @@ from support.tests.helpers import (
 
 @pytest.fixture(autouse=True)
 def small_models(monkeypatch):
-    """The tables train dozens of runs, so each is tiny and draws no curves."""
-    monkeypatch.setattr(training, "draw_curves", lambda *_: None)
+    """The tables train dozens of runs, so each is tiny."""
     for module in (goodnews, baselines, visualnews, plus):
         small = replace(module.PRESETS["demo"], hidden=16, max_length=8, min_count=2)
         monkeypatch.setitem(module.PRESETS, "demo", small)

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import goodnews
+import training
 import visualnews
 from data import prepare, write_demo
 from metrics import run_command
@@ -33,7 +34,9 @@ both_models = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
+    """It also leaves out curves.png, which takes longer to draw than these tiny models train."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(training, "draw_curves", lambda *_: None)
 
 
 def demo_source(size=60, seed=0):

@@ -26,7 +26,6 @@ from support.tests.helpers import (
     trained,
     write_rows,
 )
-from support.tests.test_runs import no_curves  # noqa: F401
 
 LOSS = 'return F.cross_entropy(logits.float(), targets, ignore_index=PAD, reduction="sum")'
 

@@ -37,7 +37,6 @@ from support.tests.helpers import (
     trained,
     weights,
 )
-from support.tests.test_runs import no_curves  # noqa: F401
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 

@@ -105,7 +105,10 @@ def test_the_page_on_extending_works_from_top_to_bottom(capsys):
     captions = ["a red boat", "the old pier"] * 6
     needs("transformers")
     shutil.copy(demo_corpus().photo(0), "photo.jpg")
-    rows = [dict(caption=text, article=f"Ann saw {text}.", image="photo.jpg") for text in captions]
+    rows = [
+        dict(caption=text, article=f"Ann saw {text} on day {day}.", image="photo.jpg")
+        for day, text in enumerate(captions)
+    ]
     splits = ["train"] * 8 + ["val"] * 2 + ["test"] * 2
     write_rows("news.jsonl", [row | {"split": s} for row, s in zip(rows, splits, strict=True)])
     Path("story.txt").write_text("Ann sailed.")

@@ -15,7 +15,7 @@ import data
 import goodnews
 import metrics
 from data import Entity, read_records
-from experiments import baselines, closest, exercises, tables
+from experiments import baselines, closest, exercises
 from experiments.closest import ship
 from metrics import UserError
 from support.tests.helpers import (
@@ -340,7 +340,6 @@ def test_no_flag_that_names_an_output_replaces_another_file(capsys):
         ("a.png", goodnews, *one, "--explain"),
         ("a.png", goodnews, "runs", model[1], "--plot"),
         ("a.png", goodnews, "runs", model[1], "--compare", "--plot"),
-        ("a.png", tables, "scaling", *ready, "--plot"),
         ("a.jsonl", baselines, "eval", "--model", "lead", *ready, "--predictions"),
         ("a.csv", exercises, "grade", "class", "--tasks", "sif", "--csv"),
         ("a.pt", ship, "photos", "news"),

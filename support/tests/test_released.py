@@ -23,7 +23,6 @@ from support.tests.helpers import (
     run,
     run_json,
 )
-from support.tests.test_runs import no_curves  # noqa: F401
 
 FIXTURES = ROOT / "support" / "tests" / "fixtures"
 SECOND = FIXTURES / "v1-eeb0ae2"

@@ -53,12 +53,6 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 DRAW_CURVES = training.draw_curves
 
 
-@pytest.fixture(autouse=True)
-def no_curves(monkeypatch):
-    """Drawing them takes longer than one of these tiny trainings."""
-    monkeypatch.setattr(training, "draw_curves", lambda *_: None)
-
-
 def assert_same_weights(a, b):
     for name in ("last.pt", "best.pt"):
         torch.testing.assert_close(weights(a, name), weights(b, name), rtol=0, atol=0)
@@ -224,10 +218,13 @@ def test_a_signal_saves_part_way_and_the_same_command_goes_on(monkeypatch, paper
 
 
 @pytest.mark.slow
-def test_a_signal_during_validation_saves_the_epochs_steps(monkeypatch):
+def test_ctrl_c_during_validation_saves_the_epochs_steps(monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt  # a test that runs in the background ignores the signal itself
+
     unbroken = trained(goodnews)
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
-        patch.setattr(metrics, "cider", lambda _: signal.raise_signal(signal.SIGINT))
+        patch.setattr(metrics, "cider", interrupt)
         run(goodnews, *train_arguments("run"))
     assert stopped.value.code == 130 and progress("run/last.pt")["batch"] == 6
     run(goodnews, *train_arguments("run"))
