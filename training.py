@@ -430,11 +430,11 @@ class Run:
             yield epoch
             if len(self.history) == epoch:
                 raise UserError("The training loop must call run.validate once in each epoch.")
-            self._save("last.pt")
             is_due = time.monotonic() - self._drawn_at > 60  # seconds, as drawing is slow
             if rank() == 0 and (is_due or is_finished(self._stopping, self.history)):
                 draw_curves(self.folder.path / "curves.png", self.history)
                 self._drawn_at = time.monotonic()
+            self._save("last.pt")  # after the curves, so that a finished run always has them
 
     def batches(self, lengths: np.ndarray | None = None) -> Iterator[Any]:
         """This epoch's batches, on the device. Samples of similar `lengths` share a batch, which

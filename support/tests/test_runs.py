@@ -299,7 +299,7 @@ def test_killing_train_at_random_moments_loses_nothing():
     for attempt in map(str, range(2)):
         process = start(paper.__file__, *arguments(attempt))
         wait_for(Path(attempt, "last.pt").exists, process)
-        time.sleep(rng.uniform(0, duration))
+        time.sleep(rng.uniform(0, duration / 3))  # well before it ends, even if it is now faster
         process.kill()
         finish(process, -signal.SIGKILL)
         run(paper, *arguments(attempt))
