@@ -843,6 +843,12 @@ def block_repeats(
     return log_probs.scatter_add(1, words, penalty)
 
 
+def without_doubled_words(text: str) -> str:
+    """For the models in experiments/ that write pieces of words. There a doubled word need not be
+    a doubled token, so `block_repeats` cannot see it."""
+    return re.sub(r"(?i)(?<![\w-])(\S+)( \1)+(?![\w-])", r"\1", text)
+
+
 def before_end(written: Tensor, end: int = EOS) -> list[list[int]]:
     """Each row of ids (B, T), up to its first EOS."""
     return [row[: row.index(end)] if end in row else row for row in written.tolist()]

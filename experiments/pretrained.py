@@ -7,7 +7,6 @@ from byte pairs. Its encoder reads the photo's K regions as extra tokens before 
 """
 
 import json
-import re
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -125,8 +124,8 @@ def spell_out(config: Config, decoding: Decoding, ids: list[int]) -> str:
     text = " ".join(text.replace("\ufffd", "").split())  # drops bytes that make no character
     if len(ids) == config.max_length:
         text = text.rsplit(" ", 1)[0].rstrip(",;:")  # the limit may have cut the last word
-    if decoding.no_repeat_ngram:  # a doubled word need not be a doubled pair, so look at the text
-        text = re.sub(r"(?i)(?<![\w-])(\S+)( \1)+(?![\w-])", r"\1", text)
+    if decoding.no_repeat_ngram:
+        text = data.without_doubled_words(text)
     return text
 
 
@@ -142,7 +141,7 @@ def predict(model: Pretrained, corpus: Corpus, indices: Indices, how: Decoding) 
             written = generate(**model.inputs(batch), decoder_input_ids=batch.caption[:, :2])
         for index, ids in zip(samples, data.before_end(written[:, 2:], EOS), strict=True):
             text = [spell_out(model.config, how, ids)]
-            entities = data.entities(corpus.text(index, "article"), corpus.lexicon)
+            entities = corpus.entities(index, "article")
             results.append(data.finish(text, text, entities, corpus.record(index)["caption"]))
     return results
 

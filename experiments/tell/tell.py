@@ -17,7 +17,6 @@ the caption, H hidden units, K places in a kernel, V byte pairs in all.
 """
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -364,9 +363,9 @@ def predict(
             generated = model.generate(batch, decoding.beam, decoding.no_repeat_ngram)
         for index, ids in zip(samples, generated, strict=True):
             text = roberta.decode(model.config.roberta, ids)
-            if decoding.no_repeat_ngram:  # a doubled word need not be a doubled pair
-                text = re.sub(r"(?i)(?<![\w-])(\S+)( \1)+(?![\w-])", r"\1", text)
-            entities = data.entities(corpus.text(index, "article"), corpus.lexicon)
+            if decoding.no_repeat_ngram:
+                text = data.without_doubled_words(text)
+            entities = corpus.entities(index, "article")
             results.append(data.finish([text], [text], entities, corpus.record(index)["caption"]))
     return results
 
