@@ -26,6 +26,7 @@ The first trains on a generated demo corpus. For your own corpus, add --data new
 """
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -187,11 +188,23 @@ class Fitted(NamedTuple):
     tf: Numbers  # each word's relative frequency in the articles
     component: Tensor  # (D,): u for `tbb`, else zeros
     scale: float  # a factor on every sentence vector
+    ignore_case: bool = False  # in `tf`. Only checkpoints of earlier releases count "The" apart.
 
 
-def _frequencies(tf: Numbers, lexicon: list[str]) -> Tensor:
+def word_frequencies(corpus: Corpus) -> Numbers:
+    """tf: each word's share of the training articles. "The" counts as "the", as it has the same
+    GloVe vector."""
+    counts = data.count_words(corpus, "article")
+    by_word: Counter[str] = Counter()
+    for word, count in zip(corpus.lexicon, counts.tolist(), strict=True):
+        by_word[word.lower()] += count
+    total = by_word.total()
+    return {word: count / total for word, count in by_word.items() if count}
+
+
+def _frequencies(tf: Numbers, lexicon: list[str], ignore_case: bool = True) -> Tensor:
     """tf for each word of a lexicon: 0 for one that no training article has."""
-    return torch.tensor([tf.get(word, 0.0) for word in lexicon])
+    return torch.tensor([tf.get(word.lower() if ignore_case else word, 0.0) for word in lexicon])
 
 
 def _fit_encoding(config: Config, corpus: Corpus, tf: Tensor) -> tuple[Tensor, float]:
@@ -223,16 +236,13 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
         raise UserError(f"{corpus.parts['spacy']} has no word vectors. Give --vectors or --spacy.")
     in_captions = data.count_words(corpus, "caption", in_entities=not config.templates)
     words = data.common_words(corpus.lexicon, in_captions, config.min_count, config.max_words)
-
-    in_articles = data.count_words(corpus, "article")
-    shares = (in_articles / in_articles.sum()).tolist()
-    tf = {word: share for word, share in zip(corpus.lexicon, shares, strict=True) if share}
+    tf = word_frequencies(corpus)
     if config.encoding == "none":
         u, scale = torch.zeros(corpus.vectors.shape[1]), 1.0
     else:
         u, scale = _fit_encoding(config, corpus, _frequencies(tf, corpus.lexicon))
     image_dim = corpus.parts["image_dim"] if config.image else 0
-    return Fitted(words, data.word_vectors(words, corpus), image_dim, tf, u, scale)
+    return Fitted(words, data.word_vectors(words, corpus), image_dim, tf, u, scale, ignore_case=True)
 
 
 # ---- 3. Batches ------------------------------------------------------------------------------
@@ -256,7 +266,7 @@ class Collate:
         self.config = config
         self.corpus = corpus
         self.vocabulary = Vocabulary(fitted.words)
-        self.tf = _frequencies(fitted.tf, corpus.lexicon)
+        self.tf = _frequencies(fitted.tf, corpus.lexicon, fitted.ignore_case)
         self.component = fitted.component
         self.scale = fitted.scale
 

@@ -420,6 +420,14 @@ def test_tf_is_the_relative_frequency_with_each_article_counted_once():
     assert goodnews.fit(goodnews.Config(), corpus).tf == {"rain": 0.5, "sun": 0.25, "snow": 0.25}
 
 
+def test_tf_ignores_case_as_the_vectors_do():
+    corpus = text_corpus(("The cat saw the dog", "a", "train"), ("THE Cat", "b", "test"))
+    model, _ = build(goodnews, corpus)
+    assert model.fitted.tf == {"the": 0.4, "cat": 0.2, "saw": 0.2, "dog": 0.2}
+    tf = dict(zip(corpus.lexicon, model.collate(corpus).tf.tolist(), strict=True))
+    assert [tf["the"], tf["The"], tf["THE"], tf["Cat"]] == approx([0.4, 0.4, 0.4, 0.2])
+
+
 def test_first_component_is_the_first_singular_vector():
     A = torch.randn(40, 6) + 2
     assert abs(goodnews.first_component(A.T @ A) @ torch.linalg.svd(A).Vh[0]) == approx(1)
