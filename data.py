@@ -908,6 +908,7 @@ _LEADS_TO_A_NAME = _ARTICLES | frozenset(
     for from in into near of on or outside over says since to under until with writes""".split()
 )
 _FOLLOWS_A_PHRASE = metrics.FUNCTION_WORDS | _LEADS_TO_A_NAME | set(".;!?()’”")
+_LIKE_ADJECTIVES = "CARDINAL_", "ORDINAL_", "NORP_"  # as in "Ann and CARDINAL_ friends"
 
 
 def _without_possessive(name: str) -> str:
@@ -1017,6 +1018,8 @@ def close_holes(template: Sequence[str], filled: Filled) -> Filled:
         elif not following or following in _FOLLOWS_A_PHRASE:  # Ann in the ORG_. -> Ann.
             while before and words[before[-1]] in _LEADS_TO_A_NAME:
                 words[before.pop()] = ""
+        elif previous and previous[-1] in ("and", "&") and tag not in _LIKE_ADJECTIVES:
+            words[before[-1]] = ""  # Ann and PERSON_ watch -> Ann watch
     return words[: len(filled)]
 
 
