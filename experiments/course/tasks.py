@@ -142,7 +142,7 @@ EXERCISES = {  # from easy to hard, then the bugs
     ),
     "bug-5": Exercise(
         "goodnews.py",
-        "fit",
+        "word_frequencies",
         "nothing_is_fitted_on_validation_or_test",
         "Changing the test split changes the trained model.",
         ('data.count_words(corpus, "article")', 'np.bincount(corpus.tokens["word"])'),

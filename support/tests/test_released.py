@@ -27,6 +27,7 @@ from support.tests.helpers import (
 FIXTURES = ROOT / "support" / "tests" / "fixtures"
 SECOND = FIXTURES / "v1-eeb0ae2"
 THIRD = FIXTURES / "v1-e5b49e7"
+FOURTH = FIXTURES / "v2-659303a"
 CAPTIONERS = {m.CAPTIONER.name: m.CAPTIONER for m in (goodnews, visualnews, plus, closest)}
 CAPTIONERS |= baselines.CAPTIONERS
 COMMANDS = dict(goodnews=goodnews, visualnews=visualnews, plus=plus, closest=baselines)
@@ -188,3 +189,22 @@ def test_a_run_of_e5b49e7_scores_the_same_and_resumes_to_the_same_loss(capsys, c
     assert stored("run/history.json")[-1]["loss"] == pytest.approx(expected["next_loss"], rel=1e-4)
     last = training.read_checkpoint(Path("run/last.pt"), module.CAPTIONER)
     assert last["format"] == 2 and before.items() <= last["decoding"].items()
+
+
+# ---- 659303a --------------------------------------------------------------------------------
+
+
+@both_models
+def test_a_run_of_659303a_writes_and_scores_the_same_and_resumes(capsys, corpus, paper):
+    expected = stored(FOURTH, "expected.json")[paper.__name__]
+    source = "prepared" if paper is goodnews else shutil.copy(FOURTH / "news.jsonl", ".")
+    shutil.copytree(FOURTH / "runs" / paper.__name__, "run")
+    model, own = paper.load("run", "cpu"), data.prepare(source)
+    every = own.split("all")
+    assert model(data.one_batch(model, own, every)).item() == pytest.approx(expected["loss"], 1e-4)
+    assert [result.caption for result in paper.predict(model, own, every)] == expected["captions"]
+    scores = run_json(capsys, paper, "eval", "--run", "run", "--data", source, "--split", "test")
+    for key, old in stored("run/results.json")["scores"].items():
+        assert scores[key] == pytest.approx(old)
+    run(paper, "train", "--data", source, "--out", "run", "--epochs", 7, "--resume")
+    assert stored("run/history.json")[-1]["loss"] == pytest.approx(expected["next_loss"], rel=1e-3)
