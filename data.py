@@ -24,55 +24,72 @@ from there. The rows of a table are parsed in metrics.py, which reads tables too
     python data.py show --data prepared         # one sample, from its text to its ids
 """
 
-import argparse
-import ast
 import gzip
 import hashlib
-import html
-import io
 import json
 import math
 import multiprocessing
 import os
-import pickle
-import random
 import re
 import shutil
 import signal
 import sys
 import threading
 import unicodedata
-import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, fields, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from html.entities import html5
-from http.client import HTTPException
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import IO, Any, NamedTuple, TypedDict
 
-# PyTorch's threads spin while they wait for one another, which makes small models many times slower
-# when another program uses a core. PyTorch reads these settings once, when it is first imported.
-if not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"} & os.environ.keys():
-    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-    os.environ["GOMP_SPINCOUNT"] = "3000"  # on Linux, a short spin first, as waking is slow too
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads: each core runs its own spaCy
+import support.base.threads  # noqa: F401 (first, as it sets how PyTorch's threads wait)
 
+# isort: split
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
-from PIL import Image, ImageDraw, ImageOps, PngImagePlugin
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader
 
-import metrics
-from metrics import Fields, Row, StrPath, TextFields, UserError, digest, progress, replacing, say
+from support.base.aliases import Argv, Fields, StrPath, TextFields
+from support.base.devices import autocast, cores, device_of, full_precision, pick_device, to_device  # noqa: F401
+from support.base.digests import code_digest, digest, file_digest, fingerprint
+from support.base.files import (
+    cache_folder,
+    is_taken,
+    json_line,
+    locked,
+    publish,
+    rename,
+    replacing,
+    write_json,
+)
+from support.base.flags import Parser, given
+from support.base.messages import UserError, printable, progress, run_command, say
+from support.base.resnets import load_resnet
+from support.base.spacing import detokenize
+from support.base.spacy_pipelines import SPACY, load_spacy
+from support.base.workers import Job, Reader, default_workers, leave_signals_to_parent, unchanged
+from support.collecting import pages
+from support.reading import stats
+from support.reading.articles import BYLINE, MAX_ARTICLE
+from support.reading.cleaning import clean, clean_caption
+from support.reading.columns import Columns
+from support.reading.demo import DEMO, DEMO_SIZE, demo_source, write_demo
+from support.reading.layouts import SPLITS, find_tables
+from support.reading.photos import BadImage, Photo, open_image, photo_digest
+from support.reading.preparation import (
+    OWN_FEATURES,
+    Preparation,
+    add_preparation_flags,
+    refuse_other_options,
+)
+from support.reading.records import Record, read_records
 
 # ---- 1. Sentences and entities (GoodNews §4, Visual News §4.2) -------------------------------
 
@@ -99,7 +116,7 @@ TOKEN = np.dtype(
 _PIECE = re.compile(r".{1,10000}(?:$|(?<=[.!?]) )|.{1,10000} |.{1,10000}")
 
 
-def annotate(texts: list[str], spacy: str = metrics.SPACY) -> tuple[list[str], list[Text]]:
+def annotate(texts: list[str], spacy: str = SPACY) -> tuple[list[str], list[Text]]:
     """Split texts into tokens and sentences and mark their entities.
     Returns a lexicon, and the texts with their words as places in it."""
     # Differs from the paper: Visual News drops non-ASCII characters and (brackets). They stay here.
@@ -115,7 +132,7 @@ def annotate(texts: list[str], spacy: str = metrics.SPACY) -> tuple[list[str], l
     ]
     longest = max((len(piece) for piece, _ in paragraphs), default=1)
     batch_size = min(64, 50_000 // longest)
-    for doc, i in metrics.load_spacy(spacy).pipe(paragraphs, as_tuples=True, batch_size=batch_size):
+    for doc, i in load_spacy(spacy).pipe(paragraphs, as_tuples=True, batch_size=batch_size):
         for token in doc:
             word = lexicon.setdefault(token.text, len(lexicon))
             tag = tag_numbers.get(token.ent_type_, 0)
@@ -183,14 +200,12 @@ def spacy_vectors(nlp: Any, words: Sequence[str]) -> np.ndarray:
 
 # ---- 2. The Corpus: every sample, annotated --------------------------------------------------
 
-SPLITS = ("train", "val", "test")
 # A sample is four (start, end) spans: three in the corpus's tokens, and one in its records.
 SAMPLE = np.dtype(
     [(name, "<i8", 2) for name in ("caption", "article", "headline", "record")]
     + [("split", "u1"), ("source", "<i4")]
 )
 Indices = np.ndarray  # of samples
-Photo = StrPath | Image.Image
 
 
 class Parts(TypedDict):
@@ -445,8 +460,6 @@ def pad(rows: Sequence[np.ndarray]) -> Tensor:
 
 # ---- 4. Images (GoodNews §4.4, Visual News §4.1 and §5.1) ------------------------------------
 
-RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
-
 
 def crop(image: Image.Image, size: int = 224, rng: np.random.Generator | None = None) -> Tensor:
     """Resize to 256 × 256 and crop to 224 × 224: at random given `rng`, else in the centre."""
@@ -472,126 +485,6 @@ def image_features(pixels: Tensor, resnet: str) -> Tensor:
     with autocast(pixels.device, frozen=True):
         x = network(x)  # (B, C, 7, 7)
     return x.flatten(2).transpose(1, 2).half()  # (B, K, C), as precise as the cached ones
-
-
-def read_resnet(path: Path) -> nn.Sequential:
-    """A torchvision ResNet of whichever depth the file has, without pooling and classifier."""
-    import torchvision  # here, as it takes a second to import
-
-    try:
-        weights = torch.load(path, map_location="cpu", weights_only=True)
-        blocks = len({key.split(".")[1] for key in weights if key.startswith("layer3.")})
-        depth = {2: 18, 6: 50 if "layer1.0.conv3.weight" in weights else 34, 23: 101, 36: 152}
-        resnet = torchvision.models.get_model(f"resnet{depth[blocks]}")
-        resnet.fc = nn.Identity()
-        resnet.load_state_dict({k: v for k, v in weights.items() if not k.startswith("fc.")})
-    except Exception:  # a damaged file can fail in any of the ways that unpickling can
-        raise UserError(
-            f"{path} is damaged or holds no torchvision ResNet. Delete it and fetch it again."
-        ) from None
-    return nn.Sequential(*list(resnet.children())[:-2]).eval().requires_grad_(False)
-
-
-def fetch_resnet(name: str) -> Path:
-    """torchvision's ImageNet weights, from its own address or else from huggingface.co."""
-    from torchvision.models import get_model_weights
-
-    url = get_model_weights(name)["IMAGENET1K_V1"].url
-    mirror = f"https://huggingface.co/timm/{name}.tv_in1k/resolve/main/pytorch_model.bin"
-    path = metrics.cache_folder("models") / f"{name}.pt"
-    for place in (path, Path(torch.hub.get_dir(), "checkpoints", Path(url).name)):
-        if place.exists():
-            return place
-    path.parent.mkdir(parents=True, exist_ok=True)
-    failures = []
-    for address in (url, mirror):
-        say(f"Fetching {address}")
-        with TemporaryDirectory(dir=path.parent) as scratch:
-            download = Path(scratch, path.name)
-            try:
-                torch.hub.download_url_to_file(address, str(download), progress=sys.stderr.isatty())
-                read_resnet(download)  # torch.hub does not notice a download that was cut short
-                metrics.rename(download, path)
-                return path
-            except (OSError, HTTPException, UserError) as error:
-                failures.append(str(error))
-    raise UserError(
-        f"Cannot fetch {name} ({'; '.join(failures)}). Run `curl -Lo {name}.pt {url}` "
-        f"where that works and give --resnet {name}.pt, or choose another --resnet."
-    )
-
-
-@cache
-def load_resnet(name: str, device: torch.device = torch.device("cpu")) -> nn.Sequential:
-    """A frozen ImageNet ResNet up to its last convolutional map, by name or from a file."""
-    if name not in RESNETS and not Path(name).is_file():
-        names = ", ".join(RESNETS)
-        raise UserError(f"{name} is no ResNet. Give --resnet a file or one of {names}.")
-    return read_resnet(fetch_resnet(name) if name in RESNETS else Path(name)).to(device)
-
-
-MAX_PIXELS = 100_000_000
-PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # bytes: photo editors keep more than Pillow's 1 MB of notes
-
-
-def upright_rgb(image: Image.Image) -> Image.Image:
-    """Any picture as 8-bit RGB, turned as its camera says, and on white if it is transparent."""
-    image = image.copy()
-    with suppress(Exception):  # it turns the picture first, and only then fails on a mistyped tag
-        ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith(("I", "F")):  # Pillow would clip 16-bit grey to white
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 65535 if ";16" in image.mode or values.max() > 255 else 255
-        white = 1 if image.mode == "F" and values.max() <= 1 else white
-        image = Image.fromarray((values / white * 255).round().clip(0, 255).astype(np.uint8))
-    if ("A" in image.getbands() and image.mode != "LAB") or "transparency" in image.info:
-        paper = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(paper, image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-class BadImage(UserError):
-    def __init__(self, name: object, reason: str, cause: object = "") -> None:
-        self.reason = reason
-        self.detail = f"{name} ({cause})" if cause else str(name)
-        super().__init__(f"{self.detail}: {reason}. Give a whole JPEG, PNG or WebP file.")
-
-
-def is_address(name: str) -> bool:
-    return bool(re.fullmatch(r"(https?|ftp|s3|gs)://\S+", name, re.I))
-
-
-def decode_image(content: bytes, name: object, formats: list[str] | None = None) -> Image.Image:
-    if re.match(rb"....ftyp(hei|hev|mif1)", content, re.S):
-        try:
-            import pillow_heif
-        except ImportError:
-            raise BadImage(name, "HEIC image, which needs `pip install pillow-heif`") from None
-        pillow_heif.register_heif_opener()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow's own about the size, and about odd EXIF
-            image = Image.open(io.BytesIO(content), formats=formats)
-            if image.width * image.height > MAX_PIXELS:  # known from the header alone
-                raise Image.DecompressionBombError
-            return upright_rgb(image)
-    except Image.DecompressionBombError:
-        raise BadImage(name, f"image over {MAX_PIXELS // 10**6} megapixels") from None
-    except Exception as error:  # Pillow's decoders raise errors of many kinds
-        cause = "" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise BadImage(name, "truncated or unreadable image", cause) from None
-
-
-def open_image(photo: Photo) -> Image.Image:
-    if isinstance(photo, Image.Image):
-        return upright_rgb(photo)
-    if is_address(str(photo)):
-        raise BadImage(photo, "image is a web address, and nothing is fetched")
-    if not os.path.isfile(photo) or not os.access(photo, os.R_OK):
-        raise BadImage(photo, "missing image")
-    if not (content := Path(photo).read_bytes()):
-        raise BadImage(photo, "empty image")
-    return decode_image(content, photo)
 
 
 # ---- 5. Splits, and the samples that Visual News keeps (§3, §5.1) ----------------------------
@@ -664,7 +557,6 @@ def balance_sources(ids_by_source: Collection[list[str]], split: str) -> list[st
 # their texts into tensors, and adds their images. A `Loader` then moves the batch to the device.
 
 Collate = Callable[[Indices], Any]  # makes a model's Batch, a named tuple with an `image` field
-Job = tuple[Indices, tuple[int, ...]]  # a batch's samples, and the seed for its crops, if any
 
 
 def similar_batches(
@@ -740,58 +632,16 @@ class Loader:
             worthwhile = self._device.type != "cpu" and len(self._jobs) > 50
             workers = default_workers(self._read(self._jobs[0])) if worthwhile else 0
         return DataLoader(
-            _Reader(self._read),
+            Reader(self._read),
             sampler=self._jobs,
             batch_size=None,
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             num_workers=workers,
             persistent_workers=workers > 0,
-            worker_init_fn=_leave_signals_to_parent,
+            worker_init_fn=leave_signals_to_parent,
             pin_memory=self._device.type == "cuda",
             generator=torch.Generator(),  # else it would draw from the generator that dropout uses
         )
-
-
-def default_workers(batch: Any) -> int:
-    """As many as there are spare cores and shared memory for. Each worker keeps about three batches
-    in /dev/shm, to which Docker gives only 64 MB."""
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # under torchrun
-    workers = min(15, cores() // processes - 1)
-    if os.path.isdir("/dev/shm"):
-        size = sum(value.nbytes for value in batch if isinstance(value, Tensor))
-        room = shutil.disk_usage("/dev/shm").free // processes // 2  # half, as batches vary in size
-        workers = min(workers, room // (3 * size))
-    return max(0, workers)
-
-
-class _Reader(Dataset[Any]):
-    def __init__(self, read: Callable[[Job], Any]) -> None:
-        self._read = read
-
-    def __getitem__(self, job: Any) -> Any:
-        try:
-            return self._read(job)
-        except UserError as error:  # raised in a worker, it would arrive with a traceback
-            return str(error)
-
-    def __getstate__(self) -> bytes:
-        """PyTorch would hand each tensor to a new worker as an open file, and run out of files."""
-        return pickle.dumps(self._read)
-
-    def __setstate__(self, state: bytes) -> None:
-        self._read = pickle.loads(state)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _leave_signals_to_parent(_: int) -> None:
-    """On Ctrl-C the parent first saves the run, and then stops its workers."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()
 
 
 def loader_for(model: Any, corpus: Corpus, workers: int = -1) -> Loader:
@@ -820,207 +670,9 @@ def eval_batches(
 # Most of this is rules for spacing and for names. On a first reading, go straight to `finish`.
 
 
-def block_repeats(
-    log_probs: Tensor, written: Tensor, n: int, may_double: range = TAG_IDS
-) -> Tensor:
-    """The papers decode greedily, which often loops. We block repeated n-grams; 0 turns that off.
-
-    In `log_probs` (B, V), each next word is set to -inf if it would repeat an n-gram of `written`
-    (B, t), or the last word. Ids in `may_double` can stand twice in a row, as in PERSON_ PERSON_.
-    """
-    t = written.shape[1]
-    if n == 0 or t == 0:
-        return log_probs
-    words = written[:, -1:]  # those that may be blocked
-    blocked = (words < may_double.start) | (words >= may_double.stop)
-    if n <= t:
-        grams = written.unfold(1, n, 1)  # every n-gram so far: (B, t - n + 1, n)
-        begun = written[:, None, t - n + 1 :]  # the last n - 1 words
-        repeats = (grams[..., :-1] == begun).all(-1)  # the n-grams that start with those words
-        words = torch.cat([words, grams[..., -1]], 1)
-        blocked = torch.cat([blocked, repeats], 1)
-    penalty = torch.where(blocked, -torch.inf, 0).to(log_probs.dtype)
-    return log_probs.scatter_add(1, words, penalty)
-
-
-def without_doubled_words(text: str) -> str:
-    """For the models in experiments/ that write pieces of words. There a doubled word need not be
-    a doubled token, so `block_repeats` cannot see it."""
-    return re.sub(r"(?i)(?<![\w-])(\S+)( \1)+(?![\w-])", r"\1", text)
-
-
 def before_end(written: Tensor, end: int = EOS) -> list[list[int]]:
     """Each row of ids (B, T), up to its first EOS."""
     return [row[: row.index(end)] if end in row else row for row in written.tolist()]
-
-
-_NO_SPACE_BEFORE = re.compile(r"""[.,;:!?%)”’'"/*-]|\):|’’|[’'](s|re|ve|ll|d|m)|n[’']t""", re.I)
-_NO_SPACE_AFTER = ("(", "“", "‘", "$", "US$", "£", "€", "#", "/", "-")
-_UNIT = r"[\d,.]*\d ([ap]m|m\.?|[gG]|k[mg]|ft|lb|mph)"  # £3m, 5pm, 5G
-_ONE_WORD = re.compile(rf"[Cc]an not|gon na|got ta|([Ww]e|I) d|{_UNIT}")  # that spaCy splits
-_AFTER_A_DASH = "a an and but despite from her his or the were which yet".split()
-
-
-def _is_dash(words: Sequence[str], i: int) -> bool:
-    """A hyphen stands for a dash in "she said - and left", but not in "hit-and-run"."""
-    if words[i] != "-" or i + 1 == len(words):
-        return False
-    hyphen_follows = "-" in words[i + 2 : i + 3]
-    return words[i + 1] in _AFTER_A_DASH and not hyphen_follows
-
-
-def _opens(words: Sequence[str], i: int) -> bool:
-    """Whether this mark belongs to the word after it, unless it closes a quotation."""
-    if words[i] in ("'", "’") and re.fullmatch(r"\d0s", "".join(words[i + 1 : i + 2])):
-        return True  # the ’90s
-    if words[i] == "'" and i > 0 and re.fullmatch(r"\w{2,}s", words[i - 1]):
-        return words[i - 1] in ("says", "was", "his")  # else it is the boys' club
-    return words[i] == '"' or (words[i] == "'" and "'" in words[i + 1 :])
-
-
-def detokenize(words: Sequence[str]) -> str:
-    """Undo spaCy's tokenisation, so that a caption reads as English.
-
-    >>> detokenize(["Ana", "’s", "(", "long", "-", "lost", ")", "£", "3", "m", "boat", "."])
-    'Ana’s (long-lost) £3m boat.'
-    """
-    text = ""
-    glued = True  # whether the word before wants no space after it
-    open_quotes: set[str] = set()
-    for i, word in enumerate(words):
-        opens = word not in open_quotes and _opens(words, i)
-        if opens:
-            open_quotes.add(word)
-        else:
-            open_quotes.discard(word)
-        alone = _is_dash(words, i)
-        closes = not opens and not alone and _NO_SPACE_BEFORE.fullmatch(word)
-        was_split = i > 0 and _ONE_WORD.fullmatch(f"{words[i - 1]} {word}")
-        text += word if glued or closes or was_split else f" {word}"
-        glued = opens or (word in _NO_SPACE_AFTER and not alone)
-    return text
-
-
-_POSSESSIVE = "’s", "'s"
-_ARTICLES = frozenset("a A an An the The".split())
-_LEADS_TO_A_NAME = _ARTICLES | frozenset(
-    """, : … & $ £ € - about after against aged alongside and as at before between by during
-    for from in into near of on or outside over says since to under until with writes""".split()
-)
-_FOLLOWS_A_PHRASE = metrics.FUNCTION_WORDS | _LEADS_TO_A_NAME | set(".;!?()’”")
-_LIKE_ADJECTIVES = "CARDINAL_", "ORDINAL_", "NORP_"  # as in "Ann and CARDINAL_ friends"
-
-
-def _without_possessive(name: str) -> str:
-    """spaCy often counts an ’s as part of a name."""
-    return re.sub(r"(?<=\w)['’]s?$", "", name)
-
-
-def with_full_names(mentions: Sequence[Entity]) -> list[Entity]:
-    """An article says "Ann Lee" once and then "Lee", where a caption wants the full name. A mention
-    is changed only if there is no doubt who it is, and its tag never changes.
-
-    >>> names = "Ann Lee’s", "Lee", "Bo Li", "Al Li", "Li"
-    >>> [entity.text for entity in with_full_names([Entity(name, "PERSON", 0) for name in names])]
-    ['Ann Lee', 'Ann Lee', 'Bo Li', 'Al Li', 'Li']
-    """
-    # Differs from the paper: both papers insert a mention as it stands, as --no-tidy-names does.
-    people = {entity.text for entity in mentions if entity.tag == "PERSON"}
-    others = {entity.text for entity in mentions if entity.tag != "PERSON"}
-    places = {entity.text for entity in mentions if entity.tag == "GPE"}
-    bearers: dict[str, set[str]] = {}  # for each word, the longer names that may be meant by it
-    for entity in mentions:
-        name = _without_possessive(entity.text)
-        words = name.split() if " " in name else []
-        for word in words if entity.tag == "PERSON" else words[-1:]:  # the tag may be a mistake
-            bearers.setdefault(word, set()).add(name)
-
-    def is_certain(surname: str) -> bool:
-        return surname in people and surname not in places and len(bearers.get(surname, ())) == 1
-
-    introduced: TextFields = {}  # for each surname so far, its full name
-    result = []
-    for entity in mentions:
-        if entity.tag == "PERSON":
-            name = entity.text
-            bare = _without_possessive(name)
-            if name not in others and (bare in people or is_certain(bare.split()[-1])):
-                name = bare  # but McDonald’s, if it is also a company here, keeps its ’s
-            if " " in name:
-                introduced[name.split()[-1]] = name
-            elif is_certain(name) and not entity.titled:  # "Mrs Lee" may be another of the family
-                name = introduced.get(name, name)
-            entity = entity._replace(text=name)
-        result.append(entity)
-    return result
-
-
-def with_a_subject(template: Sequence[str], mentions: Sequence[Entity]) -> list[str]:
-    """A caption that loses its first word is no sentence. So if the article cannot fill an opening
-    tag, ask for the type of its first person, organisation or place."""
-    tags = [f"{entity.tag}_" for entity in mentions]
-    others = [tag for tag in tags if tag in ("PERSON_", "ORG_", "GPE_")]
-    if template and isinstance(template[0], Tag) and template[0] not in tags and others:
-        return [Tag(others[0]), *template[1:]]
-    return list(template)
-
-
-def without_repeats(filled: Filled) -> Filled:
-    """Two tags can be filled with the same name, so drop a name that was inserted before. Also drop
-    an "a" or "the" in front of a name that has its own "the".
-
-    >>> un = Entity("the UN", "ORG", 0)
-    >>> without_repeats(["The", un, "and", un]) == ["", un, "and", ""]
-    True
-    """
-    kept: Filled = []
-    names = set()
-    for word in filled:
-        if isinstance(word, Entity):
-            if word.text in names:
-                word = ""
-            else:
-                names.add(word.text)
-                if word.text.lower().startswith("the ") and kept and kept[-1] in _ARTICLES:
-                    kept[-1] = ""
-        kept.append(word)
-    return kept
-
-
-def close_holes(template: Sequence[str], filled: Filled) -> Filled:
-    """Where a tag was not filled, also drop the words that only served to bring that name in.
-
-    >>> template = ["Ann", "shakes", "hands", "with", Tag("PERSON_"), "in", "Oslo"]
-    >>> close_holes(template, ["Ann", "shakes", "hands", "with", "", "in", "Oslo"])
-    ['Ann', 'shakes', 'hands', '', '', 'in', 'Oslo']
-    """
-    # Differs from the paper: neither says what becomes of a tag that the article cannot fill.
-    words = [*filled, ".", "."]  # so that every word has two after it
-    for i, tag in enumerate(template[: len(filled)]):
-        if words[i] or not isinstance(tag, Tag):
-            continue
-        before = [j for j in range(i) if words[j]]  # the places of the words that are left
-        previous = [words[j] for j in before[-3:]]
-        following, second = words[i + 1 : i + 3]
-        in_a_list = isinstance(second, Entity) and second.tag == tag.name
-        if following in _POSSESSIVE:  # in ORG_’s hall -> in the hall
-            words[i + 1] = "" if not previous or previous[-1] in _ARTICLES else "the"
-        elif following == "-":  # a CARDINAL_-time winner -> a winner
-            words[i + 1 : i + 3] = "", ""
-        elif following in (",", "and") and (in_a_list or not before):  # in GPE_, Peru -> in Peru
-            words[i + 1] = ""
-        elif previous and previous[-1] in _POSSESSIVE:  # Leeds’s PERSON_ wins -> Leeds wins
-            words[before[-1]] = ""
-        elif previous[::2] == [",", "and"] and isinstance(previous[1], Entity):
-            # The last three words are a comma, a name and "and": Ann, Bo and PERSON_ -> Ann and Bo
-            words[before[-3]] = "and"
-            words[before[-1]] = ""
-        elif not following or following in _FOLLOWS_A_PHRASE:  # Ann in the ORG_. -> Ann.
-            while before and words[before[-1]] in _LEADS_TO_A_NAME:
-                words[before.pop()] = ""
-        elif previous and previous[-1] in ("and", "&") and tag not in _LIKE_ADJECTIVES:
-            words[before[-1]] = ""  # Ann and PERSON_ watch -> Ann watch
-    return words[: len(filled)]
 
 
 class Caption(NamedTuple):
@@ -1057,504 +709,9 @@ def finish(
 
 # ---- 8. Cleaning: text as it comes from web pages, made plain --------------------------------
 
-_HTML_BLOCK = (
-    "address|article|aside|blockquote|body|br|caption|center|d[dlt]|div|figcaption|figure|footer|"
-    "form|h[1-6r]|head|header|html|li|main|nav|ol|p|pre|section|table|t[dhr]|tbody|tfoot|thead|"
-    "title|ul"
-)
-_HTML_INLINE = (
-    "a|abbr|audio|b|bd[io]|big|button|cite|code|del|dfn|em|embed|font|i|iframe|img|input|ins|kbd|"
-    "label|link|mark|meta|noscript|o:p|object|picture|q|s|samp|small|source|span|strike|strong|"
-    "su[bp]|svg|time|tt|u|var|video|wbr"
-)
-
-_TAG = re.compile(r'<(/?)(!doctype|[a-z][\w:-]*)((?:[\s/](?:[^<>"]|"[^"<]*")*)?)>', re.I)
-_HIDDEN = re.compile(r"<(!--)|<(script|style|figcaption)(?:\s[^<>]*)?>", re.I)
-_INVISIBLE = re.compile(
-    "\x1b\\[[\\d;]*[A-Za-z]|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\ud800-\udfff]"
-)
-# Windows-1252 that was once read as Latin-1 has its quotation marks and dashes here.
-_WINDOWS = {n: bytes([n]).decode("cp1252", "ignore") for n in range(0x80, 0xA0) if n != 0x85}
-_NOTE = re.compile(r" ?\[(?:sic|\d{1,3}|[ .…]*)\]", re.I)
-_PART_OF_A_WORD = re.compile(r"(?<=\w)\[([a-z]{1,3})\]|\[([A-Za-z])\](?=\w)")  # run[s], [W]e
-# Text that is wrapped has no line this long, so such a line is a paragraph.
-_LONG_LINE = re.compile(r"""^[^a-z\s].{100,}[.!?]["”’)]? *$""", re.M)
-_RUN_TOGETHER = r"""(?<=\w\w[.!?])(["”’)]?)(?=["“‘]?(?:[A-Z][a-z’']|[AI]\s[a-z]))"""
-_ADDRESS = r"(?i:(?<!\S)\S*?(?:@\w|://|www\.|\w\.(?:com|org|net|gov|edu|co|io|ai|js|tv)\b)\S*)"
-
-
-def _without_hidden(text: str) -> str:
-    """Drop comments, scripts, styles and figure captions. A figure's caption may be the very one
-    that the model must write. An element that never ends is not markup, and stays."""
-    kept = []
-    place = 0
-    endless = set()
-    for opening in _HIDDEN.finditer(text):
-        name = (opening[2] or "").lower().replace("figcaption", "fig(caption|ure)")
-        end = rf"</{name}\s*>" if name else "-->"
-        if opening.start() < place or end in endless:
-            continue
-        if closing := re.compile(end, re.I).search(text, opening.end()):
-            kept.append(text[place : opening.start()])
-            place = closing.end()
-        else:
-            endless.add(end)
-    return " ".join([*kept, text[place:]])
-
-
-def _without_tag(match: re.Match[str]) -> str:
-    """Something in angle brackets is a tag if it closes an element, has a quoted attribute, or is
-    one of HTML's own with only name=value in it. So "<unk>" and "a<b and c=d or e>f" are text."""
-    closes, name, attributes = match.groups()
-    block = re.fullmatch(_HTML_BLOCK, name, re.I)
-    known = block or re.fullmatch(_HTML_INLINE, name, re.I)
-    plain = all("=" in word for word in attributes.rstrip("/").split())
-    quotes = re.search(r"""\w\s?=\s?["']""", attributes)
-    if (known and plain) or quotes or (closes and not attributes) or name[0] == "!":
-        return "\n\n" if block else "" if known and name.lower() != "img" else " "
-    return match[0]
-
-
-def _decoded(match: re.Match[str]) -> str:
-    is_entity = match[1][0] == "#" or match[1] in html5  # or "&notes;" would become "¬es;"
-    return html.unescape(match[0]) if is_entity else match[0]
-
-
-def _without_brackets(paragraph: str) -> str:
-    """[sic], [3] and [...] go. Any other brackets go too, but the words in them stay."""
-    paragraph = _NOTE.sub("[]", " ".join(paragraph.split()))
-    paragraph = _PART_OF_A_WORD.sub(r"\1\2", paragraph)
-    paragraph = re.sub(r"(?<=[\w.,;:!?)”])[\[\]]+(?=\w)", " ", paragraph)  # between two words
-    return " ".join(re.sub(r"[\[\]]", "", paragraph).split())
-
-
-def _separate_sentences(paragraph: str) -> str:
-    """'said Sunday.Investigators' gets its space back, on the right side of any quotation mark.
-    'Amazon.Com' is left alone."""
-    quotes = [mark.start() for mark in re.finditer('"', paragraph)]
-    opening = set(quotes[::2])
-
-    def with_space(match: re.Match[str]) -> str:
-        if match[1] is None:  # an address
-            return match[0]
-        return ' "' if match.start() in opening and match[1] else f"{match[1]} "
-
-    return re.sub(f"{_ADDRESS}|{_RUN_TOGETHER}", with_space, paragraph)
-
-
-def clean(text: str) -> str:
-    """Drop HTML and square brackets, and lose no word. A blank line separates paragraphs.
-
-    >>> clean("<b>Jos&eacute;</b> won [sic] on Sunday.[F]ans cheered")
-    'José won on Sunday. Fans cheered'
-    """
-    text = _TAG.sub(_without_tag, _without_hidden(text))
-    text = re.sub(r"&(#?\w{1,32};)", _decoded, text)
-    text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text).translate(_WINDOWS))
-    text = _LONG_LINE.sub(r"\n\g<0>\n", re.sub(r"\r\n?", "\n", text))
-    paragraphs = map(_without_brackets, re.split(r"\n[^\S\n]*\n", text))
-    text = "\n\n".join(_separate_sentences(paragraph) for paragraph in paragraphs if paragraph)
-    # spaCy takes quadratic time over a long run of punctuation, so cut it at 20 marks.
-    return re.sub(r"((?:[^\w\s]|_){20})(?:[^\w\s]|_)+", r"\1", text)
-
-
-def clean_caption(text: str) -> str:
-    """On one line. Here the text inside a <figcaption> is what we want."""
-    return " ".join(clean(re.sub(r"(?i)<(/?)figcaption\b", r"<\1p", text)).split())
-
 
 # ---- 9. Reading a source: from its tables to Records -----------------------------------------
 # `metrics.read_rows` gives the rows of one table, and `read_records` turns them into Records.
-
-MAX_ARTICLE = 500_000  # characters
-
-
-class Record(NamedTuple):
-    where: str  # its place in the source, for messages
-    id: str = ""
-    caption: str = ""
-    article: str = ""
-    image: str = ""  # an absolute path; empty if the record names none
-    article_id: str = ""
-    headline: str = ""
-    source: str = ""
-    split: str = ""  # one of SPLITS; empty if the record names none
-    synthetic: bool = False
-    problem: str = ""  # why it must be skipped
-    detail: str = ""
-
-
-_SPLIT_NAMES = {"training": "train", "restval": "train", "testing": "test"}
-_SPLIT_NAMES |= dict.fromkeys(["valid", "validation", "dev", "development"], "val")
-_RELEASE_FILES = "captioning_dataset.json article+caption.json article_caption.json data.json"
-_TABLE = re.compile(  # a table, but not one of the files that stand beside one
-    r"(?![.~]|(img_splits|image_urls|dataset_infos?)\.json)"
-    r".*\.(jsonl?|ndjson|[ct]sv|parquet|xlsx)(\.gz)?",
-    re.I,
-)
-
-
-def _split_name(name: str) -> str:
-    return _SPLIT_NAMES.get(name.lower(), name.lower())
-
-
-def _tables(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if _TABLE.fullmatch(path.name))
-
-
-def _split_of(path: Path) -> str:
-    """That of news_train.csv, test-00000-of-00002.parquet or val2017, or ''."""
-    named = {_split_name(word) for word in re.findall("[A-Za-z]+", path.name)} & set(SPLITS)
-    return named.pop() if len(named) == 1 else ""
-
-
-def find_tables(source: Path) -> dict[Path, str]:
-    """The files that list the records, each with the split that its name gives, or ''."""
-    if not source.is_dir():
-        return {source: ""}
-    if any(source.glob("*.arrow")) or (source / "dataset_dict.json").exists():
-        raise UserError(f"{source} was written by save_to_disk. Export it with to_parquet.")
-    tables = _tables(source)
-    folders = [path for path in sorted(source.glob("[!.]*")) if path.is_dir() and _tables(path)]
-    split_folders = [folder for folder in folders if _split_of(folder)]
-    inner = [folder for folder in folders if folder.name in ("origin", "data")]
-    if tables and not split_folders:
-        found = _choose_tables(source, tables)
-    elif split_folders and not tables:  # train/metadata.jsonl
-        found = {table: _split_of(one) for one in split_folders for table in find_tables(one)}
-    elif inner and not tables:
-        found = find_tables(inner[0])
-    elif not tables:
-        raise UserError(f"{source} holds no JSON, CSV, TSV, Parquet or xlsx file. Check the path.")
-    else:
-        found = {}
-    if not found:
-        held = ", ".join(path.name for path in (tables + split_folders)[:5])
-        raise UserError(f"{source} is ambiguous: it holds {held}. Name the one to read.")
-    used = {*found, *(path.parent for path in found)}
-    if others := [path.name for path in tables + folders if path not in used]:
-        metrics.say_once(f"In {source}, these are left out: {', '.join(others)}.")
-    return found if len(set(found.values())) > 1 else dict.fromkeys(found, "")
-
-
-def _choose_tables(folder: Path, tables: list[Path]) -> dict[Path, str]:
-    """A release's own file, a table for each split, or the shards of one split. Else nothing."""
-    names = [path.name.removesuffix(".gz") for path in tables]
-    if len(set(names)) < len(names):
-        return {}
-    for name in _RELEASE_FILES.split():
-        if name in names:
-            return {tables[names.index(name)]: ""}
-    by_split = all(map(_split_of, tables)) and len({Path(name).suffix for name in names}) == 1
-    shards = _split_of(folder) and len({re.sub(r"\d+", "0", name) for name in names}) == 1
-    if len(tables) == 1 or by_split or shards:
-        return {path: _split_of(path) for path in tables}
-    return {}
-
-
-def _read_splits(path: Path) -> Fields | None:
-    """GoodNews's img_splits.json, if there is one."""
-    splits = metrics.json_document(metrics.read_text(path), path) if path.is_file() else None
-    if splits is not None and not isinstance(splits, dict):
-        raise UserError(f'{path} must map names to splits, as in {{"abc_0": "train"}}.')
-    return splits
-
-
-def _goodnews_samples(row: Row, splits: Fields | None) -> Iterator[Row]:
-    """GoodNews keeps an article with the captions of all its images."""
-    key = row.key or _optional(row.fields.get("id") or row.fields["_id"])
-    article = {name: value for name, value in row.fields.items() if name != "images"}
-    for number, caption in row.fields["images"].items():
-        name = f"{key}_{number}"
-        split = splits and splits.get(name, splits.get(f"{name}.jpg"))
-        sample = {"id": name, "article_id": key, "caption": caption, "image": f"{name}.jpg"}
-        problem = "" if split or splits is None else "not in img_splits.json"
-        yield Row(row.where, article | sample | {"split": split}, problem)
-
-
-def _nytimes_samples(row: Row) -> Iterator[Row]:
-    """NYTimes800k keeps an article as a list of paragraphs and captions."""
-    article = dict(row.fields)
-    parts = [part for part in article.pop("parsed_section") if isinstance(part, dict)]
-    key = _optional(article.get("id") or article.get("_id")) or row.key or row.where
-    article["article"] = [
-        part.get("text") or "" for part in parts if part.get("type") == "paragraph"
-    ]
-    captions = [(n, part) for n, part in enumerate(parts) if part.get("type") == "caption"]
-    for number, part in captions:
-        sample = {"id": f"{key}_{number}", "article_id": key, "caption": part.get("text")}
-        yield Row(row.where, article | sample | {"image": f"{part.get('hash')}.jpg"})
-    if not captions:
-        yield Row(row.where, {}, "article without photos")
-
-
-_COLUMNS = {  # each of our fields, with the names that tables give it, the likeliest first
-    "caption": "caption captions image_caption photo_caption cutline",
-    "article": "article article_text article_body body body_text content story maintext full_text "
-    "paragraphs context",
-    "article_path": "article_path article_file",
-    "image": "image image_path file_name filename img images image_file image_name image_filename "
-    "img_path photo picture photo_path file path",
-    "headline": "headline title heading",
-    "id": "id _id",
-    "article_id": "article_id",
-    "source": "source",
-    "split": "split",
-}
-_PICTURE_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|hei[cf]|avif)(\?\S*)?\s*$", re.I)
-
-
-def _is_picture(value: Any) -> bool:
-    value = metrics.listed(value)
-    if isinstance(value, list):
-        return bool(value) and _is_picture(value[0])
-    if isinstance(value, dict):  # Hugging Face's: bytes and path
-        return isinstance(value.get("bytes"), bytes) or _is_picture(value.get("path"))
-    if isinstance(value, str):
-        return bool(_PICTURE_FILE.search(value[-500:])) and not is_address(value)
-    return isinstance(value, bytes)
-
-
-class Columns:
-    """Renames each row's fields to ours, and remembers what it did. `given` are OURS=THEIRS."""
-
-    def __init__(self, given: Sequence[str] = (), captioned: bool = True) -> None:
-        self._captioned = captioned
-        self._given = {}
-        for pair in given:
-            ours, equals, theirs = pair.partition("=")
-            if not equals or ours not in _COLUMNS:
-                raise UserError(
-                    f"--columns {pair} is unclear. Give OURS=THEIRS, as in article=body, where "
-                    f"ours is one of {', '.join(_COLUMNS)}."
-                )
-            self._given[ours] = metrics.column(theirs)
-        self._used: TextFields = {}  # theirs -> ours
-        self._seen: dict[str, None] = {}
-
-    def _choose(self, names: Collection[str], pictures: Collection[str] = ()) -> TextFields:
-        """For each of our fields, the column that holds it."""
-        chosen = {ours: theirs for ours, theirs in self._given.items() if theirs in names}
-        free = set(names) - set(self._given.values())
-        for ours, usual in _COLUMNS.items():
-            wants_caption = self._captioned and "caption" not in chosen
-            found = [name for name in usual.split() if name in free]
-            if ours == "image":  # `file_name` or `photo` may be anything, so its value must tell
-                own = [name for name in found if name in ("image", "image_path")]
-                found = [name for name in found if name in pictures] + own
-            if ours == "article" and found and "text" in free and not wants_caption:
-                found.append("text")
-            if found and ours not in self._given:
-                if ours in ("caption", "article") and found[1:] and ours not in found:
-                    raise UserError(
-                        f"The {ours} could be in the column {' or '.join(found)}. "
-                        f"Say which, as in --columns {ours}={found[-1]}."
-                    )
-                chosen[ours] = found[0]
-        if "text" in free and "text" not in chosen.values():  # whichever is still wanted
-            has_article = {"article", "article_path"} & {*chosen, *self._given}
-            chosen.setdefault("caption" if has_article else "article", "text")
-        return chosen
-
-    def suffice(self, ours: Collection[str]) -> bool:
-        has_article = "article" in ours or "article_path" in ours
-        return has_article and ("caption" in ours or not self._captioned)
-
-    def fits(self, theirs: list[str]) -> bool:
-        return "parsed_section" in theirs or self.suffice(self._choose(theirs))  # NYTimes800k's
-
-    def __call__(self, row: Fields) -> Fields:
-        pictures = [name for name, value in row.items() if _is_picture(value)]
-        chosen = self._choose(row, pictures)
-        self._seen.update(dict.fromkeys(row))
-        self._used.update({theirs: ours for ours, theirs in chosen.items()})
-        return {ours: row[theirs] for ours, theirs in chosen.items()}
-
-    def report(self, source: object) -> str:
-        """Once every row is read: what was used and what was not."""
-        for ours, theirs in self._given.items():
-            if theirs and theirs not in self._seen:
-                raise UserError(
-                    f"{source} has no column '{theirs}' for --columns {ours}. "
-                    f"Choose from {', '.join(list(self._seen)[:30])}."
-                )
-        used = [name if name == ours else f"{name} as {ours}" for name, ours in self._used.items()]
-        ignored = [name for name in self._seen if name and name not in {*self._used, "synthetic"}]
-        text = f"Columns used: {', '.join(used) or 'none'}."
-        return f"{text} Ignored: {', '.join(ignored[:30])}." if ignored else text
-
-
-def names_a_file(article: str) -> bool:
-    """Whether this is a file's name where an article's text was expected."""
-    ends_so = re.search(r"\.(te?xt|md|html?|pdf|rtf|docx?|odt)(\.gz)?$", article[-10:], re.I)
-    return bool(ends_so) and len(article) < 260 and "\n" not in article
-
-
-def story_of(text: str, name: object) -> str:
-    """The text itself, unless it is a whole web page. Then only the page's story."""
-    if not re.match(r"(?is)\s*(?=<).{0,5000}?<(!doctype html|html|head)[\s>]", text):
-        return text
-    from support.web_pages import read_page
-
-    return read_page(text, name).story
-
-
-def read_article(path: Path) -> str:
-    """From a text file or a saved web page. The path - is standard input."""
-    content = sys.stdin.buffer.read() if str(path) == "-" else metrics.read_bytes(path)
-    if re.match(rb"\s*(%PDF-|{\\rtf|PK\x03\x04|From: <Saved by|MIME-Version:)", content):
-        raise metrics.NotText(f"{path} is PDF, RTF, Word or a web archive. Save it as plain text.")
-    return story_of(metrics.decode(content, path), path)
-
-
-def _text(value: object) -> str:
-    """A field as text: numbers are fine as ids, and a list of paragraphs as an article."""
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return "\n\n".join(value)
-    if isinstance(value, dict | list | bool):
-        raise TypeError(f"expected text, found {type(value).__name__}")
-    if isinstance(value, float):  # pandas writes NaN for a blank and 7.0 for 7
-        return "" if value != value else str(value).removesuffix(".0")
-    return "" if value is None else str(value).strip()
-
-
-def _optional(value: Any) -> str:
-    """An id, a headline or a source. NewsAPI, the Times and MongoDB keep some in an object."""
-    if isinstance(value, dict):
-        keys = "name", "main", "$oid", "$numberInt", "$numberLong"
-        value = next((value[key] for key in keys if value.get(key)), None)
-    with suppress(TypeError):
-        return _text(value)[: metrics.MAX_CAPTION]
-    return ""
-
-
-def _locate(name: str, folders: list[Path]) -> str:
-    """Where a named file is, or where it was first looked for."""
-    name = name.replace("\\", "/")
-    spellings = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
-    places = [os.path.join(folder, spelling) for folder in folders for spelling in spellings]
-    return os.path.abspath(next(filter(os.path.isfile, places), places[0]))
-
-
-def _unpacked(image: bytes) -> str:
-    """An image that a table holds becomes a file in the cache, named for its bytes."""
-    name = hashlib.sha256(image).hexdigest()[:32]
-    path = metrics.cache_folder("data") / "images" / name[:2] / name
-    if not path.exists():
-        with replacing(path) as file:
-            file.write(image)
-    return str(path)
-
-
-def _image(value: Any, folders: list[Path]) -> str:
-    value = metrics.listed(value)
-    if isinstance(value, list):
-        if len(value) > 1:
-            raise TypeError("several images; give each its own record")
-        value = value[0] if value else None
-    if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path")
-    if isinstance(value, bytes):
-        return _unpacked(value)
-    name = _text(value)
-    return name if not name or is_address(name) else _locate(name, folders)
-
-
-def _with_article(record: Record, file_name: str, home: Path) -> Record:
-    """The article may be a whole web page, or be in a file of its own."""
-    if names_a_file(record.article):
-        exists = os.path.isfile(_locate(record.article, [home]))
-        file_name = record.article if exists or " " not in record.article else ""
-    elif record.article:
-        file_name = ""
-    if is_address(address := file_name or record.article):
-        return record._replace(problem="article is a web address", detail=address)
-    if not file_name:
-        return record._replace(article=story_of(record.article, f"The article of {record.where}"))
-    if not os.path.isfile(path := _locate(file_name, [home])):
-        return record._replace(problem="missing article", detail=path)
-    try:
-        return record._replace(article=read_article(Path(path)))
-    except (metrics.NotText, OSError) as error:
-        return record._replace(problem="unreadable article", detail=str(error))
-
-
-def _record(row: Row, columns: Columns, home: Path, folders: list[Path]) -> Record:
-    if row.problem:
-        return Record(row.where, _optional(row.fields.get("id")), problem=row.problem)
-    values = columns(row.fields)
-    record = Record(
-        where=row.where,
-        id=_optional(values["id"]) if "id" in values else row.key,
-        article_id=_optional(values.get("article_id")),
-        headline=_optional(values.get("headline")),
-        source=_optional(values.get("source")),
-        synthetic=row.fields.get("synthetic") is True,
-    )
-    try:
-        caption = metrics.listed(values.get("caption"))
-        if isinstance(caption, list) and len(caption) > 1:
-            raise TypeError("several captions; give each its own record")
-        record = record._replace(
-            caption=_text(caption),
-            article=_text(metrics.listed(values.get("article"))),
-            image=_image(values.get("image"), folders),
-            split=_split_name(_text(values.get("split"))),
-        )
-        record = _with_article(record, _text(values.get("article_path")), home)
-    except TypeError as error:
-        return record._replace(problem="field of the wrong type", detail=str(error))
-    if record.problem:
-        return record
-    if not columns.suffice(values):
-        return record._replace(problem="no caption or article field", detail=", ".join(row.fields))
-    if len(record.article) > MAX_ARTICLE:
-        return record._replace(article="", problem=f"article over {MAX_ARTICLE:,} characters")
-    if len(record.caption) > metrics.MAX_CAPTION:
-        return Record(
-            row.where, record.id, problem=f"caption over {metrics.MAX_CAPTION:,} characters"
-        )
-    if record.split and record.split not in SPLITS:
-        return record._replace(problem="unknown split name", detail=record.split)
-    return record
-
-
-def _read_table(path: Path, images: str, columns: Columns) -> Iterator[Record]:
-    home = path.parent
-    usual = [home / n for n in ("images", "resized", "images_processed") if (home / n).is_dir()]
-    splits = _read_splits(home / "img_splits.json")
-    needed = "Name the columns caption and article, or give yours as in --columns article=text."
-    for row in metrics.read_rows(path, columns.fits, needed):
-        has_id = row.key or row.fields.get("id") or row.fields.get("_id")
-        folders = [*usual, home]
-        if has_id and "caption" not in row.fields and isinstance(row.fields.get("images"), dict):
-            samples = _goodnews_samples(row, splits)
-        elif isinstance(row.fields.get("parsed_section"), list):
-            samples = _nytimes_samples(row)
-        else:
-            samples = iter([row])
-            folders = [home, *usual]
-        for sample in samples:
-            yield _record(sample, columns, home, [Path(images)] if images else folders)
-
-
-def read_records(
-    source: Path, images: str = "", columns: Columns | None = None
-) -> Iterator[Record]:
-    """Every record of a source, in order. Those that cannot be used carry a `problem`."""
-    tables = find_tables(source)
-    if images and not os.path.isdir(images):
-        raise UserError(f"{images} is not a folder. Point --images at the one with the pictures.")
-    first_in: dict[str, Path] = {}  # the first table that has each id
-    for path, split in tables.items():
-        for record in _read_table(path, images, columns or Columns()):
-            if len(tables) > 1:
-                name = path.relative_to(source).as_posix()
-                if record.id and first_in.setdefault(record.id, path) != path:
-                    record = record._replace(id=f"{name} {record.id}")  # each may count from 0
-                where = f"{name}, {record.where}"
-                record = record._replace(where=where, split=record.split or split)
-            yield record
 
 
 # ---- 10. The prepared folder, which docs/data.md describes -----------------------------------
@@ -1563,33 +720,6 @@ def read_records(
 
 FORMAT = 1
 SHARD = 256  # records
-OWN_FEATURES = "--image-features"  # stands in the place of a ResNet's name
-
-
-@dataclass(frozen=True)
-class Preparation:
-    """How a raw source becomes a prepared folder. `add_preparation_flags` describes each field."""
-
-    images: str = ""
-    resnet: str = "resnet152"  # empty to prepare the text alone, without opening any image
-    spacy: str = metrics.SPACY
-    limit: int = 0
-    sampling: str = "all"
-    image_size: int = 224
-    features: str = "auto"
-    image_features: str = ""
-    columns: Sequence[str] = ()
-    captioned: bool = True  # false for a table that is only to be captioned
-
-    def __post_init__(self) -> None:
-        if self.limit < 0:
-            raise UserError(f"--limit is {self.limit}. Give a number of 0 or more.")
-        if not 32 <= self.image_size <= 1024:
-            raise UserError(f"--image-size is {self.image_size}. Give a number from 32 to 1024.")
-        if self.sampling not in ("all", "visualnews"):
-            raise UserError(f"--sampling is {self.sampling!r}. Choose from all, visualnews.")
-        if self.features not in ("auto", "cached", "live"):
-            raise UserError(f"--features is {self.features!r}. Choose from auto, cached, live.")
 
 
 def _cleaned(record: Record, how: Preparation) -> Record:
@@ -1627,7 +757,7 @@ def _shards(records: Iterable[Record]) -> Iterator[Shard]:
                 articles[row["article"]] = add(record.article)
             row["texts"] = add(record.caption), articles[row["article"]], add(record.headline)
             row["story"] = story_key(record.article)
-            row["photo"] = _photo_digest(record.image)
+            row["photo"] = photo_digest(record.image)
         rows.append(row)
         if len(rows) == SHARD or sum(map(len, texts)) > 1_000_000:
             yield rows, texts
@@ -1770,14 +900,14 @@ def _write_samples(folder: Path, rows: list[Fields], ends: np.ndarray, source: P
         for row in rows:
             if row["problem"]:
                 entry = {name: row[name] for name in ("where", "id", "detail")}
-                file.write(metrics.json_line({"reason": row["problem"]} | entry))
+                file.write(json_line({"reason": row["problem"]} | entry))
     sources: dict[str, int] = {}
     samples = np.zeros(len(kept), SAMPLE)
     with replacing(folder / "records.jsonl") as file:
         for index, row in enumerate(kept):
             start = file.tell()
             names = "id", "caption", "image", "article_id", "source", "story"
-            file.write(metrics.json_line({name: row[name] for name in names}))
+            file.write(json_line({name: row[name] for name in names}))
             spans = [ends[number : number + 2] for number in row["texts"]]
             outlet = sources.setdefault(row["source"], len(sources))
             samples[index] = *spans, (start, file.tell()), SPLITS.index(row["split"]), outlet
@@ -1805,22 +935,12 @@ def _write_tokens(folder: Path, shards: list[Path], count: int, spacy: str) -> N
             tokens["word"] = np.array(ids, np.int32)[tokens["word"]]
             file.write(tokens.tobytes())
     words = list(lexicon)
-    metrics.write_json(folder / "lexicon.json", words)
-    nlp = metrics.load_spacy(spacy)
+    write_json(folder / "lexicon.json", words)
+    nlp = load_spacy(spacy)
     with replacing(folder / "vectors.npy") as file:
         _write_header(file, "<f4", (len(words), nlp.vocab.vectors_length))
         for first in progress(range(0, len(words), 10_000), "Looking up vectors"):
             file.write(spacy_vectors(nlp, words[first : first + 10_000]).tobytes())
-
-
-def _publish(scratch: Path, out: Path, last: str) -> None:
-    """Move a finished folder into place. If `out` exists it is kept, as a shell may be in it. The
-    files are then moved one by one, ending with the one that marks the folder as whole."""
-    if not out.exists():
-        return metrics.rename(scratch, out)
-    for path in sorted(scratch.iterdir(), key=lambda path: path.name == last):
-        metrics.rename(path, out / path.name)
-    scratch.rmdir()
 
 
 def _write_prepared(
@@ -1848,9 +968,9 @@ def _write_prepared(
             _write_header(file, "<f2", (len(kept), *own.shape[1:]))
             file.writelines(own[place].astype("<f2").tobytes() for place in kept)
     about = {"format": FORMAT, **info, "gives_splits": gives_splits, "parts": parts, **counts}
-    metrics.write_json(folder / "corpus.json", about)
+    write_json(folder / "corpus.json", about)
     shutil.rmtree(folder / "shards")
-    _publish(folder, out, last="corpus.json")
+    publish(folder, out, last="corpus.json")
 
 
 def map_file(path: Path) -> np.ndarray:
@@ -1925,7 +1045,7 @@ def with_cached_features(corpus: Corpus, device: torch.device, workers: int = -1
     assert corpus.folder
     path = corpus.folder / "features.npy"
     if not path.exists():
-        with metrics.locked(path):
+        with locked(path):
             if not path.exists():  # another process may have written it meanwhile
                 _write_features(path, corpus, Loader(corpus, _no_text, device, True, workers))
     return replace(corpus, features=map_file(path))
@@ -1961,8 +1081,8 @@ def _write_features(path: Path, corpus: Corpus, loader: Loader, batch_size: int 
             file.write(features.numpy().tobytes())
         file.flush()
         os.fsync(file.fileno())
-    metrics.write_json(path.with_suffix(".json"), _array_digest(map_file(unfinished)))
-    metrics.rename(unfinished, path)
+    write_json(path.with_suffix(".json"), _array_digest(map_file(unfinished)))
+    rename(unfinished, path)
 
 
 def _array_digest(array: np.ndarray) -> str:
@@ -2011,18 +1131,13 @@ def describe_own_features(parts: Parts, features: np.ndarray) -> None:
     parts.update({"resnet": OWN_FEATURES, "resnet_id": f"{K} x {C}", "image_dim": C})
 
 
-def fingerprint(values: ArrayLike) -> str:
-    """Tells one set of pretrained numbers from another, whatever its file is called."""
-    return hashlib.sha256(np.asarray(values, dtype="<f4").tobytes()).hexdigest()[:16]
-
-
 def describe_parts(spacy: str, resnet: str, image_size: int) -> Parts:
     """Load the pretrained parts and fingerprint them. An empty `resnet` means no images."""
     bias = list(load_resnet(resnet).parameters())[-1] if resnet else torch.zeros(0)  # (C,)
     return Parts(
         spacy=spacy,
         vectors="",
-        vectors_id=fingerprint(spacy_vectors(metrics.load_spacy(spacy), ["the", "news", "Paris"])),
+        vectors_id=fingerprint(spacy_vectors(load_spacy(spacy), ["the", "news", "Paris"])),
         resnet=resnet,
         resnet_id=fingerprint(bias) if resnet else "",
         image_size=image_size if resnet else 0,
@@ -2087,7 +1202,7 @@ def prepare(
     source = Path(source) if source else demo_source()
     if is_prepared(source):
         corpus = open_prepared(source)
-        _refuse_other_options(corpus, source, out, options)
+        refuse_other_options(corpus, source, out, options)
     else:
         corpus = _prepare_source(source, Path(out).resolve() if out else None, how)
     if corpus.info.get("code") != preparing_code():
@@ -2102,18 +1217,6 @@ def prepare(
     return with_cached_features(corpus, hardware)
 
 
-def _refuse_other_options(corpus: Corpus, source: Path, out: StrPath | None, given: Fields) -> None:
-    if out and Path(out).resolve() != corpus.folder:
-        raise UserError(f"{source} is prepared already. Copy it to {out}, or drop --out.")
-    for name in given.keys() - {"features", "images", "captioned"}:
-        if given[name] and given[name] != (before := corpus.parts.get(name)):
-            raise UserError(
-                f"{source} is prepared already{f' with {before}' if before else ''}, so "
-                f"--{name.replace('_', '-')} {given[name]} cannot apply. "
-                "Drop it, or give the raw source."
-            )
-
-
 def _prepare_source(source: Path, out: Path | None, how: Preparation) -> Corpus:
     """One pass over the records hashes them. If no folder has that hash, a second prepares it."""
     columns = Columns(how.columns, how.captioned)
@@ -2126,7 +1229,7 @@ def _prepare_source(source: Path, out: Path | None, how: Preparation) -> Corpus:
     synthetic = False
     for record in progress(records(), "Reading", unit=" records"):
         image = "" if how.image_features else record.image  # such a photo is only for the gallery
-        photo = _photo_digest(image) or bool(image)
+        photo = photo_digest(image) or bool(image)
         content = digest(content, record._replace(image="", detail=""), photo)
         paths = digest(paths, image) if image else paths
         synthetic |= record.synthetic
@@ -2151,10 +1254,10 @@ def _prepare_source(source: Path, out: Path | None, how: Preparation) -> Corpus:
     info |= {"digest": key, "source": content, "code": preparing_code()}
 
     # The images' paths are part of the folder's name, because live features are read from them.
-    out = out or metrics.cache_folder("data") / f"prepared-{digest(key, paths, info['code'])}"
-    with nullcontext() if is_prepared(out) else metrics.locked(out):  # a cache may be read-only
+    out = out or cache_folder("data") / f"prepared-{digest(key, paths, info['code'])}"
+    with nullcontext() if is_prepared(out) else locked(out):  # a cache may be read-only
         if not is_prepared(out):
-            if metrics.is_taken(out):
+            if is_taken(out):
                 raise UserError(f"{out} exists and is no prepared folder. Choose another --out.")
             say(f"Preparing {count:,} records of {source} in {out}")
             _write_prepared(out, source, records(), count, how, info)
@@ -2193,14 +1296,11 @@ def _find_moved_images(corpus: Corpus, folder: str) -> None:
         raise UserError(f"{folder} lacks images such as {first or 'any'}. Check --images.")
 
 
-_BYLINE = re.compile(r"\s*(?:By|BY)(?: (?:[A-ZÀ-Þ][\w’'-]+|[A-Z]\.|and)){2,7} *\n\s*(?=[^a-z\s])")
-
-
 def prepare_one(article: str, image: Photo | None, parts: Parts, headline: str = "") -> Corpus:
     """A corpus of one new article, cleaned and annotated as in training, with an empty caption."""
     if len(article) > MAX_ARTICLE:
         raise UserError(f"The article is over {MAX_ARTICLE:,} characters. Shorten it.")
-    if byline := _BYLINE.match(article):  # the reporter would be the story's first PERSON
+    if byline := BYLINE.match(article):  # the reporter would be the story's first PERSON
         say(f"The byline is left out: {byline[0].strip()}")
         article = article[byline.end() :]
     if not (article := clean(article)):
@@ -2208,12 +1308,12 @@ def prepare_one(article: str, image: Photo | None, parts: Parts, headline: str =
     if image:
         open_image(image)  # a bad file is reported before the slow loading below
     lexicon, texts = annotate([article, clean(headline)], parts["spacy"])
-    record = metrics.json_line({"id": "", "caption": "", "image": ""})
+    record = json_line({"id": "", "caption": "", "image": ""})
     ends = np.cumsum([len(text) for text in texts])
     sample = (0, 0), (0, ends[0]), ends, (0, len(record)), SPLITS.index("test"), 0
     corpus = Corpus(
         lexicon=lexicon,
-        vectors=spacy_vectors(metrics.load_spacy(parts["spacy"]), lexicon),
+        vectors=spacy_vectors(load_spacy(parts["spacy"]), lexicon),
         tokens=np.concatenate(texts),
         samples=np.array([sample], SAMPLE),
         records=np.frombuffer(record, np.uint8),
@@ -2248,18 +1348,6 @@ def _part_digest(name: str) -> object:
     return [file_digest(file) for file in sorted([path, *path.rglob("*")]) if file.is_file()]
 
 
-def file_digest(path: Path) -> str:
-    state = hashlib.sha256()
-    with open(path, "rb") as file:
-        while chunk := file.read(2**20):
-            state.update(chunk)
-    return state.hexdigest()[:16]
-
-
-def _photo_digest(path: str) -> str:
-    return file_digest(Path(path)) if os.path.isfile(path) and os.access(path, os.R_OK) else ""
-
-
 @cache
 def preparing_code() -> str:
     """A hash of the code whose results a prepared folder keeps. After an edit to any of it, the
@@ -2268,340 +1356,16 @@ def preparing_code() -> str:
     return code_digest(__file__, steps.split())
 
 
-def _needed_by(names: Collection[str], tree: ast.Module) -> list[ast.stmt]:
-    """The top-level statements that define these names, or any name that those use."""
-    defining: dict[str, list[ast.stmt]] = {}
-    for node in tree.body:
-        targets = getattr(node, "targets", [getattr(node, "target", node)])
-        for target in targets:
-            defining.setdefault(getattr(target, "name", getattr(target, "id", "")), []).append(node)
-    needed: list[ast.stmt] = []
-    waiting = list(names)
-    while waiting:
-        for node in defining.pop(waiting.pop(), []):
-            needed.append(node)
-            waiting += [part.id for part in ast.walk(node) if isinstance(part, ast.Name)]
-    return sorted(needed, key=lambda node: node.lineno)
-
-
-def code_digest(path: StrPath, only: Collection[str] = ()) -> str:
-    """A hash of a Python file, or `only` of these names in it and all that they use there.
-    Comments, docstrings, help texts and layout make no difference."""
-    tree = ast.parse(Path(path).read_bytes())
-    if only:
-        tree.body = _needed_by(only, tree)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-            node.body = node.body[bool(ast.get_docstring(node)) :]
-        elif isinstance(node, ast.Call):
-            node.keywords = [keyword for keyword in node.keywords if keyword.arg != "help"]
-            if ast.unparse(node.func) in ("option", "training.option"):
-                del node.args[1:2]
-    return digest(re.sub(r", \w+=\[\]|\w+=\[\](, )?", "", ast.dump(tree)))  # Pythons differ in []
-
-
 # ---- 12. The demo corpus: generated, in the GoodNews layout ----------------------------------
 # An article reports three or four events. The picture shows the activity of one, and nothing else
 # tells which event the caption is about. The papers' ideas show here by construction, so scores on
 # it illustrate them and are no evidence for them.
 
-DEMO_SIZE = 2500  # articles
-PICTURE = 96  # pixels a side
-DEMO = Preparation(resnet="resnet18", image_size=PICTURE)
-SIGN_OFF = "Send your news to the"  # it begins every article's last sentence
-
-_FIRST = "Alice Brian Carla Daniel Helen Julia Kevin Laura Martin Robert".split()
-_LAST = "Adler Baker Dawson Fischer Garcia Hughes Keller Novak Turner Walsh".split()
-_SYLLABLES = "bar dor fen gal hol kas lin mor nev pel ros tam vik wen zor".split()
-_PLACES = "Berlin Boston Cairo Chicago Dublin Madrid Nairobi Oslo Rome Tokyo".split()
-_DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
-_ROLES = "actor banker dentist farmer lawyer nurse".split()
-_CAUSES = ["stray dogs", "flood victims", "cancer research", "school libraries"]
-_CAUSES += ["army veterans", "church repairs", "solar power", "homeless shelters"]
-_ACTIVITIES = {  # two wordings for articles, then the caption's
-    "boat": ("sailed a racing boat", "crewed a wooden boat", "sailing a boat"),
-    "bicycle": ("rode a tandem bicycle", "pedalled a folding bicycle", "riding a bicycle"),
-    "piano": ("played jazz piano", "performed on the piano", "playing the piano"),
-    "chess": ("played blitz chess", "won at chess", "playing chess"),
-    "tree": ("planted an oak tree", "dug in a cherry tree", "planting a tree"),
-    "cake": ("baked a chocolate cake", "iced a sponge cake", "baking a cake"),
-    "balloon": ("flew a helium balloon", "piloted a giant balloon", "flying a balloon"),
-    "mountain": ("climbed a snowy mountain", "scaled a rocky mountain", "climbing a mountain"),
-}
-_REPORTS = (
-    "The {role} {who} {did} for {cause} in {where} on {when}.",
-    "Local {role} {who} {did} supporting {cause} in {where} on {when}.",
-    "Retired {role} {who} {did} for {cause} on {when} in {where}.",
-    "The {role} {who} {did} to fund {cause} in {where} on {when}.",
-)
-_FILLERS = (
-    "Organisers said the mood was cheerful.",
-    "Volunteers handed out tea and sandwiches.",
-    "The weather stayed dry.",
-    "Donations are still being counted.",
-    "More events are planned.",
-    "Several roads were closed to traffic.",
-    "Crowds were larger than expected.",
-    "Local shops gave prizes.",
-)
-_OUTLETS = {  # invented, each with a caption style of its own
-    "harbour-herald": "{doing} for {cause}: the {role} {who} in {where} on {when}.",
-    "valley-courier": "{doing} to aid {cause}, {role} {who} is seen in {where} on {when}.",
-    "evening-lantern": "{doing} helped {cause}, said the {role} {who} on {when} in {where}.",
-}
-
-
-class _Event(NamedTuple):
-    activity: str
-    who: str
-    where: str
-    when: str
-    cause: str
-    role: str
-
-
-def _people(rng: random.Random, split: str, count: int) -> list[str]:
-    """Each split has its own pairs of first and last name. One surname in twelve is invented."""
-    people: list[str] = []
-    for first in rng.sample(range(len(_FIRST)), count):
-        shift = {"val": 0, "test": 1}.get(split, rng.randrange(2, 10))
-        last = _LAST[(first + shift) % 10]
-        if rng.random() < 1 / 12:
-            ending = {"train": "son", "val": "sen", "test": "ski"}[split]
-            last = "".join(rng.sample(_SYLLABLES, 2)).capitalize() + ending
-        people.append(f"{_FIRST[first]} {last}")
-    return people
-
-
-def _draw(activity: str, rng: random.Random) -> Image.Image:
-    """The activity's emblem, drawn on a 100 × 100 canvas and set anywhere on a plain ground."""
-    emblem = Image.new("RGBA", (100, 100))
-    pen = ImageDraw.Draw(emblem)
-    colour = rng.choice(["crimson", "darkorange", "purple", "royalblue", "teal"])
-    if activity == "boat":
-        pen.rectangle((0, 82, 99, 99), "steelblue")
-        pen.polygon([(10, 70), (90, 70), (75, 88), (25, 88)], "saddlebrown")
-        pen.polygon([(52, 2), (52, 66), (88, 66)], "white", "black")
-        pen.polygon([(47, 12), (47, 66), (18, 66)], colour)
-    elif activity == "bicycle":
-        for x in (0, 58):
-            pen.ellipse((x, 45, x + 41, 86), outline="black", width=4)
-        pen.line([(20, 66), (36, 36), (70, 36), (48, 66), (20, 66), (48, 66), (33, 27)], colour, 4)
-        pen.line([(79, 66), (66, 22), (78, 20)], colour, 4)
-        pen.line([(25, 26), (42, 26)], "black", 5)
-    elif activity == "piano":
-        pen.rectangle((0, 14, 99, 84), "black")
-        for key in range(8):
-            pen.rectangle((3 + 12 * key, 36, 12 + 12 * key, 80), "white")
-        for key in (1, 2, 4, 5, 6):
-            pen.rectangle((12 * key - 2, 36, 12 * key + 5, 62), "black")
-    elif activity == "chess":
-        for square in range(36):
-            x, y = 2 + square % 6 * 16, 2 + square // 6 * 16
-            pen.rectangle((x, y, x + 16, y + 16), ("wheat", "black")[(square + square // 6) % 2])
-    elif activity == "tree":
-        pen.rectangle((43, 50, 57, 99), "saddlebrown")
-        for x, y in ((28, 0), (8, 22), (48, 22), (28, 26)):
-            pen.ellipse((x, y, x + 44, y + 42), "forestgreen", "darkgreen")
-    elif activity == "cake":
-        pen.rectangle((8, 66, 92, 94), "chocolate", "white", 3)
-        pen.rectangle((22, 40, 78, 66), "pink", "white", 3)
-        for x in (32, 48, 64):
-            pen.rectangle((x, 20, x + 4, 40), colour)
-            pen.ellipse((x - 2, 8, x + 6, 20), "gold")
-    elif activity == "balloon":
-        pen.line([(26, 54), (43, 86), (57, 86), (74, 54)], "black", 2)
-        pen.ellipse((16, 0, 84, 68), colour)
-        pen.ellipse((37, 0, 63, 68), "gold")
-        pen.rectangle((41, 84, 59, 99), "saddlebrown")
-    else:
-        pen.polygon([(40, 96), (74, 36), (99, 96)], "slategray")
-        pen.polygon([(0, 96), (42, 4), (84, 96)], "dimgray")
-        pen.polygon([(42, 4), (28, 35), (37, 29), (44, 39), (49, 29), (56, 35)], "white")
-    side = rng.randint(48, 70)
-    emblem = emblem.resize((side, side), Image.Resampling.BICUBIC).rotate(rng.uniform(-8, 8))
-    red, green, blue = (rng.randint(170, 235) for _ in range(3))
-    picture = Image.new("RGB", (PICTURE, PICTURE), (red, green, blue))
-    x, y = (rng.randint(6, PICTURE - 6 - side) for _ in range(2))
-    picture.paste(emblem, (x, y), emblem)
-    return picture
-
-
-def _story(rng: random.Random, split: str) -> tuple[dict[str, Any], str]:
-    """An article with its caption, and the activity to draw."""
-    count = rng.choice((3, 4))
-    columns = [rng.sample(choices, count) for choices in (_PLACES, _DAYS, _CAUSES, _ROLES)]
-    activities = rng.sample(list(_ACTIVITIES), count)
-    people = _people(rng, split, count)
-    events = [_Event(*row) for row in zip(activities, people, *columns, strict=True)]
-    sentences = rng.sample(_FILLERS, rng.randint(1, 2))
-    for event in events:
-        did = rng.choice(_ACTIVITIES[event.activity][:2])
-        sentences.append(rng.choice(_REPORTS).format(did=did, **event._asdict()))
-    rng.shuffle(sentences)
-    shown = rng.choice(events)
-    outlet = rng.choice(list(_OUTLETS))
-    caption = _OUTLETS[outlet].format(
-        doing=_ACTIVITIES[shown.activity][2].capitalize(), **shown._asdict()
-    )
-    sign_off = f"{SIGN_OFF} {outlet.split('-')[1]} desk."  # tells the style apart
-    return {
-        "article": " ".join([*sentences, sign_off]),
-        "headline": {"main": rng.choice(("A busy week for charity", "Good causes draw crowds"))},
-        "images": {"0": caption},
-        "source": outlet,
-        "synthetic": True,
-    }, shown.activity
-
-
-def write_demo(out: Path, size: int = DEMO_SIZE, seed: int = 0) -> None:
-    """Write `size` articles, each with a picture: a tenth for test, a tenth for validation."""
-    if size < 3:
-        raise UserError(f"--size is {size}. Give 3 or more, so that each split has an article.")
-    if metrics.is_taken(out := out.resolve()):
-        raise UserError(f"{out} exists and is not empty. Choose another folder.")
-    folder = out.with_name(f".{out.name}.{os.getpid()}.tmp")
-    rng = random.Random(seed)
-    articles, splits = {}, {}
-    try:
-        (folder / "images").mkdir(parents=True)
-        for number in progress(range(size), "Generating the demo"):
-            name = f"story{number:05d}"
-            split = {1: "val", 2: "test"}.get(number % 10, "train")
-            articles[name], activity = _story(rng, split)
-            splits[f"{name}_0"] = split
-            _draw(activity, rng).save(folder / "images" / f"{name}_0.jpg", quality=90)
-        metrics.write_json(folder / "captioning_dataset.json", articles)
-        metrics.write_json(folder / "img_splits.json", splits)
-        _publish(folder, out, last="captioning_dataset.json")
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def demo_source() -> Path:
-    """The demo corpus in the cache, generated on first use."""
-    folder = metrics.cache_folder("data") / f"demo-source-{code_digest(__file__, ['write_demo'])}"
-    with nullcontext() if folder.exists() else metrics.locked(folder):
-        if not folder.exists():
-            write_demo(folder)
-    return folder
-
 
 # ---- 13. Devices -----------------------------------------------------------------------------
 
 
-def cores() -> int:
-    """How many processes may work at once: OMP_NUM_THREADS if it is set, else every core."""
-    every = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    if "LOCAL_WORLD_SIZE" in os.environ or not limit.isdigit():  # torchrun sets it to 1 unasked
-        return every or 1
-    return max(1, int(limit))
-
-
-def pick_device(name: str = "auto") -> torch.device:
-    """By its name. For "auto", CUDA if there is a GPU, else Apple's MPS, else the CPU."""
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
-    if name == "auto":
-        name = next((kind for kind, count in counts.items() if count), "cpu")
-    kind, _, number = name.partition(":")
-    if kind not in ("cpu", "cuda", "mps") or not (number.isdigit() or name == kind):
-        raise UserError(f"--device {name} is unknown. Give cpu, cuda, cuda:N or mps.")
-    index = int(number or (os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else 0))
-    if kind != "cpu" and index >= counts[kind]:
-        raise UserError(
-            f"--device {name}: PyTorch finds {counts[kind] or 'no'} {kind.upper()} device here. "
-            "Give --device cpu, or check the driver and the build of torch."
-        )
-    if kind != "cuda":
-        return torch.device(kind)
-    try:  # PyTorch also counts GPUs that it cannot use, so try one operation
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they say the same as the error, in many lines
-            torch.ones(1, device=f"cuda:{index}").add(1).item()
-    except Exception as error:  # of several kinds
-        cause = str(error).strip().partition("\n")[0][:200]
-        raise UserError(
-            f"GPU {index} cannot be used ({cause}). If it is busy, free it. If it or its driver is "
-            "old, install torch for an older CUDA. Or give --device cpu, which is far slower."
-        ) from None
-    torch.cuda.set_device(index)
-    torch.set_float32_matmul_precision("high")  # TF32
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each length of text
-    return torch.device("cuda", index)
-
-
-def device_of(model: Any) -> torch.device:
-    return next(model.parameters()).device
-
-
-def autocast(device: torch.device, frozen: bool = False) -> AbstractContextManager[object]:
-    """Mixed precision. bfloat16 needs no loss scaling, so it is used on the GPUs that have it."""
-    if device.type != "cuda":
-        return nullcontext()
-    if torch.cuda.get_device_capability(device)[0] >= 8:
-        return torch.autocast("cuda", torch.bfloat16)
-    # A frozen network has no gradients to scale, so it can use float16. Other cards of the same age
-    # as these two, such as the GTX 1660, are known to give NaN with it.
-    if frozen and re.search(r"\bT4\b|V100", torch.cuda.get_device_name(device)):
-        return torch.autocast("cuda", torch.float16)
-    return nullcontext()
-
-
-def full_precision(device: torch.device) -> AbstractContextManager[object]:
-    """Switch autocast off for a while."""
-    if device.type in ("cpu", "cuda"):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Move a named tuple's tensors. From pinned memory, CUDA copies while it computes."""
-    moved = {
-        name: value.to(device, non_blocking=device.type == "cuda")
-        for name, value in batch._asdict().items()
-        if hasattr(value, "to")
-    }
-    return batch._replace(**moved)
-
-
 # ---- 14. The command line --------------------------------------------------------------------
-
-
-def add_preparation_flags(parser: argparse.ArgumentParser) -> None:
-    """A flag for each field of Preparation. One that is not given stays None."""
-    add = parser.add_argument_group("preparing a raw source").add_argument
-    add("--images", metavar="DIR", help="the folder of images, if it is not beside the source")
-    add("--resnet", metavar="NAME", help="a torchvision ResNet or its file (default: resnet152)")
-    add("--spacy", metavar="NAME", help=f"a pipeline or its folder (default: {metrics.SPACY})")
-    add("--limit", type=int, metavar="N", help="read only the first N records")
-    add("--image-size", type=int, metavar="N", help="the side of the ResNet's crop (default: 224)")
-    add("--image-features", metavar="FILE", help="your own encoder's, as .npy: a row a record")
-    add(
-        "--sampling",
-        choices=("all", "visualnews"),
-        help="visualnews keeps, as that paper does, captions of 5 to 31 words, images of 180 "
-        "pixels or more, and equal numbers from each source (default: all)",
-    )
-    add(
-        "--features",
-        choices=("auto", "cached", "live"),
-        help="keep image features on disk, or run the ResNet on a random crop while training. "
-        "auto is cached, except for a new run of the paper preset on a GPU",
-    )
-    add(
-        "--columns",
-        nargs="+",
-        action="extend",
-        metavar="OURS=THEIRS",
-        help="a table's own names, as in article=body image=photo",
-    )
-
-
-def given(args: argparse.Namespace, *kinds: Any) -> Fields:
-    """The fields of these dataclasses that the user set with a flag."""
-    values = {spec.name: getattr(args, spec.name, None) for kind in kinds for spec in fields(kind)}
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def show(corpus: Corpus, name: str | None = None) -> str:
@@ -2637,11 +1401,11 @@ def show(corpus: Corpus, name: str | None = None) -> str:
         ("  ids", f"{target}, in GoodNews's vocabulary of words seen 4 times or more"),
         ("  read back", " ".join(vocabulary.decode(target))),
     ]
-    return "\n".join(f"{label:<13}{metrics.printable(value)}" for label, value in rows)
+    return "\n".join(f"{label:<13}{printable(value)}" for label, value in rows)
 
 
-def _parser() -> metrics.Parser:
-    parser = metrics.Parser(description=__doc__)
+def _parser() -> Parser:
+    parser = Parser(description=__doc__)
     add = parser.add_subparsers(dest="command", required=True).add_parser
     prepare = add("prepare", help="annotate a source, and cache its image features")
     prepare.add_path("data", "SOURCE", help="a file, or the folder with it")
@@ -2655,14 +1419,14 @@ def _parser() -> metrics.Parser:
     demo.add_argument("--size", type=int, default=DEMO_SIZE, help="(default: %(default)s)")
     demo.add_argument("--seed", type=int, default=0, help="(default: 0)")
     collect = add("collect", help="make a corpus from news pages")
-    pages = collect.add_mutually_exclusive_group(required=True)
-    pages.add_argument(
+    what = collect.add_mutually_exclusive_group(required=True)
+    what.add_argument(
         "source",
         nargs="?",
         metavar="URLS|FOLDER",
         help="a file of addresses, a sitemap, a feed, one address, or a folder of saved pages",
     )
-    pages.add_argument("--nyt", metavar="FROM:TO", help="or the Times's months, with NYT_API_KEY")
+    what.add_argument("--nyt", metavar="FROM:TO", help="or the Times's months, with NYT_API_KEY")
     collect.add_path("--out", "DIR", required=True)
     collect.add_argument(
         "--delay", type=float, default=1.0, metavar="SECONDS", help="for each host (default: 1)"
@@ -2676,17 +1440,15 @@ def _parser() -> metrics.Parser:
     return parser
 
 
-def main(argv: metrics.Argv = None) -> None:
+def main(argv: Argv = None) -> None:
     args = _parser().parse_args(argv)
     options = given(args, Preparation)
     if args.command == "demo":
         write_demo(args.out, args.size, args.seed)
         return print(f"Wrote {args.size:,} synthetic articles to {args.out}")
     if args.command == "collect":
-        from support import collecting
-
-        result = collecting.collect(args.source, args.out, args.delay, args.nyt, decode_image)
-        return print(json.dumps(result) if args.json else collecting.as_text(result))
+        result = pages.collect(args.source, args.out, args.delay, args.nyt)
+        return print(json.dumps(result) if args.json else pages.as_text(result))
     if args.command == "prepare":
         corpus = prepare(args.data, args.out, args.device, **options)
         result = {"out": str(corpus.folder), "kept": len(corpus.samples)}
@@ -2696,14 +1458,12 @@ def main(argv: metrics.Argv = None) -> None:
     corpus = prepare(args.data, None, "cpu", **options | {"features": "live"})
     if args.command == "show":
         return print(show(corpus, args.id))
-    from support import stats
-
     result = stats.describe(corpus)
     print(json.dumps(result) if args.json else f"{summary(corpus)}\n\n{stats.as_text(result)}")
 
 
 def command() -> None:
-    metrics.run_command(main)
+    run_command(main)
 
 
 if __name__ == "__main__":

@@ -57,8 +57,16 @@ from data import (
     Text,
     Vocabulary,
 )
-from metrics import Fields, Numbers, UserError
-from training import option
+from support.decoding import (
+    block_repeats,
+    close_holes,
+    search,
+    with_a_subject,
+    with_full_names,
+    without_repeats,
+)
+from support.showing.explaining import by_sentence
+from training import Fields, Numbers, UserError, option
 
 # ---- 1. Configuration (§4.4) -----------------------------------------------------------------
 
@@ -242,7 +250,9 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
     else:
         u, scale = _fit_encoding(config, corpus, _frequencies(tf, corpus.lexicon))
     image_dim = corpus.parts["image_dim"] if config.image else 0
-    return Fitted(words, data.word_vectors(words, corpus), image_dim, tf, u, scale, ignore_case=True)
+    return Fitted(
+        words, data.word_vectors(words, corpus), image_dim, tf, u, scale, ignore_case=True
+    )
 
 
 # ---- 3. Batches ------------------------------------------------------------------------------
@@ -435,12 +445,10 @@ class GoodNews(nn.Module):
         length = self.config.max_length
         written = batch.caption[:, :1]  # BOS: (B, 1)
         if beam > 1:
-            from support.beam import search
-
             return search(self.next_word, written, state, memory, length, beam, no_repeat_ngram)
         for t in range(length):
             log_probs, state = self.next_word(t, written[:, -1], state, memory)
-            log_probs = data.block_repeats(log_probs, written[:, 1:], no_repeat_ngram)
+            log_probs = block_repeats(log_probs, written[:, 1:], no_repeat_ngram)
             written = torch.cat([written, log_probs.argmax(-1, keepdim=True)], 1)  # (B, t + 2)
             if (written == EOS).any(1).all():
                 break
@@ -523,7 +531,7 @@ def fill(
     record = corpus.record(index)
     entities = data.entities(article, corpus.lexicon)
     if how.tidy_names:
-        entities = data.with_full_names(entities)
+        entities = with_full_names(entities)
     if how.insertion == "none":  # the paper's Table 2 scores templates against templates
         reference = data.detokenize(data.template(gold, corpus.lexicon))
         return data.finish(template, template, [], reference)
@@ -541,12 +549,12 @@ def fill(
     else:
         raise UserError(f"There is no insertion {how.insertion}. Add it to `fill`.")
     if how.tidy_names:
-        filled = insert(data.with_a_subject(template, entities), entities, scores)
-        filled = data.without_repeats(filled)
+        filled = insert(with_a_subject(template, entities), entities, scores)
+        filled = without_repeats(filled)
     else:
         filled = insert(template, entities, scores)
     if how.close_holes:
-        filled = data.close_holes(template, filled)
+        filled = close_holes(template, filled)
     return data.finish(template, filled, entities, record["caption"])
 
 
@@ -631,8 +639,6 @@ def restore(config: Config, fitted: Fields) -> GoodNews:
 
 
 def explain(model: GoodNews, corpus: Corpus, result: Caption) -> Any:
-    from support.explaining import by_sentence
-
     return by_sentence(model, corpus, result)
 
 

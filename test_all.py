@@ -31,6 +31,10 @@ import metrics
 import training
 import visualnews
 from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag, one_batch
+from support.base.messages import UserError
+from support.base.resnets import load_resnet
+from support.decoding.names import close_holes, with_full_names, without_repeats
+from support.decoding.repeats import block_repeats
 
 SCRATCH = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 SUPPORT = Path(__file__).with_name("support")
@@ -215,7 +219,7 @@ def test_image_features_equal_torchvisions_own_preprocessing_and_resnet():
     image = Image.open(news_corpus().record(0)["image"])
     normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     steps = [transforms.Resize((256, 256)), transforms.CenterCrop(224), transforms.ToTensor()]
-    expected = data.load_resnet("resnet18").cpu()(normalise(transforms.Compose(steps)(image))[None])
+    expected = load_resnet("resnet18").cpu()(normalise(transforms.Compose(steps)(image))[None])
     features = data.image_features(data.crop(image)[None], "resnet18")
     assert features.shape == (1, 49, 512)
     assert_close(features[0, 2 * 7 + 3].float(), expected[0, :, 2, 3], atol=0.01, rtol=0.01)
@@ -292,7 +296,7 @@ def test_a_train_size_hides_the_later_samples_from_the_vocabulary(paper):
     corpus = text_corpus(("A test.", "A test.", "test"), *rows).with_train_size(1)
     words = paper.fit(paper.Config(min_count=1), corpus).words
     assert "graze" in words and "rained" not in words and len(corpus.split("test")) == 1
-    with pytest.raises(metrics.UserError, match="has 1 training samples"):
+    with pytest.raises(UserError, match="has 1 training samples"):
         corpus.with_train_size(2)
 
 
@@ -522,7 +526,7 @@ def test_gold_templates_and_no_insertion_give_back_the_references_template():
 
 def test_a_model_without_templates_cannot_be_given_the_reference():
     model, _ = build(goodnews, templates=False)
-    with pytest.raises(metrics.UserError, match="writes no templates"):
+    with pytest.raises(UserError, match="writes no templates"):
         goodnews.predict(model, news_corpus(), np.arange(1), goodnews.Decoding(gold_templates=True))
 
 
@@ -867,7 +871,7 @@ def test_a_surname_counts_as_its_full_name_and_is_not_written_beside_it():
     ],
 )
 def test_a_name_stays_itself_if_there_is_any_doubt(mentions):
-    assert data.with_full_names(mentions) == mentions
+    assert with_full_names(mentions) == mentions
 
 
 def test_an_opening_tag_that_cannot_be_filled_takes_another_kind_of_name():
@@ -894,8 +898,8 @@ def test_an_opening_tag_that_cannot_be_filled_takes_another_kind_of_name():
 )
 def test_a_tag_that_cannot_be_filled_leaves_no_hole(template, caption):
     words = [Tag(word) if word[-1] == "_" else word for word in template.split()]
-    filled = data.without_repeats(goodnews.insert(words, [ANN, ROME], torch.zeros(2)))
-    assert data.finish(words, data.close_holes(words, filled), [], "").caption == caption
+    filled = without_repeats(goodnews.insert(words, [ANN, ROME], torch.zeros(2)))
+    assert data.finish(words, close_holes(words, filled), [], "").caption == caption
 
 
 def test_without_tag_cleaning_tags_are_dropped():
@@ -936,14 +940,14 @@ def test_a_caption_does_not_depend_on_its_batch_or_padding(paper, beam):
 
 def test_a_word_is_blocked_only_where_it_would_repeat_an_ngram():
     written = FIRST_TAG + tensor([[1, 2, 3, 1], [1, 2, 3, 4]])
-    blocked = data.block_repeats(torch.zeros(2, FIRST_WORD), written, 2)
+    blocked = block_repeats(torch.zeros(2, FIRST_WORD), written, 2)
     assert blocked.isinf().nonzero().tolist() == [[0, FIRST_TAG + 2]]  # 1 was followed by 2 before
 
 
 def test_a_word_cannot_come_twice_in_a_row_but_a_tag_can():
     written, log_p = tensor([[FIRST_WORD], [FIRST_TAG]]), torch.zeros(2, FIRST_WORD + 1)
-    assert data.block_repeats(log_p, written, 3).isinf().nonzero().tolist() == [[0, FIRST_WORD]]
-    assert data.block_repeats(log_p, written, 0).isfinite().all()
+    assert block_repeats(log_p, written, 3).isinf().nonzero().tolist() == [[0, FIRST_WORD]]
+    assert block_repeats(log_p, written, 0).isfinite().all()
 
 
 @both_models

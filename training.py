@@ -19,7 +19,6 @@ A first reader can skip the rest, except for `train_run` and `_train` in section
 """
 
 import argparse
-import ctypes
 import importlib.metadata
 import inspect
 import json
@@ -28,16 +27,13 @@ import os
 import platform
 import re
 import shlex
-import signal
 import sys
-import threading
 import time
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from datetime import timedelta
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -48,50 +44,47 @@ import data  # first, as it sets how PyTorch's threads wait
 # isort: split
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from tqdm import tqdm
 
 import metrics
-from data import OWN_FEATURES, Caption, Corpus, Indices, Parts, Photo, Preparation
-from metrics import Fields, Numbers, StrPath, TextFields, UserError, digest, replacing, say
-
-T = TypeVar("T")
+from data import Caption, Corpus, Indices, Parts
+from support.base.aliases import Argv, Fields, Numbers, StrPath, TextFields
+from support.base.devices import (
+    autocast,
+    compile_for_training,
+    device_of,
+    keep_freed_memory,
+    pick_device,
+)
+from support.base.digests import code_digest, digest
+from support.base.files import (
+    check_ours,
+    is_taken,
+    json_line,
+    locked,
+    rename,
+    replacing,
+    stored_json,
+    write_json,
+)
+from support.base.flags import Options, Parser, add_flags, flag, given, option, share_out
+from support.base.messages import UserError, printable, progress, quoted, run_command, say
+from support.base.ranks import joined, on_first_process, process_group, rank, world_size
+from support.base.signals import held_signals
+from support.decoding import beam
+from support.reading.articles import names_a_file, read_article, story_of
+from support.reading.demo import SIGN_OFF, demo_source
+from support.reading.layouts import SPLITS
+from support.reading.photos import Photo
+from support.reading.preparation import OWN_FEATURES, Preparation, add_preparation_flags
+from support.runs import comparing
+from support.showing import gallery
+from support.showing.attention_page import write_explanation
+from support.showing.curves import draw_curves
+from support.showing.errors import find_causes, format_causes
 
 # ---- 1. Settings -----------------------------------------------------------------------------
-
-_LARGEST = 2**31 - 1
-
-
-def option(
-    default: T, help: str, low: float = 1, high: float = _LARGEST, choices: Sequence[str] = ()
-) -> T:
-    """A dataclass field that is also a flag. A number must lie from `low` to `high`, and a text
-    must be one of any `choices`."""
-    return field(default=default, metadata=dict(help=help, low=low, high=high, choices=choices))
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-@dataclass(frozen=True)
-class Options:
-    """A dataclass of options. It refuses a value out of range, from a flag or from Python."""
-
-    def __post_init__(self) -> None:
-        for spec in fields(self):
-            name = flag(spec.name)
-            value = getattr(self, spec.name)
-            low = spec.metadata.get("low", -math.inf)
-            high = spec.metadata.get("high", _LARGEST)
-            if (choices := spec.metadata.get("choices")) and value not in choices:
-                raise UserError(f"{name} is {value!r}. Choose from {', '.join(choices)}.")
-            if type(value) in (int, float) and not low <= value <= high:
-                has_top = high < _LARGEST or value > high
-                bounds = f"from {low} to {high}" if has_top else f"of {low} or more"
-                kind = "a number" if math.isfinite(value) else "a finite number"
-                raise UserError(f"{name} is {value}. Give {kind} {bounds}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,41 +112,6 @@ class Execution(Options):
     )
     compile: bool = option(False, "run the model through torch.compile")
     checkpoint_every: float = option(300.0, "seconds between checkpoints within an epoch", low=0)
-
-
-def add_flags(
-    parser: argparse.ArgumentParser,
-    presets: Mapping[str, Options],
-    title: str,
-    without: Sequence[str] = (),
-) -> None:
-    """A flag for each field of the presets' dataclass. A flag that is not given stays None."""
-    group = parser.add_argument_group(title)
-    for spec in fields(next(iter(presets.values()))):
-        if spec.name in without:
-            continue
-        values = {name: getattr(preset, spec.name) for name, preset in presets.items()}
-        shown = ", ".join(f"{name} {value}" for name, value in values.items())
-        if len(distinct := set(values.values())) == 1:
-            shown = str(*distinct)
-        settings: Fields = {"type": type(spec.default)}
-        if isinstance(spec.default, bool):
-            settings = {"action": argparse.BooleanOptionalAction}
-        elif spec.metadata.get("choices"):
-            settings["choices"] = spec.metadata["choices"]
-        else:
-            settings["metavar"] = {int: "N", float: "X", str: "NAME"}[type(spec.default)]
-        text = f"{spec.metadata.get('help', '')} (default: {shown})"
-        group.add_argument(flag(spec.name), help=text.replace("%", "%%"), **settings)
-
-
-def _share_out(settings: Fields, *kinds: Any) -> list[Fields]:
-    """For each dataclass, the settings that are its fields."""
-    names = [[spec.name for spec in fields(kind)] for kind in kinds]
-    known = [name for own in names for name in own]
-    if unknown := [name for name in settings if name not in known]:
-        raise UserError(f"There is no setting {unknown[0]}. Choose from {', '.join(known)}.")
-    return [{name: settings[name] for name in own if name in settings} for own in names]
 
 
 # ---- 2. The contract: what a model's file provides -------------------------------------------
@@ -216,7 +174,7 @@ class Captioner(Generic[C, D, M]):
 
     def load(self, run: StrPath | None = None, device: str = "auto") -> M:
         """The best epoch of a run folder, by default of the latest run."""
-        hardware = data.pick_device(device)
+        hardware = pick_device(device)
         path = find_checkpoint(run, self)
         model = _restore(self, read_checkpoint(path, self), path)
         _module(model).to(hardware).eval()
@@ -255,12 +213,10 @@ class Captioner(Generic[C, D, M]):
         corpus = new_sample(self, model, article, image, headline, moved, image_features)
         [result] = write_captions(self, model, corpus, np.array([0]), how)
         if explain and self.explain:
-            from support.attention_page import write_explanation
-
             write_explanation(Path(explain), self.explain(model, corpus, result), image)
         return result
 
-    def main(self, argv: metrics.Argv = None, prog: str | None = None) -> None:
+    def main(self, argv: Argv = None, prog: str | None = None) -> None:
         """A command, such as main(["train", "--epochs", "3"]). A mistake raises UserError."""
         args = _parser(self, prog).parse_args(argv)
         if args.command == "train":
@@ -273,7 +229,7 @@ class Captioner(Generic[C, D, M]):
 
     def command(self) -> None:
         """`main` as a program, in which a mistake gives one line and exit status 2."""
-        metrics.run_command(self.main)
+        run_command(self.main)
 
 
 AnyCaptioner = Captioner[Any, Any, Any]
@@ -381,7 +337,7 @@ class Run:
         self.decoding = decoding  # for validation
         self.folder = folder
         self.execution = execution
-        self.device = data.device_of(model)
+        self.device = device_of(model)
         self.validation = np.array_split(corpus.split("val"), world_size())[rank()]
         self.slow_hint = ""  # printed with an estimate of the epoch's time
         progress = checkpoint["progress"] if checkpoint else {}
@@ -451,8 +407,8 @@ class Run:
             self._loader = data.loader_for(self.model, self.corpus, self.execution.workers)
         label = f"Epoch {len(self.history) + 1}"
         batches = self._loader(shares, seed)
-        bar = metrics.progress(batches, label, initial=self._batch, total=len(order))
-        with bar, _held_signals() as signals:
+        bar = progress(batches, label, initial=self._batch, total=len(order))
+        with bar, held_signals() as signals:
             for done, (batch, indices) in enumerate(zip(bar, left, strict=True), 1):
                 self._size = len(indices)
                 torch.manual_seed(int(digest(config.seed, self.step, rank()), 16))  # for dropout
@@ -521,7 +477,7 @@ class Run:
         network = _module(self.model).eval()
         sums = Counter[str]()
         for _, batch in data.eval_batches(self.model, self.corpus, self.validation):
-            with data.autocast(self.device):
+            with autocast(self.device):
                 terms = loss_and_terms(network(batch))
             sums.update({name: value.item() for name, value in terms.items()})
         return sums
@@ -559,106 +515,12 @@ class Run:
             self.folder.claim()
         save_checkpoint(self.folder.path / name, checkpoint)
         self.folder.make_latest()
-        metrics.write_json(self.folder.path / "history.json", self.history)
+        write_json(self.folder.path / "history.json", self.history)
 
 
 def _stopping(config: C, corpus: Corpus) -> C:
     """With fewer than two validation samples CIDEr is always 0, so patience would mean nothing."""
     return config if len(corpus.split("val")) > 1 else replace(config, patience=0)
-
-
-def compile_for_training(network: nn.Module, method: str) -> None:
-    """Shapes are dynamic, so that a new length needs no new compilation. Validation runs the plain
-    method, as its other shapes and modes would use up PyTorch's limit of 8 compilations."""
-    plain = getattr(network, method)
-    compiled = torch.compile(plain, dynamic=True)
-    vars(network)[method] = lambda *inputs: (compiled if network.training else plain)(*inputs)
-
-
-@contextmanager
-def _held_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM in a list, so that the step can finish and be saved first. A second
-    signal does not wait. Under torchrun, which stops all its processes at once, none does."""
-    caught: list[int] = []
-
-    def note(kind: int, _: object) -> None:
-        if caught:
-            raise KeyboardInterrupt
-        caught.append(kind)
-
-    alone = world_size() == 1 and threading.current_thread() is threading.main_thread()
-    kinds = (signal.SIGINT, signal.SIGTERM) if alone else ()
-    before = {kind: signal.signal(kind, note) for kind in kinds}
-    try:
-        yield caught
-    finally:
-        for kind, handler in before.items():
-            signal.signal(kind, handler)
-    if caught:  # it came while the epoch's last step was being saved
-        raise KeyboardInterrupt
-
-
-def draw_curves(path: Path, history: list[Numbers]) -> None:
-    """A panel for each logged value. Without matplotlib, there is no picture."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        return
-    names = [name for name in history[-1] if name != "seconds"]
-    figure = Figure(figsize=(4 * len(names), 3.2))
-    figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15)
-    for panel, name in zip(figure.subplots(1, len(names)), names, strict=True):
-        values = [epoch.get(name, math.nan) for epoch in history]
-        panel.plot(range(1, len(history) + 1), values, "o-")
-        panel.set(title="validation CIDEr" if name == "cider" else name, xlabel="epoch")
-        panel.locator_params(axis="x", integer=True)
-    with replacing(path) as file:
-        figure.savefig(file, format="png")
-
-
-def rank() -> int:
-    """Which of torchrun's processes this is."""
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-
-
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def joined(items: list[T]) -> list[T]:
-    """Every process's items in one list. Each process waits here for the others."""
-    lists = [items] * world_size()
-    if world_size() > 1:
-        dist.all_gather_object(lists, items)
-    return [item for one in lists for item in one]
-
-
-def _on_first_process(work: Callable[[], T]) -> T:
-    """Only the first process does this work. The others wait for its result, or stop with it."""
-    results: list[Any] = [None]
-    try:
-        if rank() == 0:
-            results = [work()]
-    finally:
-        if world_size() > 1:
-            dist.broadcast_object_list(results)
-    if results[0] is None:
-        sys.exit(2)  # the first process says why
-    return cast(T, results[0])
-
-
-@contextmanager
-def _process_group(device: torch.device) -> Iterator[None]:
-    """Join the other processes, if torchrun started this one."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield
-        return
-    # One process may spend hours preparing a raw source while the others wait.
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=1))
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
 
 
 # ---- 4. Checkpoints, which docs/runs.md describes --------------------------------------------
@@ -780,7 +642,7 @@ def decoding_for(
     """Start from a run's `stored` decoding, then apply `--decoding`, and then the other flags."""
     if decoding not in (None, "ours", "paper"):
         raise UserError(f"--decoding is {decoding!r}. Choose from ours, paper.")
-    _share_out(changes, captioner.decoding)  # which refuses an unknown name
+    share_out(changes, captioner.decoding)  # which refuses an unknown name
     paper = captioner.paper_decoding
     ours = {name: getattr(captioner.decoding, name) for name in paper}
     chosen = {None: {}, "ours": ours, "paper": paper}[decoding]
@@ -837,8 +699,6 @@ def code_files(captioner: AnyCaptioner, decoding: Options) -> list[Path]:
     files = [getattr(inspect.getmodule(function), "__file__", "") for function in functions]
     files += [__file__, data.__file__, metrics.__file__, *captioner.also_uses]
     if getattr(decoding, "beam", 1) > 1:
-        from support import beam
-
         files.append(beam.__file__)
     return [Path(file) for file in dict.fromkeys(files) if os.path.isfile(file)]
 
@@ -851,7 +711,7 @@ def code_digests(captioner: AnyCaptioner, decoding: Options) -> TextFields:
 @cache
 def _code_digest(file: Path, _content: bytes) -> str:
     """Parsing is slow, so it is done again only when the file's content changes."""
-    return data.code_digest(file)
+    return code_digest(file)
 
 
 def corpus_digests(corpus: Corpus, with_features: bool) -> TextFields:
@@ -880,12 +740,6 @@ def describe_run(folder: Path) -> Fields:
         return stored | {"model": str(stored["model"]), "settings": dict(stored["settings"])}
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Restore it, or change --out.") from None
-
-
-def stored_json(path: Path) -> Any:
-    """None if the file is not there yet, or is damaged."""
-    with suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
 
 
 def changed(folder: Path, digests: TextFields) -> str:
@@ -921,7 +775,7 @@ class RunFolder:
         digests = stored.get("digests", {}) | self.about["digests"]
         if changed(self.path, digests):  # so that it is never pooled with runs of one code only
             digests["resumed.from"] = digest(stored["digests"])
-        metrics.write_json(self.path / "run.json", stored | self.about | {"digests": digests})
+        write_json(self.path / "run.json", stored | self.about | {"digests": digests})
         for name, content in self.code.items():
             copy = self.path / name
             if copy.exists() and copy.read_bytes() != content:
@@ -952,7 +806,7 @@ class RunFolder:
         aside = next(name for name in names if not name.exists())
         aside.mkdir()
         for path in list(self.path.iterdir()):  # the folder itself stays, as a shell may be in it
-            metrics.rename(path, aside / path.name)
+            rename(path, aside / path.name)
         say(f"The run that was in {self.path} is now in {aside}")
 
 
@@ -991,7 +845,7 @@ def train_run(
     The `settings` are the other flags of `train`. Returns the folder and the corpus. With
     `dry_run`, it returns them without training."""
     kinds = config_class(captioner), captioner.decoding, Execution, Preparation
-    changes, decoding_changes, hardware, preparation = _share_out(settings, *kinds)
+    changes, decoding_changes, hardware, preparation = share_out(settings, *kinds)
     preset = preset or ("paper" if source else "demo")
     if preset not in captioner.presets:
         raise UserError(f"There is no preset {preset}. Give {' or '.join(captioner.presets)}.")
@@ -1009,7 +863,7 @@ def train_run(
     config = replace(config, **changes)
     how = decoding_for(captioner, stored_decoding, decoding, **decoding_changes)
     execution = Execution(**hardware)
-    device = data.pick_device(execution.device)
+    device = pick_device(execution.device)
     job = Job(captioner, config, how, execution, device, out, fresh, resume, is_large)
 
     def get_ready() -> tuple[RunFolder, Corpus, Fields]:
@@ -1019,13 +873,13 @@ def train_run(
         folder, corpus, checkpoint = _open_run(job, corpus, features, latest)
         corpus = corpus.with_train_size(config.train_size)
         if not dry_run:
-            lock.enter_context(metrics.locked(folder.path, wait=False))
+            lock.enter_context(locked(folder.path, wait=False))
             if config.image and features == "cached":
                 corpus = data.with_cached_features(corpus, device, execution.workers)
         return folder, corpus, checkpoint
 
-    with _process_group(device), ExitStack() as lock:
-        folder, corpus, checkpoint = _on_first_process(get_ready)
+    with process_group(device), ExitStack() as lock:
+        folder, corpus, checkpoint = on_first_process(get_ready)
         if not dry_run:
             _train(job, folder, corpus, checkpoint)
             joined([])  # so that no process returns before the first has saved the run
@@ -1120,7 +974,7 @@ def _choose_folder(job: Job, corpus: Corpus, features: str) -> Path:
     beside = folder.with_name(f"{folder.name}-{digest(digests)[:6]}")
     if (files := changed(folder, digests)) and (beside.exists() or not job.resume):
         reason = f"{files} changed since {folder} began, so a new run starts. "
-        reason += f"To go on with the old one, give --out {metrics.quoted(folder)} --resume"
+        reason += f"To go on with the old one, give --out {quoted(folder)} --resume"
         folder = beside
     config = _stopping(job.config, corpus)
     if _went_too_far(stored_json(folder / "history.json") or [], config):
@@ -1139,7 +993,7 @@ def _open_run(
     anything but this run is refused."""
     name = job.captioner.name
     path = _choose_folder(job, corpus, features)
-    if not (path / "run.json").is_file() and metrics.is_taken(path):
+    if not (path / "run.json").is_file() and is_taken(path):
         raise UserError(f"{path} exists and is no run folder. Choose another --out.")
     begun = {} if job.fresh else describe_run(path)
     if begun and begun["model"] != name:
@@ -1199,7 +1053,7 @@ def _stored_run(captioner: AnyCaptioner, folder: Path) -> tuple[Any, Origin]:
 def _own_folder(origin: Origin) -> Path:
     if origin.data and not os.path.exists(origin.data):
         raise UserError(f"{origin.data}, which this run was trained on, is gone. Give --data.")
-    return Path(origin.data or data.demo_source())  # shipped weights have no corpus
+    return Path(origin.data or demo_source())  # shipped weights have no corpus
 
 
 def _is_own(origin: Origin, corpus: Corpus) -> bool:
@@ -1231,15 +1085,6 @@ def _with_own_splits(origin: Origin, corpus: Corpus) -> Corpus:
     )
 
 
-def keep_freed_memory() -> None:
-    """glibc hands each large block back to the system when it is freed, so every step pays to
-    have its tensors' pages zeroed again. Keeping them for reuse can halve a step on a CPU."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, -1)
-
-
 def stored_results(
     captioner: AnyCaptioner, folder: Path, corpus: Corpus, device: str = "auto"
 ) -> tuple[Fields, list[Caption]]:
@@ -1259,7 +1104,7 @@ def stored_results(
     scores = score_captions(corpus, indices, captions, corpus.parts["spacy"])
     write_predictions(folder / "test.jsonl", corpus, indices, captions)
     results = {"checkpoint": stamp, "scores": scores, "examples": [c[:4] for c in captions[:3]]}
-    metrics.write_json(folder / "results.json", results)
+    write_json(folder / "results.json", results)
     return scores, captions[:3]
 
 
@@ -1290,7 +1135,7 @@ def evaluate_source(
     **settings: Any,
 ) -> Evaluation:
     """Caption a split and score it. The `settings` are fields of Decoding and of Preparation."""
-    changes, preparation = _share_out(settings, captioner.decoding, Preparation)
+    changes, preparation = share_out(settings, captioner.decoding, Preparation)
     how = decoding_for(captioner, origin_of(model).decoding, decoding, **changes)
     if shuffle_images and not model.fitted.image_dim:
         raise UserError("This model sees no images, so there are none to shuffle. Drop the flag.")
@@ -1307,8 +1152,6 @@ def evaluate_source(
     scores = score_captions(corpus, indices, captions, spacy, cased, protocol)
     if not errors:
         return Evaluation(corpus, split, captions, scores)
-    from support.errors import find_causes
-
     reads = captioner.reads(model, corpus, indices) if captioner.reads else None
     causes, totals = find_causes(corpus, indices, captions, spacy, reads, protocol)
     return Evaluation(corpus, split, captions, scores | totals, causes)
@@ -1350,12 +1193,12 @@ def corpus_for(
         return _with_stored_features(corpus)
     if features == "live":
         return corpus
-    return data.with_cached_features(corpus, data.device_of(model))
+    return data.with_cached_features(corpus, device_of(model))
 
 
 def samples_to_score(corpus: Corpus, split: str, at_least: int = 1) -> Indices:
-    if split not in (*data.SPLITS, "all"):
-        raise UserError(f"There is no split {split}. Choose from {', '.join(data.SPLITS)}, all.")
+    if split not in (*SPLITS, "all"):
+        raise UserError(f"There is no split {split}. Choose from {', '.join(SPLITS)}, all.")
     if len(indices := corpus.split(split)) < at_least:
         raise UserError(
             f"The {split} split of {corpus.title} is too small to score ({len(indices)}). "
@@ -1400,7 +1243,7 @@ def write_captions(
 ) -> list[Caption]:
     """The captioner's own `predict`, once the corpus is seen to suit the model."""
     _check_parts(captioner, model, corpus)
-    if origin_of(model).synthetic and data.SIGN_OFF not in _some_articles(corpus):
+    if origin_of(model).synthetic and SIGN_OFF not in _some_articles(corpus):
         say("Warning: this model knows only the synthetic demo, so it garbles other text.")
     if captioner.reads_headline(model) and not corpus.lengths("headline")[indices].any():
         say("This model reads headlines, and was given none. It writes better captions with one.")
@@ -1439,7 +1282,7 @@ def write_predictions(
         for number, (index, one) in enumerate(zip(indices, captions, strict=True)):
             row = {"id": corpus.record(index)["id"], "caption": one.reference}
             row |= {"generation": one.caption, "template": one.template}
-            file.write(metrics.json_line(row | ({"causes": causes[number]} if causes else {})))
+            file.write(json_line(row | ({"causes": causes[number]} if causes else {})))
 
 
 def heading(corpus: Corpus, split: str, trained_on: Corpus | None) -> str:
@@ -1447,7 +1290,7 @@ def heading(corpus: Corpus, split: str, trained_on: Corpus | None) -> str:
     indices = corpus.split(split)
     which = "every sample" if split == "all" else f"{split} split"
     noun = "caption" if len(indices) == 1 else "captions"
-    line = f"{metrics.printable(corpus.title)}, {which}, {len(indices):,} {noun}"
+    line = f"{printable(corpus.title)}, {which}, {len(indices):,} {noun}"
     if trained_on and split != "train":
         seen = set(trained_on.stories(trained_on.split("train")))
         if shared := sum(story in seen for story in corpus.stories(indices)):
@@ -1527,11 +1370,11 @@ def new_sample(
         parts["vectors"] = ""
     # Nobody wants a caption for the words "story.txt", even if there is no such file.
     name = str(article)
-    is_a_name = os.path.isfile(name) or (data.names_a_file(name) and len(name.split()) < 5)
+    is_a_name = os.path.isfile(name) or (names_a_file(name) and len(name.split()) < 5)
     if isinstance(article, Path) or is_a_name:
-        text = data.read_article(Path(article))
+        text = read_article(Path(article))
     else:
-        text = data.story_of(article, "The article")
+        text = story_of(article, "The article")
     corpus = data.prepare_one(text, None if image_features else image, parts, headline)
     if image_features:
         corpus.features = data.read_own_features(image_features, one_image=True).astype("float16")
@@ -1565,7 +1408,7 @@ def _caption_table(captioner: AnyCaptioner, model: Model, args: argparse.Namespa
     if args.image or args.headline or args.explain:
         raise UserError("--image, --headline and --explain are for one --article. Drop them.")
     how = decoding_for(captioner, origin_of(model).decoding, **_decoding_flags(captioner, args))
-    preparation = data.given(args, Preparation) | {"captioned": False}
+    preparation = given(args, Preparation) | {"captioned": False}
     corpus = corpus_for(captioner, model, args.data, preparation, _moved(args))
     indices = corpus.split("all")
     if corpus.parts["resnet"] not in ("", OWN_FEATURES) and captioner.needs_image:
@@ -1577,22 +1420,22 @@ def _caption_table(captioner: AnyCaptioner, model: Model, args: argparse.Namespa
     write_outputs(args, corpus, indices, captions, "all")
     ids = [corpus.record(index)["id"] for index in indices]
     rows = [{"id": name} | _caption_fields(one) for name, one in zip(ids, captions, strict=True)]
-    text = "\n".join(f"{metrics.printable(row['id'])}\t{row['caption']}" for row in rows)
+    text = "\n".join(f"{printable(row['id'])}\t{row['caption']}" for row in rows)
     print(json.dumps({"captions": rows}) if args.json else text)
 
 
 # ---- 9. The command line ---------------------------------------------------------------------
 
 
-def add_outputs(parser: metrics.Parser) -> None:
+def add_outputs(parser: Parser) -> None:
     parser.add_path("--predictions", "FILE", help="write the captions here, as JSON Lines")
     parser.add_path("--gallery", "OUT.html", help="show them on one page")
 
 
-def add_scoring_flags(parser: metrics.Parser) -> None:
+def add_scoring_flags(parser: Parser) -> None:
     parser.add_argument(
         "--split",
-        choices=[*data.SPLITS, "all"],
+        choices=[*SPLITS, "all"],
         help="(default: test, or all of another file that gives no splits)",
     )
     parser.add_switch("--cased", help="keep the case when scoring")
@@ -1606,14 +1449,12 @@ def add_scoring_flags(parser: metrics.Parser) -> None:
 def check_outputs(args: argparse.Namespace) -> None:
     """Refuse a bad --predictions or --gallery before the slow work."""
     if args.gallery:
-        from support import gallery
-
         gallery.check(args.gallery)
     if args.predictions:
         if re.search(r"\.([ct]sv|xlsx?|parquet|gz|html?)$", args.predictions.name, re.I):
             raise UserError(f"{args.predictions} would be JSON Lines. Name a .jsonl file.")
         mark = rb'^{"id": .*"generation": .*"template": '
-        metrics.check_ours(args.predictions, "--predictions", mark)
+        check_ours(args.predictions, "--predictions", mark)
 
 
 def write_outputs(
@@ -1627,8 +1468,6 @@ def write_outputs(
     if args.predictions:
         write_predictions(args.predictions, corpus, indices, captions, causes)
     if args.gallery:
-        from support import gallery
-
         run = args.run.parent.name if "run" in args else ""  # not its path, as pages are shared
         title = f"{run or 'Captions'} on {corpus.title}, {split}"
         spacy = args.spacy or corpus.parts["spacy"]
@@ -1642,13 +1481,11 @@ def print_evaluation(
     write_outputs(args, corpus, corpus.split(split), captions, split, causes)
     print_report(heading(corpus, split, trained_on), scores, captions, args.json)
     if args.errors and not args.json:
-        from support.errors import format_causes
-
         print(f"\n{format_causes(scores)}")
 
 
-def _parser(captioner: AnyCaptioner, prog: str | None) -> metrics.Parser:
-    parser = metrics.Parser(prog=prog, description=captioner.description)
+def _parser(captioner: AnyCaptioner, prog: str | None) -> Parser:
+    parser = Parser(prog=prog, description=captioner.description)
     add = parser.add_subparsers(dest="command", required=True).add_parser
 
     train = add("train", help="train, then score on the test split")
@@ -1660,13 +1497,13 @@ def _parser(captioner: AnyCaptioner, prog: str | None) -> metrics.Parser:
     train.add_switch("--fresh", help="set the run aside and start again")
     train.add_switch("--resume", help="go on with the run although the code has changed")
     add_flags(train, captioner.presets, "model and training")
-    data.add_preparation_flags(train)
+    add_preparation_flags(train)
 
     evaluate = add("eval", help="score a run on a split")
     evaluate.add_path("--data", "PATH", help="a source or a prepared folder (default: the run's)")
     add_scoring_flags(evaluate)
     evaluate.add_switch("--shuffle-images", help="give each article another's image")
-    data.add_preparation_flags(evaluate)
+    add_preparation_flags(evaluate)
 
     caption = add("caption", help="caption a photo, or a table")
     what = caption.add_mutually_exclusive_group(required=True).add_argument
@@ -1676,7 +1513,7 @@ def _parser(captioner: AnyCaptioner, prog: str | None) -> metrics.Parser:
     caption.add_argument("--headline", default="", metavar="TEXT", help="for models that read one")
     caption.add_argument("--explain", metavar="OUT", help="show attention in an .html or .png")
     add_outputs(caption)
-    data.add_preparation_flags(caption)
+    add_preparation_flags(caption)
 
     for command in (evaluate, caption):
         command.add_argument("--run", help="a run folder or a checkpoint (default: the latest run)")
@@ -1711,15 +1548,15 @@ def _moved(args: argparse.Namespace) -> TextFields:
 
 
 def _workers(args: argparse.Namespace) -> int:
-    return Execution(**data.given(args, Execution)).workers
+    return Execution(**given(args, Execution)).workers
 
 
 def _decoding_flags(captioner: AnyCaptioner, args: argparse.Namespace) -> Fields:
-    return data.given(args, captioner.decoding) | {"decoding": args.decoding}
+    return given(args, captioner.decoding) | {"decoding": args.decoding}
 
 
 def _train_settings(captioner: AnyCaptioner, args: argparse.Namespace) -> Fields:
-    settings = data.given(args, config_class(captioner), Execution, Preparation)
+    settings = given(args, config_class(captioner), Execution, Preparation)
     for name in ("preset", "out", "fresh", "resume", "vectors"):
         settings[name] = getattr(args, name)
     return settings | _decoding_flags(captioner, args)
@@ -1756,18 +1593,16 @@ def _use_model(captioner: AnyCaptioner, args: argparse.Namespace) -> None:
         if what := changed(args.run.parent, digests):
             raise UserError(
                 f"{what} in {own.folder} changed since this run began. Train again, or to score "
-                f"it as it is, give --data {metrics.quoted(own.folder)}"
+                f"it as it is, give --data {quoted(own.folder)}"
             )
     settings = {name: getattr(args, name) for name in ("shuffle_images", "cased", "protocol")}
     settings |= {"errors": args.errors, "moved": _moved(args), "workers": _workers(args)}
-    settings |= data.given(args, Preparation) | _decoding_flags(captioner, args)
+    settings |= given(args, Preparation) | _decoding_flags(captioner, args)
     result = evaluate_source(captioner, model, args.data, args.split, **settings)
     print_evaluation(args, result, own and own.with_train_size(model.config.train_size))
 
 
 def _runs_command(captioner: AnyCaptioner, args: argparse.Namespace) -> None:
-    from support import comparing
-
     if args.csv and (args.json or not args.compare):
         raise UserError("--csv goes with --compare, and in place of --json.")
     found = [path.parent for path in sorted(RUNS.glob("*/run.json"), key=os.path.getmtime)]

@@ -58,8 +58,16 @@ from data import (
     Text,
     Vocabulary,
 )
-from metrics import Fields, UserError, say
-from training import option
+from support.decoding import (
+    block_repeats,
+    close_holes,
+    search,
+    with_a_subject,
+    with_full_names,
+    without_repeats,
+)
+from support.showing.explaining import by_token
+from training import Fields, UserError, option, say
 
 # ---- 1. Configuration (§5.1) -----------------------------------------------------------------
 
@@ -623,12 +631,10 @@ class VisualNews(nn.Module):
         cache: Cache = ()
         written = batch.caption[:, :1]  # BOS: (B, 1)
         if beam > 1:
-            from support.beam import search
-
             return search(next_word, written, cache, memory, length, beam, no_repeat_ngram)
         for t in range(length):
             log_p, cache = next_word(t, written[:, -1], cache, memory)
-            log_p = data.block_repeats(log_p, written[:, 1:], no_repeat_ngram)
+            log_p = block_repeats(log_p, written[:, 1:], no_repeat_ngram)
             written = torch.cat([written, log_p.argmax(-1, keepdim=True)], 1)  # (B, t + 2)
             if (written == EOS).any(1).all():
                 break
@@ -711,16 +717,16 @@ def clean_tags_in_turn(words: Sequence[str], entities: Sequence[Entity]) -> Fill
     """As `clean_tags`, but a tag takes the most frequent entity that the caption lacks so far."""
     # Differs from the paper, which gives every PERSON_ the same name, as --no-tidy-names does.
     written = data.detokenize([word for word in words if not isinstance(word, Tag)])
-    mentions = data.with_full_names(entities)
+    mentions = with_full_names(entities)
     used = {name["text"] for name in data.mentioned(written, mentions)}
     unused = [entity for entity in mentions if entity.text not in used]
     filled = []
-    for word in data.with_a_subject(words, unused):
+    for word in with_a_subject(words, unused):
         [name] = clean_tags([word], unused)
         filled.append(name)
         if isinstance(name, Entity):
             unused = [entity for entity in unused if entity.text != name.text]
-    return data.without_repeats(filled)
+    return without_repeats(filled)
 
 
 @torch.no_grad()
@@ -741,7 +747,7 @@ def predict(
             words, entities = collate.read_back(index, ids)
             filled = clean(words, entities if decoding.tag_cleaning else [])
             if decoding.close_holes:
-                filled = data.close_holes(words, filled)
+                filled = close_holes(words, filled)
             results.append(data.finish(words, filled, entities, corpus.record(index)["caption"]))
     return results
 
@@ -814,8 +820,6 @@ def parts_read(model: VisualNews, corpus: Corpus, indices: Indices) -> list[str]
 
 
 def explain(model: VisualNews, corpus: Corpus, result: Caption) -> Any:
-    from support.explaining import by_token
-
     return by_token(model, corpus, result)
 
 

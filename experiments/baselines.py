@@ -26,7 +26,13 @@ import training
 from data import Caption, Corpus, Indices, Preparation, Text, pad, spell
 from experiments import closest
 from goodnews import AdditiveAttention, Attention, Batch, Fitted, GoodNews, Memory, State, lstm_step
-from metrics import FUNCTION_WORDS, Argv, Fields, Parser, UserError, run_command, say, stem
+from metrics import FUNCTION_WORDS
+from support.base.aliases import Argv, Fields
+from support.base.flags import Parser, given
+from support.base.messages import UserError, run_command, say
+from support.base.stems import stem
+from support.reading.preparation import add_preparation_flags
+from support.showing.errors import find_causes
 from training import option
 
 Step = tuple[Tensor, State, Attention]
@@ -256,13 +262,13 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
     training.add_scoring_flags(parser)
     parser.add_json()
     parser.add_argument("--preset", choices=list(PRESETS), help="makes no difference here")
-    data.add_preparation_flags(parser)
+    add_preparation_flags(parser)
     args = parser.parse_args(argv)
     training.check_outputs(args)
     if args.command == "train":
         say(f"{name} needs no training.")
 
-    options = data.given(args, Preparation) | {"features": "live"}
+    options = given(args, Preparation) | {"features": "live"}
     is_raw = args.data and not data.is_prepared(args.data)
     if is_raw:
         options.setdefault("resnet", "")  # none, as no extract looks at the photo
@@ -278,8 +284,6 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
     scores = training.score_captions(corpus, indices, captions, spacy, args.cased, args.protocol)
     result = training.Evaluation(corpus, split, captions, scores)
     if args.errors:
-        from support.errors import find_causes
-
         reads = [spell(_part_read(name, corpus, index), corpus.lexicon) for index in indices]
         causes, totals = find_causes(corpus, indices, captions, spacy, reads, args.protocol)
         result = result._replace(scores=scores | totals, causes=causes)

@@ -22,10 +22,12 @@ import numpy as np
 import torch
 
 import goodnews
-import metrics
-import training
 import visualnews
 from data import PAD
+from support.base.aliases import Argv, Fields, Numbers
+from support.base.devices import compile_for_training, keep_freed_memory, pick_device
+from support.base.flags import Parser
+from support.base.messages import UserError, run_command, say
 
 
 def generated_corpus(size: int, words: int = 35_000, image_dim: int = 2048) -> data.Corpus:
@@ -124,18 +126,18 @@ def peak_gib(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
 
 
-def measure(config: Any, device_name: str, steps: int, compile: bool) -> metrics.Numbers:
+def measure(config: Any, device_name: str, steps: int, compile: bool) -> Numbers:
     """Whole steps as `train` takes them, loading included, after as many steps of warming up."""
     is_goodnews = isinstance(config, goodnews.Config)
     paper: Any = goodnews if is_goodnews else visualnews
-    device = data.pick_device(device_name)
-    training.keep_freed_memory()
+    device = pick_device(device_name)
+    keep_freed_memory()
     size = config.batch_size
     corpus = generated_corpus(size * max(50, 2 * steps))
     fitted = paper.fit(config, corpus)._replace(words=corpus.lexicon)  # a full-size vocabulary
     model = paper.restore(config, fitted._asdict()).to(device)
     if compile:
-        training.compile_for_training(model, "advance" if is_goodnews else "forward")
+        compile_for_training(model, "advance" if is_goodnews else "forward")
     lengths = corpus.lengths("caption")
     if not is_goodnews:  # as in visualnews.train
         lengths = corpus.lengths("article").clip(max=config.article_length) + lengths / 10_000
@@ -168,23 +170,23 @@ def measure(config: Any, device_name: str, steps: int, compile: bool) -> metrics
     }
 
 
-def main(argv: metrics.Argv = None) -> None:
-    parser = metrics.Parser(prog="python -m experiments.bench", description=__doc__)
+def main(argv: Argv = None) -> None:
+    parser = Parser(prog="python -m experiments.bench", description=__doc__)
     parser.add_argument("--device", default="auto", help="(default: auto)")
     parser.add_argument("--steps", type=int, default=0, help="(default: 8 on a CPU, else 100)")
     parser.add_switch("--compile", help="also time each model through torch.compile")
     parser.add_json()
     args = parser.parse_args(argv)
     if args.steps < 0:
-        raise metrics.UserError(f"--steps is {args.steps}. Give a number of 1 or more.")
-    device = data.pick_device(args.device)
+        raise UserError(f"--steps is {args.steps}. Give a number of 1 or more.")
+    device = pick_device(args.device)
     steps = args.steps or (8 if device.type == "cpu" else 100)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    figures: metrics.Fields = {"device": name, "threads": torch.get_num_threads()}
+    figures: Fields = {"device": name, "threads": torch.get_num_threads()}
     for captioner in (goodnews.CAPTIONER, visualnews.CAPTIONER):
         for compile in (False, True) if args.compile else (False,):
             label = captioner.name + "_compiled" * compile
-            metrics.say(f"Timing {label}")
+            say(f"Timing {label}")
             # Each has a new process, so that the peak memory is its own.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 job = pool.submit(measure, captioner.presets["paper"], args.device, steps, compile)
@@ -194,4 +196,4 @@ def main(argv: metrics.Argv = None) -> None:
 
 
 if __name__ == "__main__":
-    metrics.run_command(main)
+    run_command(main)

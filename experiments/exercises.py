@@ -12,7 +12,9 @@ from pathlib import Path
 
 from experiments.course import check, grading, handouts, marks, tasks
 from experiments.course.tasks import EXERCISES
-from metrics import Argv, Parser, UserError, printable, run_command, say
+from support.base.aliases import Argv
+from support.base.flags import Parser
+from support.base.messages import UserError, printable, run_command, say
 
 
 def _parser() -> Parser:

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 import data
 import training
 from data import Caption, Corpus, Indices
-from metrics import UserError, extra, run_command
+from support.base.messages import UserError, extra, run_command
+from support.decoding.repeats import without_doubled_words
 from training import option
 
 BOS, PAD, EOS, UNK = range(4)  # BART's own, which are not data.py's
@@ -125,7 +126,7 @@ def spell_out(config: Config, decoding: Decoding, ids: list[int]) -> str:
     if len(ids) == config.max_length:
         text = text.rsplit(" ", 1)[0].rstrip(",;:")  # the limit may have cut the last word
     if decoding.no_repeat_ngram:
-        text = data.without_doubled_words(text)
+        text = without_doubled_words(text)
     return text
 
 

@@ -13,8 +13,11 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import metrics
-from metrics import Argv, Parser, progress, run_command
+from support.base.aliases import Argv
+from support.base.flags import Parser
+from support.base.messages import progress, run_command
+from support.base.spacy_pipelines import SPACY, load_parser
+from support.reading.predictions import read_predictions, sides
 
 if TYPE_CHECKING:
     from spacy.tokens import Doc, Token
@@ -54,11 +57,11 @@ def f_score(generated: Tuples, wanted: Tuples) -> float:
 
 
 def spice_each(
-    references: Sequence[Sequence[str]], generations: Sequence[str], spacy: str = metrics.SPACY
+    references: Sequence[Sequence[str]], generations: Sequence[str], spacy: str = SPACY
 ) -> list[float]:
     """The F-score of each generation against the union of its references' tuples."""
     texts = list(dict.fromkeys([*generations, *(text for some in references for text in some)]))
-    docs = progress(metrics.load_parser(spacy).pipe(texts), "Parsing", total=len(texts))
+    docs = progress(load_parser(spacy).pipe(texts), "Parsing", total=len(texts))
     of = dict(zip(texts, map(tuples, docs), strict=True))
     pairs = zip(references, generations, strict=True)
     return [f_score(of[text], set().union(*map(of.__getitem__, some))) for some, text in pairs]
@@ -67,10 +70,10 @@ def spice_each(
 def main(argv: Argv = None) -> None:
     parser = Parser(prog="python -m experiments.spice", description=__doc__)
     parser.add_path("file", "FILE", "a table of 'caption' and 'generation'")
-    parser.add_argument("--spacy", default=metrics.SPACY, help="(default: %(default)s)")
+    parser.add_argument("--spacy", default=SPACY, help="(default: %(default)s)")
     parser.add_json()
     args = parser.parse_args(argv)
-    references, generations = metrics.sides(metrics.read_predictions(args.file))
+    references, generations = sides(read_predictions(args.file))
     each = spice_each(references, generations, args.spacy)
     score = 100 * sum(each) / len(each)
     text = f"spice_spacy {score:.1f} (not comparable with SPICE's Java scorer)"

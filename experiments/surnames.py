@@ -6,7 +6,10 @@ python -m experiments.surnames mine.jsonl
 
 import re
 
-from metrics import Argv, Parser, UserError, read_predictions, run_command
+from support.base.aliases import Argv
+from support.base.flags import Parser
+from support.base.messages import UserError, run_command
+from support.reading.predictions import read_predictions
 
 _UNKNOWN = r"\b[A-Z][a-z]{5}(?:sen|ski)\b"  # how the demo's val and test invent theirs
 

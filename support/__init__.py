@@ -1,1 +1,1 @@
-"""Extras, each imported only by the function that needs it. Nothing here is from either paper."""
+"""The plumbing, with a file for each job. Nothing here is from either paper."""

@@ -30,7 +30,9 @@ from data import Caption, Corpus, Indices, Text, spell
 from experiments.closest import matching
 from experiments.closest.candidates import Candidates, Clues, reasons
 from experiments.closest.salience import Salience, WordClues
-from metrics import Fields, progress
+from support.base.aliases import Fields
+from support.base.messages import progress
+from support.showing.explaining import Explanation, Step
 from training import option
 
 
@@ -208,8 +210,6 @@ def restore(config: Config, fitted: Fields) -> Closest:
 def explain(model: Closest, corpus: Corpus, result: Caption) -> Any:
     """For the caption that `predict` last chose: each candidate's score, why the best one won, and
     the regions of the photo that are like it."""
-    from support.explaining import Explanation, Step
-
     texts, clues, scores = model.last_choice
     best = int(scores.argmax())
     note = f"Number {best + 1} (outlined) is the only candidate."

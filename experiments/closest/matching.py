@@ -17,7 +17,7 @@ from torch import Tensor
 import data
 import goodnews
 from data import Corpus, Indices, Text
-from metrics import Numbers
+from support.base.aliases import Numbers
 
 _MOST = 50_000  # training samples that are fitted on
 _FOLDS = 5

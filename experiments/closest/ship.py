@@ -17,7 +17,10 @@ import training
 from experiments import closest
 from experiments.closest.candidates import Clues
 from experiments.closest.salience import WordClues
-from metrics import Argv, Fields, Parser, check_ours, run_command
+from support.base.aliases import Argv, Fields
+from support.base.files import check_ours
+from support.base.flags import Parser
+from support.base.messages import run_command
 
 _ENCODER = {"resnet": "resnet18", "image_size": 160}
 

@@ -12,11 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from data import cores
 from experiments.course import check, handouts, tasks
 from experiments.course.check import Marks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
-from metrics import TextFields, UserError, extra, say
+from support.base.aliases import TextFields
+from support.base.devices import cores
+from support.base.messages import UserError, extra, say
 
 _UNREADABLE = SyntaxError, ValueError, KeyError, RecursionError, MemoryError  # from `tasks.find`
 _FUNCTIONS = sorted(

@@ -10,7 +10,9 @@ from shutil import copy, copytree, ignore_patterns
 
 from experiments.course import check, tasks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
-from metrics import TextFields, UserError, is_taken, write_json
+from support.base.aliases import TextFields
+from support.base.files import is_taken, write_json
+from support.base.messages import UserError
 
 _FOR_TEACHERS = "course", "exercises.py", "teaching.md", "answers.md", "changelog.md", "tests"
 _NEVER_COPIED = *_FOR_TEACHERS, "__pycache__", ".*"

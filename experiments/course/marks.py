@@ -7,7 +7,9 @@ from pathlib import Path
 
 from experiments.course.check import Marks, solved
 from experiments.course.tasks import EXERCISES
-from metrics import Numbers, TextFields, UserError, replacing, say
+from support.base.aliases import Numbers, TextFields
+from support.base.files import replacing
+from support.base.messages import UserError, say
 
 # A spreadsheet takes these names for formulas, numbers or dates, unless an apostrophe comes first.
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"

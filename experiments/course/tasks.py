@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from metrics import UserError
+from support.base.messages import UserError
 
 ROOT = Path(__file__).resolve().parents[2]
 MODULES = "goodnews.py", "visualnews.py", "training.py", "data.py", "metrics.py"

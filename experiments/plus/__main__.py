@@ -1,4 +1,4 @@
 from experiments.plus.plus import main
-from metrics import run_command
+from support.base.messages import run_command
 
 run_command(main)

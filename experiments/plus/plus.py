@@ -42,8 +42,10 @@ from experiments.closest.passages import (
     splices,
 )
 from experiments.plus import reranking
-from metrics import FUNCTION_WORDS, Argv, Fields, Numbers, UserError
-from support.beam import beam_search, select
+from metrics import FUNCTION_WORDS
+from support.base.aliases import Argv, Fields, Numbers
+from support.base.messages import UserError
+from support.decoding.beam import beam_search, select
 from training import option
 from visualnews import Cache, Decoded, Memory
 

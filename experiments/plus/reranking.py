@@ -20,7 +20,7 @@ import metrics
 from data import Corpus
 from experiments.closest import matching
 from experiments.closest.candidates import Candidates
-from metrics import Numbers
+from support.base.aliases import Numbers
 
 
 class Expected(NamedTuple):

@@ -4,7 +4,8 @@ import unicodedata
 from collections import Counter
 from pathlib import Path
 
-from metrics import UserError, read_rows
+from support.base.messages import UserError
+from support.base.tables import read_rows
 
 
 def _label(value: object) -> str:

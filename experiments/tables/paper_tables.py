@@ -37,9 +37,12 @@ from experiments import baselines, plus, tell
 from experiments.tables import consensus, published, study
 from experiments.tables.study import Row, Score, Study
 from experiments.tell import roberta
-from metrics import Argv, Fields, Parser, TextFields, UserError, say
-from support.comparing import Table
-from training import flag
+from support.base.aliases import Argv, Fields, TextFields
+from support.base.devices import pick_device
+from support.base.flags import Parser, add_flags, flag, given
+from support.base.messages import UserError, say
+from support.reading.preparation import add_preparation_flags
+from support.runs.comparing import Table
 
 _HEADINGS = (
     metrics.SCORE_NAMES
@@ -338,17 +341,17 @@ def _parser() -> Parser:
     add("--spice", action="store_true", help="add spice_spacy, which is not comparable with SPICE")
     parser.add_path("--votes", "FILE", "a row for each vote: 'image' and 'choice'")
     parser.add_json()
-    data.add_preparation_flags(parser)
+    add_preparation_flags(parser)
     taken = {"seed"}
     for model in _MODELS:  # a flag is passed to every model that has its field
-        training.add_flags(parser, model.PRESETS, model.CAPTIONER.name, without=list(taken))
+        add_flags(parser, model.PRESETS, model.CAPTIONER.name, without=list(taken))
         taken |= vars(model.Config()).keys()
     return parser
 
 
 def _corpus(args: argparse.Namespace) -> Corpus:
     """As `train` opens it, so that the two share their runs."""
-    options = data.given(args, Preparation) | {"features": "live"}
+    options = given(args, Preparation) | {"features": "live"}
     if args.data and args.image is False:
         options["resnet"] = ""
     corpus = data.prepare(args.data, None, "cpu", **options)
@@ -360,7 +363,7 @@ def _trained_table(args: argparse.Namespace, preset: str, settings: Fields) -> T
     corpus = _corpus(args)
     paper = "" if corpus.info["synthetic"] else args.name.partition("-")[0]
     usual = "paper" if paper in ("goodnews", "visualnews") else "ours"
-    decoding = {"decoding": args.decoding or usual} | data.given(args, goodnews.Decoding)
+    decoding = {"decoding": args.decoding or usual} | given(args, goodnews.Decoding)
     how = Study(
         corpus,
         preset,
@@ -382,7 +385,7 @@ def _trained_table(args: argparse.Namespace, preset: str, settings: Fields) -> T
         if plan and not any(hasattr(config, name) for _, config, _ in plan.values()):
             raise UserError(f"No model of this table has {flag(name)}. Drop it.")
     if args.dry_run:
-        return study.plan_table(plan, preset, data.pick_device(args.device))
+        return study.plan_table(plan, preset, pick_device(args.device))
     return make(how)
 
 
@@ -392,7 +395,7 @@ def main(argv: Argv = None) -> None:
         raise UserError("Give --seeds of 1 or more.")
     if (args.name == "consensus") != bool(args.votes):
         raise UserError("The consensus table needs --votes FILE, and no other table reads one.")
-    settings = data.given(args, *(model.Config for model in _MODELS))
+    settings = given(args, *(model.Config for model in _MODELS))
     if args.name not in _TRAINED and (settings or args.rows):
         raise UserError(f"{args.name} trains nothing. Drop --rows and any flags of a model.")
     usual = "medium" if args.name == "scaling" else "paper"

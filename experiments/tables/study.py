@@ -16,9 +16,13 @@ import metrics
 import training
 from data import Caption, Corpus, Indices
 from experiments import baselines, spice
-from metrics import Fields, Numbers, UserError, digest
-from support.comparing import Table
-from training import AnyCaptioner, flag
+from support.base.aliases import Fields, Numbers
+from support.base.digests import digest
+from support.base.files import stored_json, write_json
+from support.base.flags import flag
+from support.base.messages import UserError
+from support.runs.comparing import Table
+from training import AnyCaptioner
 
 T = TypeVar("T")
 
@@ -140,11 +144,11 @@ class Study:
         code = training.code_digests(captioner, how)
         key = digest(asdict(how), self.split, corpus.info["digest"], weights, code)
         path = folder / "tables" / f"{key}.json"
-        if stored := training.stored_json(path):
+        if stored := stored_json(path):
             return [Caption(*caption) for caption in stored]
         model = captioner.load(folder, self.device)
         captions = training.write_captions(captioner, model, corpus, corpus.split(self.split), how)
-        metrics.write_json(path, [caption[:4] for caption in captions])
+        write_json(path, [caption[:4] for caption in captions])
         return captions
 
     def _counts(self, row: Row, captions: list[Caption]) -> metrics.Counts:
@@ -183,7 +187,7 @@ def plan_table(plan: Plan, preset: str, device: torch.device) -> Table:
     cells = []
     total = 0.0
     for folder, (captioner, config, corpus) in plan.items():
-        history = training.stored_json(folder / "history.json") or []
+        history = stored_json(folder / "history.json") or []
         left = "finished"
         if not training.is_finished(config, history):
             if captioner.name not in rates:

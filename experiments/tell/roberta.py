@@ -12,7 +12,9 @@ from torch import Tensor
 
 import data
 from data import pad
-from metrics import UserError, cache_folder, digest, extra, progress, replacing, say
+from support.base.digests import digest
+from support.base.files import cache_folder, replacing
+from support.base.messages import UserError, extra, progress, say
 
 BOS, PAD, EOS, UNK = range(4)  # RoBERTa's own, which are not data.py's
 

@@ -33,8 +33,10 @@ import visualnews
 from data import Caption, Corpus, Indices, pad, spell
 from experiments.tell import roberta
 from experiments.tell.roberta import BOS, EOS, PAD, UNK
-from metrics import UserError
-from support.beam import beam_search
+from support.base.messages import UserError
+from support.base.ranks import rank, world_size
+from support.decoding.beam import beam_search
+from support.decoding.repeats import without_doubled_words
 from training import option
 from visualnews import MultiHead, Source
 
@@ -364,7 +366,7 @@ def predict(
         for index, ids in zip(samples, generated, strict=True):
             text = roberta.decode(model.config.roberta, ids)
             if decoding.no_repeat_ngram:
-                text = data.without_doubled_words(text)
+                text = without_doubled_words(text)
             entities = corpus.entities(index, "article")
             results.append(data.finish([text], [text], entities, corpus.record(index)["caption"]))
     return results
@@ -439,7 +441,7 @@ def learning_rate(config: Config, step: int, steps: int) -> float:
 def train(model: Tell, corpus: Corpus, run: training.Run) -> None:
     config = model.config
     used = np.concatenate([corpus.split(name) for name in data.SPLITS])  # after --train-size
-    own = used[training.rank() :: training.world_size()]
+    own = used[rank() :: world_size()]
     roberta.fill_cache(config.roberta, map(model.collate(corpus).article, own), run.device)
     optimizer = torch.optim.AdamW(
         model.parameters(), betas=(0.9, 0.98), eps=1e-6, weight_decay=1e-5, fused=True

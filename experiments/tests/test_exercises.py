@@ -23,6 +23,7 @@ import test_all
 from experiments import exercises
 from experiments.course import check, grading, handouts, marks, tasks
 from experiments.course.tasks import EXERCISES, MODULES
+from support.base.messages import UserError
 from support.tests.helpers import (
     ROOT,
     finish,
@@ -596,6 +597,6 @@ def test_names_stay_text_in_a_spreadsheet_however_often_the_table_is_added_to():
 )
 def test_any_other_table_is_refused_and_left_as_it_is(content):
     MARKS.write_bytes(content)
-    with pytest.raises(metrics.UserError, match="marks.csv"):
+    with pytest.raises(UserError, match="marks.csv"):
         marks.add_row(MARKS, "Bo", RIGHT)
     assert MARKS.read_bytes() == content

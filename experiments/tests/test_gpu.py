@@ -17,10 +17,11 @@ from PIL import Image
 
 import data
 import goodnews
-import metrics
 import training
 import visualnews
 from experiments import baselines, bench, plus
+from support.base.devices import pick_device
+from support.base.files import json_line, write_json
 from support.tests.helpers import (
     SCRATCH,
     TINY,
@@ -55,19 +56,19 @@ def without_features():
         Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(image)
         record = dict(id=str(index), caption=corpus.spelt(index, "caption"), image=str(image))
         start = len(records)
-        records += metrics.json_line(record)
+        records += json_line(record)
         corpus.samples["record"][index] = start, len(records)
     (folder / "records.jsonl").write_bytes(records)
     for name in ("tokens", "samples", "vectors"):
         np.save(folder / f"{name}.npy", getattr(corpus, name))
-    metrics.write_json(folder / "lexicon.json", corpus.lexicon)
+    write_json(folder / "lexicon.json", corpus.lexicon)
     torch.manual_seed(0)
     torch.save(torchvision.models.resnet18().state_dict(), resnet := str(SCRATCH / "resnet.pt"))
     parts = dict(spacy="", vectors="", vectors_id="random", resnet=resnet, resnet_id="untrained")
     parts |= dict(image_size=64, image_dim=512)
     info = dict(format=data.FORMAT, digest="random", parts=parts, skipped={}, sources=[""])
     info |= dict(splits=dict(train=48, val=6, test=6), code=data.preparing_code())
-    metrics.write_json(folder / "corpus.json", corpus.info | info)
+    write_json(folder / "corpus.json", corpus.info | info)
     return folder
 
 
@@ -76,7 +77,7 @@ def fresh_folder(name="prepared"):
 
 
 def build(captioner, device):
-    corpus, device = data.open_prepared(without_features()), data.pick_device(device)
+    corpus, device = data.open_prepared(without_features()), pick_device(device)
     config = replace(captioner.presets["demo"], hidden=16, dropout=0.0, max_length=12)
     torch.manual_seed(0)
     model = captioner.build(config, corpus).to(device)

@@ -17,7 +17,7 @@ from data import BOS, EOS, UNK, one_batch
 from experiments import plus
 from experiments.closest.passages import Breaks
 from experiments.plus import reranking
-from metrics import UserError
+from support.base.messages import UserError
 from support.tests.helpers import (
     demo_corpus,
     in_scratch_folder,  # noqa: F401

@@ -18,6 +18,7 @@ import data
 import goodnews
 import visualnews
 from experiments import baselines, plus, tell
+from support.base.resnets import load_resnet
 from support.tests.helpers import (
     TINY,
     demo_corpus,
@@ -85,7 +86,7 @@ def cuda(monkeypatch):
         monkeypatch.setattr(kind, "step", lambda _: None)
     with PretendCuda():
         yield
-    data.load_resnet.cache_clear()
+    load_resnet.cache_clear()
     tell.roberta._load.cache_clear()
 
 

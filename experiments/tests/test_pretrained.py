@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from data import one_batch, spell
 from experiments import pretrained
 from experiments.pretrained import BOS, CAPTIONER, EOS, PAD, UNK, Config, Decoding
-from metrics import UserError
+from support.base.messages import UserError
 from support.tests.helpers import (
     SCRATCH,
     demo_corpus,

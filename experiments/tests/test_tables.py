@@ -19,7 +19,8 @@ from data import prepare
 from experiments import baselines, plus, spice, surnames, tables, tell
 from experiments.tables import consensus, published, study
 from experiments.tests.test_tell import SMALL, tiny_roberta
-from metrics import write_json
+from support.base.files import write_json
+from support.base.spacy_pipelines import load_parser
 from support.tests.helpers import (
     demo_corpus,
     in_scratch_folder,  # noqa: F401
@@ -149,7 +150,7 @@ def test_the_position_lstms_have_the_papers_4m_parameters(monkeypatch):
 
 @pytest.mark.slow
 def test_spice_tuples_and_f_score_match_a_worked_example(capsys):
-    parse = metrics.load_parser()
+    parse = load_parser()
     assert spice.tuples(parse("A young girl rides a horse in the field.")) == {
         ("girl",),
         ("horse",),

@@ -15,7 +15,8 @@ from torch.testing import assert_close
 from data import one_batch
 from experiments import tell
 from experiments.tell import roberta
-from metrics import UserError, cache_folder
+from support.base.files import cache_folder
+from support.base.messages import UserError
 from support.tests.helpers import (
     SCRATCH,
     demo_corpus,

@@ -17,8 +17,9 @@ import torch
 import goodnews
 import training
 import visualnews
-from data import prepare, write_demo
-from metrics import run_command
+from data import prepare
+from support.base.messages import run_command
+from support.reading.demo import write_demo
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRATCH = Path(tempfile.mkdtemp(prefix="news-captioning-"))

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from support.beam import beam_search
+from support.decoding.beam import beam_search
 
 END, WORDS, LENGTH, SAMPLES = 0, 3, 4, 40
 TABLE = torch.randn(SAMPLES, WORDS**LENGTH * 2, WORDS, generator=torch.Generator().manual_seed(0))

@@ -16,7 +16,8 @@ from PIL import Image
 
 import data
 import goodnews
-from support import addresses, collecting, visiting, web_pages
+from support.collecting import addresses, pages, visiting
+from support.reading import web_pages
 from support.tests.helpers import (
     TINY,
     in_scratch_folder,  # noqa: F401
@@ -340,7 +341,7 @@ def test_what_is_left_out_is_counted_by_reason(capsys, monkeypatch, site):
 def test_it_goes_on_after_an_interruption_and_a_passing_failure(capsys, monkeypatch, site):
     publish(site, 3)
     site.files["/1.png"] = [(500, {}), site.files["/1.png"]]
-    visit = collecting._visit
+    visit = pages._visit
 
     def interrupted(url, *more):
         if url.endswith("/2"):
@@ -348,7 +349,7 @@ def test_it_goes_on_after_an_interruption_and_a_passing_failure(capsys, monkeypa
         return visit(url, *more)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(collecting, "_visit", interrupted)
+        patch.setattr(pages, "_visit", interrupted)
         collect(capsys, site, "/0", "/1", "/2")
     assert len(records()) == 1
     result = collect(capsys, site, "/0", "/1", "/2")

@@ -20,7 +20,10 @@ import data
 import goodnews
 import training
 import visualnews
-from metrics import UserError
+from support.base.devices import pick_device
+from support.base.messages import UserError
+from support.base.workers import default_workers
+from support.reading.photos import open_image
 from support.tests.helpers import (
     SMALL_IMAGES,
     TINY,
@@ -140,7 +143,7 @@ def test_the_default_workers_fit_the_cores_and_shared_memory(
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     monkeypatch.setattr(data, "cores", lambda: cores)
     features = torch.empty(32, 49, 2048, dtype=torch.half)  # GoodNews's batch: 6.4 MB
-    assert data.default_workers((features, None)) == expected
+    assert default_workers((features, None)) == expected
 
 
 # ---- Choosing a device, and changing it -----------------------------------------------------
@@ -157,7 +160,7 @@ def test_a_gpu_that_cannot_be_used_stops_the_command_in_one_line(capsys, monkeyp
     monkeypatch.setattr(torch, "ones", ones)
     message = refusal(capsys, goodnews, "train")
     assert f"{cause})" in message and "--device cpu" in message
-    assert data.pick_device("cpu") == CPU
+    assert pick_device("cpu") == CPU
 
 
 @pytest.mark.parametrize("first, second", [("gpu", "cpu"), ("cpu", "gpu")])
@@ -227,7 +230,7 @@ def test_the_resnet_is_not_moved_again_for_each_batch(monkeypatch):
 
 def test_the_resnet_gives_nearly_the_same_features_in_float16(monkeypatch):
     corpus = demo_corpus()
-    pixels = data.crop(data.open_image(corpus.photo(0)), 64)[None]
+    pixels = data.crop(open_image(corpus.photo(0)), 64)[None]
     half = lambda _, frozen=False: torch.autocast("cpu", torch.float16, enabled=frozen)  # noqa: E731
     monkeypatch.setattr(data, "autocast", half)
     error = data.image_features(pixels, "resnet18").numpy() - corpus.features[:1]

@@ -16,7 +16,8 @@ import data
 import goodnews
 import training
 import visualnews
-from data import code_digest, one_batch, prepare
+from data import one_batch, prepare
+from support.base.digests import code_digest
 from support.tests.helpers import (
     ROOT,
     SMALL_IMAGES,

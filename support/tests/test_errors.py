@@ -15,8 +15,9 @@ import goodnews
 import metrics
 import visualnews
 from data import Caption, Tag
-from metrics import SPACY, UserError
-from support import errors
+from support.base.messages import UserError
+from support.base.spacy_pipelines import SPACY
+from support.showing import errors
 from support.tests.helpers import (
     both_models,
     demo_corpus,

@@ -17,8 +17,9 @@ import data
 import goodnews
 import visualnews
 from data import Caption, Entity, Tag, one_batch
-from metrics import UserError
-from support import attention_page, explaining, figures
+from support.base.messages import UserError
+from support.decoding.names import close_holes
+from support.showing import attention_page, explaining, figures
 from support.tests.helpers import (
     both_models,
     demo_corpus,
@@ -38,7 +39,7 @@ def explained(paper, words, article=ARTICLE):
     model = paper.load(trained(paper), "cpu")
     corpus = data.prepare_one(article, demo_corpus().photo(0), demo_corpus().parts)
     entities = corpus.entities(0, "article")
-    filled = data.close_holes(words, visualnews.clean_tags(words, entities))
+    filled = close_holes(words, visualnews.clean_tags(words, entities))
     result = data.finish(words, filled, entities, "")
     return paper.explain(model, corpus, result), model, corpus
 

@@ -18,9 +18,13 @@ from PIL import Image, PngImagePlugin
 
 import data
 import goodnews
-import metrics
-from data import clean, open_image, read_records
-from metrics import UserError
+from support.base.digests import digest
+from support.base.messages import UserError
+from support.base.text_files import decode
+from support.reading.articles import read_article
+from support.reading.cleaning import clean
+from support.reading.photos import open_image
+from support.reading.records import read_records
 from support.tests.helpers import (
     TINY,
     both_models,
@@ -156,7 +160,7 @@ def test_a_file_in_two_encodings_is_refused(name):
     ],
 )
 def test_utf8_is_not_taken_for_another_encoding(text):
-    assert metrics.decode(text.encode(), "a.txt") == text
+    assert decode(text.encode(), "a.txt") == text
 
 
 def test_a_stray_nul_does_not_make_a_file_binary():
@@ -215,7 +219,7 @@ def test_a_broken_vector_file_names_its_line(line):
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_an_article_in_any_encoding(encoding):
     Path("story.txt").write_bytes("José García’s boat won.\r\n".encode(encoding))
-    assert data.read_article(Path("story.txt")) == "José García’s boat won.\n"
+    assert read_article(Path("story.txt")) == "José García’s boat won.\n"
 
 
 # ---- The two releases -----------------------------------------------------------------------
@@ -282,7 +286,7 @@ def test_real_excerpts_of_both_releases(capsys):
 
 
 def test_splits_follow_the_article_and_are_never_empty():
-    groups = [metrics.digest(n) for n in range(5000)]
+    groups = [digest(n) for n in range(5000)]
     splits = data.assign_splits(groups * 2, [""] * 10_000)
     assert splits[:5000] == splits[5000:]
     assert [splits.count(name) / 100 for name in ("train", "val", "test")] == pytest.approx(

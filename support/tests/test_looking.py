@@ -13,7 +13,7 @@ import data
 import goodnews
 import training
 from data import Caption, one_batch
-from support import gallery
+from support.showing import gallery
 from support.tests.helpers import (
     TINY,
     both_models,

@@ -14,10 +14,12 @@ import pytest
 import data
 import goodnews
 import metrics
-from data import Entity, read_records
+from data import Entity
 from experiments import baselines, closest, exercises
 from experiments.closest import ship
-from metrics import UserError
+from support.base.messages import UserError
+from support.decoding.names import with_full_names
+from support.reading.records import read_records
 from support.tests.helpers import (
     demo_corpus,
     in_scratch_folder,  # noqa: F401
@@ -114,7 +116,7 @@ def test_a_figures_caption_is_no_part_of_the_article_but_can_be_the_caption():
 def full_names(mentions):
     """From and to a list such as "Ann Lee, Oslo/GPE", in which a name with no tag is a PERSON."""
     pairs = [mention.partition("/")[::2] for mention in mentions.split(", ")]
-    entities = data.with_full_names([Entity(text, tag or "PERSON", 0) for text, tag in pairs])
+    entities = with_full_names([Entity(text, tag or "PERSON", 0) for text, tag in pairs])
     return ", ".join(f"{e.text}/{e.tag}".removesuffix("/PERSON") for e in entities)
 
 

@@ -14,8 +14,8 @@ import goodnews
 import visualnews
 from data import Caption, Tag
 from experiments import closest
-from support import attention_page, gallery
-from support.explaining import Explanation, Step
+from support.showing import attention_page, gallery
+from support.showing.explaining import Explanation, Step
 from support.tests.helpers import (
     demo_corpus,
     in_chromium,

@@ -15,6 +15,7 @@ import goodnews
 import training
 import visualnews
 from experiments import baselines, closest, plus
+from support.decoding.repeats import block_repeats
 from support.tests.helpers import (
     ROOT,
     both_models,
@@ -113,7 +114,7 @@ def test_a_run_of_eeb0ae2_writes_what_it_wrote(corpus, name):
     captioner = CAPTIONERS[expected["model"]]
     model = captioner.load(SECOND / "runs" / name, "cpu")
     with pytest.MonkeyPatch.context() as patch:  # as then, any word may stand twice in a row
-        block = data.block_repeats
+        block = block_repeats
         patch.setattr(data, "block_repeats", lambda p, words, n, *_: block(p, words, n, range(999)))
         results = training.write_captions(captioner, model, corpus, EVERY, captioner.decoding)
     assert [result.template for result in results] == expected["templates"]

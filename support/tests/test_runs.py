@@ -25,7 +25,10 @@ import metrics
 import training
 import visualnews
 from data import prepare
-from metrics import UserError
+from support.base.files import locked
+from support.base.messages import UserError, quoted
+from support.base.resnets import fetch_resnet
+from support.showing.curves import draw_curves
 from support.tests.helpers import (
     SMALL_IMAGES,
     TINY,
@@ -50,7 +53,7 @@ from support.tests.helpers import (
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 
 
-DRAW_CURVES = training.draw_curves
+DRAW_CURVES = draw_curves
 
 
 def assert_same_weights(a, b):
@@ -388,7 +391,7 @@ def test_features_that_would_not_fit_are_refused_first(capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_half_a_download_is_never_kept(monkeypatch):
-    whole = data.fetch_resnet("resnet18").read_bytes()
+    whole = fetch_resnet("resnet18").read_bytes()
 
     class Server(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -412,10 +415,10 @@ def test_half_a_download_is_never_kept(monkeypatch):
         monkeypatch.setattr(torch.hub, "download_url_to_file", from_our_server)
         try:
             with pytest.raises(UserError, match="damaged.*curl"):
-                data.fetch_resnet("resnet34")
+                fetch_resnet("resnet34")
             assert not list(Path("models").glob("resnet34*"))
             paths["huggingface.co"] = "whole"
-            assert data.fetch_resnet("resnet34").read_bytes() == whole
+            assert fetch_resnet("resnet34").read_bytes() == whole
         finally:
             server.shutdown()
 
@@ -472,7 +475,7 @@ def test_a_loss_that_is_not_finite_stops_before_any_checkpoint_is_overwritten(
 
 
 def test_a_second_process_is_kept_out_of_a_run(capsys):
-    with metrics.locked(Path("run")):
+    with locked(Path("run")):
         assert "in use by another process" in refusal(capsys, goodnews, *train_arguments("run"))
     assert not Path("run").exists()
 
@@ -549,7 +552,7 @@ def test_a_checkpoint_brings_its_own_vocabulary_to_another_corpus(capsys, paper)
 @both_models
 @pytest.mark.slow
 def test_features_from_another_resnet_are_refused_by_name(capsys, paper):
-    state = torch.load(data.fetch_resnet("resnet18"), weights_only=True)
+    state = torch.load(fetch_resnet("resnet18"), weights_only=True)
     state["layer4.1.bn2.bias"] += 1
     torch.save(state, "tuned.pt")
     other = prepare(demo_source(), "other", resnet="tuned.pt", image_size=64, limit=3)
@@ -690,8 +693,8 @@ def test_after_an_edit_a_new_run_starts_and_the_hint_can_be_pasted(capsys):
     run(goodnews, *arguments)
     [first] = Path("runs").glob("goodnews-*")
     run(edited(goodnews, FASTER), *arguments)
-    assert f"--out {metrics.quoted(first)} --resume" in capsys.readouterr().err
-    assert metrics.quoted(first) != str(first) and len(list(Path("runs").glob("goodnews-*"))) == 2
+    assert f"--out {quoted(first)} --resume" in capsys.readouterr().err
+    assert quoted(first) != str(first) and len(list(Path("runs").glob("goodnews-*"))) == 2
     run(edited(goodnews, ("Names are too rare", "Names are far too rare")), *arguments)
     assert f"{first} has finished" in capsys.readouterr().err
 

@@ -14,7 +14,9 @@ import pytest
 from pytest import approx
 
 import metrics
-from metrics import stem, treebank_words
+from support.base.stems import stem
+from support.base.treebank import treebank_words
+from support.reading.predictions import read_predictions
 from support.tests.helpers import (
     in_scratch_folder,  # noqa: F401
     needs,
@@ -160,7 +162,7 @@ def test_several_references_count_as_several_in_every_form(capsys):
 
 def test_one_photo_in_two_stories_is_two_samples():
     rows = [{"id": n, "image": "a.jpg", "caption": "A", "generation": f"B {n}"} for n in range(2)]
-    assert list(metrics.read_predictions(write_rows("p.jsonl", rows))) == ["0", "1"]
+    assert list(read_predictions(write_rows("p.jsonl", rows))) == ["0", "1"]
 
 
 def test_the_function_and_the_command_score_untidy_text_as_they_do_tidy_text(capsys):

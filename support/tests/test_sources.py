@@ -17,8 +17,14 @@ from PIL import Image
 import data
 import goodnews
 import metrics
-from data import Columns, clean, open_image, read_article, read_records
-from metrics import UserError
+from support.base.files import replacing, write_json
+from support.base.messages import UserError, quoted
+from support.base.text_files import decode
+from support.reading.articles import read_article
+from support.reading.cleaning import clean
+from support.reading.columns import Columns
+from support.reading.photos import open_image
+from support.reading.records import read_records
 from support.tests.helpers import (
     SMALL_IMAGES,
     demo_source,
@@ -182,7 +188,7 @@ def test_a_terminal_is_sent_no_codes_from_a_file(capsys):
 
 def test_a_gzipped_file_has_a_limit():
     with pytest.raises(UserError, match="over 1 MB"):
-        metrics.decode(gzip.compress(b"a" * 2**21), "a.json.gz", unzipped=2**20)
+        decode(gzip.compress(b"a" * 2**21), "a.json.gz", unzipped=2**20)
 
 
 # ---- Text -----------------------------------------------------------------------------------
@@ -302,17 +308,17 @@ def test_no_output_replaces_an_input(capsys):
 @pytest.mark.skipif(os.name == "nt", reason="needs symbolic links and named pipes")
 def test_an_output_is_written_through_a_link_or_into_a_pipe():
     Path("link.json").symlink_to("elsewhere/real.json")
-    metrics.write_json(Path("link.json"), 1)
+    write_json(Path("link.json"), 1)
     assert Path("link.json").is_symlink() and Path("elsewhere/real.json").read_text() == "1\n"
     os.mkfifo("pipe")
     with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        metrics.write_json(Path("pipe"), 2)
+        write_json(Path("pipe"), 2)
         assert reader.read() == b"2\n" and Path("pipe").is_fifo()
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_no_other():
     Path("a.txt").write_text("old")
-    with pytest.raises(KeyboardInterrupt), metrics.replacing(Path("a.txt")) as file:
+    with pytest.raises(KeyboardInterrupt), replacing(Path("a.txt")) as file:
         file.write(b"new")
         raise KeyboardInterrupt
     assert os.listdir() == ["a.txt"] and Path("a.txt").read_text() == "old"
@@ -335,7 +341,7 @@ def test_the_shells_own_folder_can_be_the_output(monkeypatch, arguments, written
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows quotes in another way")
 def test_a_hint_can_be_pasted_into_a_shell():
-    assert shlex.split(f"--run {metrics.quoted('my $run; 2')}") == ["--run", "my $run; 2"]
+    assert shlex.split(f"--run {quoted('my $run; 2')}") == ["--run", "my $run; 2"]
 
 
 def test_a_source_keeps_the_digest_that_stored_runs_have_recorded():
@@ -368,7 +374,7 @@ def test_a_replace_that_is_refused_for_a_moment_is_tried_again(monkeypatch):
         replace(old, new)
 
     monkeypatch.setattr(os, "replace", busy)
-    metrics.write_json(Path("a.json"), 1)
+    write_json(Path("a.json"), 1)
     assert Path("a.json").read_text() == "1\n" and not refusals
 
 

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import jinja2
 
-from data import Photo, open_image
-from metrics import UserError, check_ours, replacing
-from support import figures
-from support.explaining import COLOURS, MARGIN, SHARES, Explanation
+from support.base.files import check_ours, replacing
+from support.base.messages import UserError
+from support.reading.photos import Photo, open_image
+from support.showing import figures
+from support.showing.explaining import COLOURS, MARGIN, SHARES, Explanation
 
-TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("support", "."), autoescape=True)
+TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
 _MARK = b'Software\0news-captioning|"application/json" id="steps"'  # in our pictures and pages
 
 

@@ -4,10 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-import data
 import metrics
 from data import Caption, Corpus, Entity, Indices, Tag
-from metrics import Fields, Mention, TextFields, UserError
+from metrics import Mention
+from support.base.aliases import Fields, TextFields
+from support.base.messages import UserError
+from support.decoding.names import with_full_names
 
 CAUSES = {  # an entity gets the first of these that applies to it
     "right": "right",
@@ -52,7 +54,7 @@ def _take(name: str, pool: list[Mention]) -> str | None:
 
 def _is_recognised(name: str, tag: str | None, entities: list[Entity]) -> bool:
     """Whether a tag of this type could be filled with this name."""
-    candidates = [*entities, *data.with_full_names(entities)]
+    candidates = [*entities, *with_full_names(entities)]
     return any(one.tag == tag and name_pattern(name).fullmatch(one.text) for one in candidates)
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-import metrics
-from data import open_image
-from support.explaining import COLOURS, MARGIN, SHARES, Explanation, Step
+from support.base.messages import extra
+from support.reading.photos import open_image
+from support.showing.explaining import COLOURS, MARGIN, SHARES, Explanation, Step
 
 
 def _passage(step: Step, explanation: Explanation) -> str:
@@ -50,7 +50,7 @@ def _draw_card(card: Any, step: Step, passage: str, photo: Image.Image | None) -
 
 
 def draw(explanation: Explanation) -> bytes:
-    matplotlib = metrics.extra("matplotlib", "matplotlib", "--explain with a .png file")
+    matplotlib = extra("matplotlib", "matplotlib", "--explain with a .png file")
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 import data
-from data import BOS, TAG_IDS, Caption, Corpus, Entity, Photo, Tag, spell
+from data import BOS, TAG_IDS, Caption, Corpus, Entity, Tag, spell
+from support.reading.photos import Photo
 
 Model = Any  # a GoodNews or a VisualNews, whose files import this one
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-import metrics
-from metrics import Fields, Numbers, printable, progress, say
+from support.base.aliases import Fields, Numbers
+from support.base.messages import printable, progress, say
+from support.base.spacy_pipelines import NoSpacy, load_parser
 
 Corpus = Any  # data.Corpus
 Indices = np.ndarray
@@ -25,8 +26,8 @@ _PARTS_OF_SPEECH = {
 def _parts_of_speech(corpus: Corpus, indices: Indices) -> Numbers:
     captions = corpus.captions(indices[:: math.ceil(len(indices) / TAGGED)])
     try:
-        docs = metrics.load_parser(corpus.parts["spacy"]).pipe(captions, disable=["parser"])
-    except metrics.NoSpacy as error:
+        docs = load_parser(corpus.parts["spacy"]).pipe(captions, disable=["parser"])
+    except NoSpacy as error:
         say(f"Parts of speech are left out: {error}")
         return {}
     counts = Counter(t.pos_ for doc in docs for t in doc if any(map(str.isalnum, t.text)))

@@ -7,10 +7,15 @@ from pathlib import Path
 import numpy as np
 
 import metrics
-from data import BadImage, Caption, Corpus, Indices
-from metrics import TextFields, UserError
-from support.attention_page import TEMPLATES, jpeg
-from support.errors import CAUSES, name_pattern
+from data import Caption, Corpus, Indices
+from support.base.aliases import TextFields
+from support.base.files import check_ours, replacing
+from support.base.messages import UserError, progress
+from support.base.spacing import plain
+from support.base.spacy_pipelines import NoSpacy
+from support.reading.photos import BadImage
+from support.showing.attention_page import TEMPLATES, jpeg
+from support.showing.errors import CAUSES, name_pattern
 
 MOST_CARDS = 300
 LONGEST_ARTICLE = 20_000  # characters that a card shows
@@ -20,7 +25,7 @@ _MARK = b'<meta name="generator" content="caption gallery">'
 def check(path: Path) -> None:
     if path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"Cannot write the gallery to {path}. Name an .html file.")
-    metrics.check_ours(path, "--gallery", _MARK)
+    check_ours(path, "--gallery", _MARK)
 
 
 def _choose(ciders: list[float]) -> list[int]:
@@ -35,7 +40,7 @@ def _choose(ciders: list[float]) -> list[int]:
 def _names(texts: list[str], spacy: str) -> list[list[str]]:
     try:
         return [[name for name, _ in found] for found in metrics.find_entities(texts, spacy)]
-    except metrics.NoSpacy:
+    except NoSpacy:
         return [[] for _ in texts]
 
 
@@ -43,7 +48,7 @@ def _marked(text: str, names: list[str], others: list[str], miss: str) -> list[t
     """The text in pieces, each with its class. A name is 'right' if one of the `others` matches it,
     'repeated' if its match is taken by an earlier mention, and else `miss`."""
     matched = metrics.match_entities(others, names, partial=False)
-    text = metrics.plain(text)  # as the recogniser saw it
+    text = plain(text)  # as the recogniser saw it
     pieces = []
     for j, name in enumerate(names):
         if found := name_pattern(name).search(text):
@@ -71,7 +76,7 @@ def write(
     wanted = _names([references[i] for i in shown], spacy)
     written = _names([generations[i] for i in shown], spacy)
     cards = []
-    for n, i in enumerate(metrics.progress(shown, "Drawing the gallery")):
+    for n, i in enumerate(progress(shown, "Drawing the gallery")):
         photo = ""
         with suppress(BadImage):  # there is none, or it has been moved
             seen = indices[i] if corpus.image_of is None else corpus.image_of[indices[i]]
@@ -96,5 +101,5 @@ def write(
         causes=CAUSES if causes else {},
         longest=LONGEST_ARTICLE,
     )
-    with metrics.replacing(path) as file:
+    with replacing(path) as file:
         file.write(page.encode(errors="replace"))

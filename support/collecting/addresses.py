@@ -8,8 +8,10 @@ from datetime import datetime
 from pathlib import Path
 from urllib.parse import quote
 
-from metrics import TextFields, UserError, progress, write_json
-from support.visiting import Refused, Skip, Visitor
+from support.base.aliases import TextFields
+from support.base.files import write_json
+from support.base.messages import UserError, progress
+from support.collecting.visiting import Refused, Skip, Visitor
 
 NYT_ARCHIVE = "https://api.nytimes.com/svc/archive/v1/{year}/{month}.json"
 NYT_DELAY = 12.0  # seconds: it allows 5 calls a minute, and 500 a day

@@ -6,22 +6,26 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from PIL.Image import Image
 
-import metrics
-from metrics import Fields, TextFields, UserError, printable, progress, replacing, say, write_json
-from support import addresses, web_pages
-from support.scraping import Figure
-from support.visiting import MAX_BYTES, Later, Skip, Visitor, as_declared, joined
+from support.base.aliases import Fields, TextFields
+from support.base.digests import digest
+from support.base.files import is_taken, json_line, locked, replacing, write_json
+from support.base.messages import UserError, extra, printable, progress, say
+from support.base.text_files import decode, read_text
+from support.collecting import addresses
+from support.collecting.visiting import MAX_BYTES, Later, Skip, Visitor, as_declared, joined
+from support.reading import web_pages
+from support.reading.photos import decode_image
+from support.reading.scraping import Figure
 
 SIDE = 256  # pixels, on a picture's short side
 _STATE = ".collected"  # a file for each page that is done
-Decode = Callable[[bytes, str], Image]  # data.decode_image, which raises a UserError with a reason
 
 
 def _is_address(name: str) -> bool:
@@ -68,7 +72,7 @@ def _store(image: Image, out: Path) -> str:
     return name
 
 
-def _photo(figure: Figure, base: str, site: Visitor | Saved, out: Path, decode: Decode) -> str:
+def _photo(figure: Figure, base: str, site: Visitor | Saved, out: Path) -> str:
     """The first of its addresses that gives a photo."""
     if not figure.caption:
         raise Skip("no caption, or only a credit")
@@ -78,9 +82,9 @@ def _photo(figure: Figure, base: str, site: Visitor | Saved, out: Path, decode: 
     for address in figure.addresses[: 4 if isinstance(site, Visitor) else None]:
         try:
             if address.startswith("data:"):
-                image = decode(base64.b64decode(address.partition(",")[2] + "=="), "")
+                image = decode_image(base64.b64decode(address.partition(",")[2] + "=="), "")
             else:
-                image = decode(site.get(joined(base, address))[1], "")
+                image = decode_image(site.get(joined(base, address))[1], "")
         except Skip as reason:
             reasons.append(reason)
         except (UserError, ValueError) as error:
@@ -92,7 +96,7 @@ def _photo(figure: Figure, base: str, site: Visitor | Saved, out: Path, decode: 
     raise reasons[0] if reasons else Skip("logo or icon")
 
 
-def _visit(url: str, known: TextFields, site: Visitor | Saved, out: Path, decode: Decode) -> Fields:
+def _visit(url: str, known: TextFields, site: Visitor | Saved, out: Path) -> Fields:
     """A page's article, its photos, and what was skipped. Or what a sitemap or feed lists."""
     result: Fields = {"url": url, "photos": [], "skipped": [], "again": False}
 
@@ -102,7 +106,7 @@ def _visit(url: str, known: TextFields, site: Visitor | Saved, out: Path, decode
 
     try:
         place, content = site.get(url)
-        text = metrics.decode(content, url, MAX_BYTES).lstrip()
+        text = decode(content, url, MAX_BYTES).lstrip()
         if text.startswith("<") and (listed := addresses.listed_in(text)):
             return {"listed": [joined(place, address) for address in listed]}
         page = web_pages.read_page(text[: web_pages.MAX_PAGE], url, isinstance(site, Saved))
@@ -121,7 +125,7 @@ def _visit(url: str, known: TextFields, site: Visitor | Saved, out: Path, decode
     for figure in page.figures:
         try:
             photo = {"caption": figure.caption, "credit": figure.credit}
-            result["photos"].append(photo | {"image": _photo(figure, base, site, out, decode)})
+            result["photos"].append(photo | {"image": _photo(figure, base, site, out)})
         except Skip as reason:
             skip("photo", reason)
     return result
@@ -154,7 +158,7 @@ def _write_table(out: Path) -> Fields:
                 kept.add(photo["image"])
                 if photo["image"] not in earlier:
                     record = {"id": Path(photo["image"]).stem} | photo | page["article"]
-                    table.write(metrics.json_line(record))
+                    table.write(json_line(record))
             skipped.update(page["skipped"])
             for reason in page["skipped"]:
                 listed.write(f"{reason}\t{printable(page['url'])}\n".encode(errors="replace"))
@@ -172,19 +176,19 @@ def _plan(source: str, nyt: str, out: Path, delay: float) -> tuple[Visitor | Sav
         return saved, {url: {} for url in saved.pages()}
     listed = [source]
     if not _is_address(source):
-        listed = addresses.listed_in(metrics.read_text(Path(source)))
+        listed = addresses.listed_in(read_text(Path(source)))
     return Visitor(delay, listed), {url.partition("#")[0]: {} for url in listed}
 
 
-def collect(source: str, out: Path, delay: float, nyt: str, decode: Decode) -> Fields:
+def collect(source: str, out: Path, delay: float, nyt: str) -> Fields:
     """Go on from wherever an earlier run into `out` stopped. Returns counts of all so far."""
-    metrics.extra("trafilatura", "trafilatura protego", "Collecting")
+    extra("trafilatura", "trafilatura protego", "Collecting")
     out = out.resolve()
     if not 0 <= delay < 1e6:
         raise UserError(f"--delay is {delay}. Give a number of seconds.")
-    if metrics.is_taken(out) and not (out / _STATE).is_dir():
+    if is_taken(out) and not (out / _STATE).is_dir():
         raise UserError(f"{out} exists and holds something else. Choose another --out.")
-    with metrics.locked(out, wait=False):
+    with locked(out, wait=False):
         site, known = _plan(source, nyt, out, delay)
         if not known:
             raise UserError(f"{source or nyt} lists no pages. Give addresses or saved .html files.")
@@ -195,12 +199,12 @@ def collect(source: str, out: Path, delay: float, nyt: str, decode: Decode) -> F
             for url in progress(iter(waiting), "Collecting", unit=" pages"):
                 # A saved page goes by its folder and its content, as file names are used again.
                 name = f"{site.folder}{site.get(url)}" if isinstance(site, Saved) else url
-                path = out / _STATE / f"{metrics.digest(name)}.json"
+                path = out / _STATE / f"{digest(name)}.json"
                 before = json.loads(path.read_bytes()) if path.exists() else {}
                 if not before.get("again", True):
                     continue
                 fields = {"article_id": path.stem} | known.get(url, {})
-                result = _visit(url, fields, site, out, decode)
+                result = _visit(url, fields, site, out)
                 if "listed" in result:
                     waiting += sorted(set(result["listed"]) - set(waiting))
                     continue

@@ -13,7 +13,10 @@ import numpy as np
 import torch
 
 import metrics
-from metrics import Fields, UserError, printable, quoted, say
+from support.base.aliases import Fields
+from support.base.files import check_ours, replacing
+from support.base.messages import UserError, extra, printable, quoted, say
+from support.reading.predictions import Predictions, in_order_of, read_predictions, sides
 
 HEADINGS = metrics.SCORE_NAMES | metrics.ENTITY_SCORE_NAMES
 _SHOWN = "bleu4", "rouge_l", "cider", "ne_precision", "ne_recall"
@@ -39,10 +42,10 @@ def report(runs: dict[Path, Fields], defaults: Fields, args: argparse.Namespace)
     """`runs` has each folder's run.json, with its other two JSON files as "history" and "results".
     A run that does not record one of the `defaults` had that value."""
     if args.plot:
-        metrics.extra("matplotlib", "matplotlib", "--plot")
+        extra("matplotlib", "matplotlib", "--plot")
         if args.plot.suffix.lower() != ".png":
             raise UserError(f"Cannot draw in {args.plot}. Give --plot a .png file.")
-        metrics.check_ours(args.plot, "--plot", f"Software\0{_MARK}".encode())
+        check_ours(args.plot, "--plot", f"Software\0{_MARK}".encode())
     summaries = [_summary(folder, about, defaults) for folder, about in runs.items()]
     if not args.compare:
         _keep_differences(summaries)
@@ -141,17 +144,17 @@ def _grouped(runs: list[Fields]) -> dict[str, list[Fields]]:
 def _compared(members: dict[str, list[Fields]], split: str) -> list[Fields]:
     """Each group's scores, and their differences from the first group's on the same resamples."""
     groups: list[Fields] = []
-    first: metrics.Predictions = {}
+    first: Predictions = {}
     first_draws: dict[str, np.ndarray] = {}
     for name, runs in members.items():
-        samples = [metrics.read_predictions(Path(run["run"], f"{split}.jsonl")) for run in runs]
+        samples = [read_predictions(Path(run["run"], f"{split}.jsonl")) for run in runs]
         first = first or samples[0]
         is_paired = False
         with suppress(UserError):  # a group with other samples than the first's gets no interval
-            samples = [metrics.in_order_of(first, one, name) for one in samples]
+            samples = [in_order_of(first, one, name) for one in samples]
             is_paired = True
         counts = [
-            metrics.sample_counts(*metrics.sides(one), spacy=run["spacy"])
+            metrics.sample_counts(*sides(one), spacy=run["spacy"])
             for run, one in zip(runs, samples, strict=True)
         ]
         by_seed = [metrics.scores_of(one) for one in counts]
@@ -228,5 +231,5 @@ def _plot(path: Path, groups: dict[str, list[Fields]]) -> None:
         panel.set(title="validation CIDEr" if key == "cider" else key, xlabel="epoch")
         panel.locator_params(axis="x", integer=True)
     figure.legend(handles=panel.lines, loc="outside lower left", frameon=False)
-    with metrics.replacing(path) as file:
+    with replacing(path) as file:
         figure.savefig(file, format="png", metadata={"Software": _MARK})

@@ -3,8 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
-from metrics import extra
-from support.scraping import Figure, take_figures, text_of
+from support.base.messages import extra
+from support.reading.scraping import Figure, take_figures, text_of
 
 MAX_PAGE = 20_000_000  # characters
 _PAYWALL = r"""isAccessibleForFree["']\s*:\s*["']?false|content_tier["'] content=["']locked"""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import data
+from support.decoding.repeats import block_repeats
 
 # step(t, last tokens (R,), state, memory) -> log-probabilities (R, V), the next state
 Step = Callable[[int, Tensor, Any, Any], tuple[Tensor, Any]]
@@ -55,7 +56,7 @@ def beam_search(
     best = torch.full((count, max_length), end, device=device)
     for t in range(max_length):
         log_probs, state = step(t, tokens[:, -1], state, memory)
-        log_probs = data.block_repeats(log_probs, tokens[:, 1:], no_repeat_ngram, may_double)
+        log_probs = block_repeats(log_probs, tokens[:, 1:], no_repeat_ngram, may_double)
         words = log_probs.shape[-1]
         extended = scores.view(-1, 1) + log_probs  # (R, V)
         scores, choice = extended.view(len(alive), -1).topk(beam)

@@ -10,7 +10,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urljoin
 
-from metrics import Fields, Numbers, extra
+from support.base.aliases import Fields, Numbers
+from support.base.messages import extra
 
 AGENT = "news-captioning/0.1 (collects captions for research and teaching)"
 _NAME = "news-captioning"

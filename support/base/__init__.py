@@ -1,0 +1,1 @@
+"""What any program needs: messages, files, tables, flags, devices and downloads."""

@@ -1,0 +1,59 @@
+"""Processes that load batches while a GPU works."""
+
+import os
+import pickle
+import shutil
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from support.base.devices import cores
+from support.base.messages import UserError
+
+Job = tuple[np.ndarray, tuple[int, ...]]  # a batch's samples, and the seed for its crops, if any
+
+
+def default_workers(batch: Any) -> int:
+    """As many as there are spare cores and shared memory for. Each worker keeps about three batches
+    in /dev/shm, to which Docker gives only 64 MB."""
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # under torchrun
+    workers = min(15, cores() // processes - 1)
+    if os.path.isdir("/dev/shm"):
+        size = sum(value.nbytes for value in batch if isinstance(value, Tensor))
+        room = shutil.disk_usage("/dev/shm").free // processes // 2  # half, as batches vary in size
+        workers = min(workers, room // (3 * size))
+    return max(0, workers)
+
+
+class Reader(Dataset[Any]):
+    def __init__(self, read: Callable[[Job], Any]) -> None:
+        self._read = read
+
+    def __getitem__(self, job: Any) -> Any:
+        try:
+            return self._read(job)
+        except UserError as error:  # raised in a worker, it would arrive with a traceback
+            return str(error)
+
+    def __getstate__(self) -> bytes:
+        """PyTorch would hand each tensor to a new worker as an open file, and run out of files."""
+        return pickle.dumps(self._read)
+
+    def __setstate__(self, state: bytes) -> None:
+        self._read = pickle.loads(state)
+
+
+def unchanged(batch: Any) -> Any:
+    return batch
+
+
+def leave_signals_to_parent(_: int) -> None:
+    """On Ctrl-C the parent first saves the run, and then stops its workers."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()

@@ -1,0 +1,1 @@
+"""`data.py collect`: from addresses to pages to records."""

@@ -1,0 +1,37 @@
+"""Keeping a caption from repeating its words."""
+
+import re
+
+import torch
+from torch import Tensor
+
+from data import TAG_IDS
+
+
+def block_repeats(
+    log_probs: Tensor, written: Tensor, n: int, may_double: range = TAG_IDS
+) -> Tensor:
+    """The papers decode greedily, which often loops. We block repeated n-grams; 0 turns that off.
+
+    In `log_probs` (B, V), each next word is set to -inf if it would repeat an n-gram of `written`
+    (B, t), or the last word. Ids in `may_double` can stand twice in a row, as in PERSON_ PERSON_.
+    """
+    t = written.shape[1]
+    if n == 0 or t == 0:
+        return log_probs
+    words = written[:, -1:]  # those that may be blocked
+    blocked = (words < may_double.start) | (words >= may_double.stop)
+    if n <= t:
+        grams = written.unfold(1, n, 1)  # every n-gram so far: (B, t - n + 1, n)
+        begun = written[:, None, t - n + 1 :]  # the last n - 1 words
+        repeats = (grams[..., :-1] == begun).all(-1)  # the n-grams that start with those words
+        words = torch.cat([words, grams[..., -1]], 1)
+        blocked = torch.cat([blocked, repeats], 1)
+    penalty = torch.where(blocked, -torch.inf, 0).to(log_probs.dtype)
+    return log_probs.scatter_add(1, words, penalty)
+
+
+def without_doubled_words(text: str) -> str:
+    """For the models in experiments/ that write pieces of words. There a doubled word need not be
+    a doubled token, so `block_repeats` cannot see it."""
+    return re.sub(r"(?i)(?<![\w-])(\S+)( \1)+(?![\w-])", r"\1", text)

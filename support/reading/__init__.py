@@ -1,0 +1,1 @@
+"""From users' files to records, and the files of a prepared folder."""

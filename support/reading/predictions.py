@@ -1,0 +1,139 @@
+"""Reading a model's captions and their references, for metrics.py."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from support.base.messages import UserError, say
+from support.base.spacing import plain
+from support.base.tables import MAX_CAPTION, Row, listed, read_rows
+
+Predictions = dict[str, tuple[list[str], str]]  # for each id, the references and the generation
+_PICTURE_COLUMN = "(image|img|photo|picture|pic|file|coco)_?(id|name|file|filename|path|url)?|url"
+_SPECIAL = r"<[/|]?\w+\|?>|\[(?:CLS|SEP|PAD|UNK|[BSE]OS)]|\b(?:start|end)seq\b"  # a model's tokens
+
+
+def _first_cell(row: Row, columns: str) -> str:
+    """The first value in a column whose name matches this pattern, or ''."""
+    values = [value for name, value in row.fields.items() if re.fullmatch(columns, name)]
+    given = [str(value).strip() for value in values if value not in (None, "")]
+    return given[0].removesuffix(".0") if given else ""
+
+
+def _id(row: Row) -> str:
+    """In COCO's annotations, `id` is only that of one caption."""
+    ids = (_first_cell(row, columns) for columns in ("image_id", "id", _PICTURE_COLUMN))
+    return next(filter(None, ids), row.key)
+
+
+def _texts(path: Path, row: Row, name: str, cure: str) -> list[str]:
+    """A cell's text, or its list of texts. One bad row stops the scoring, as a score over only
+    some of the rows would mislead."""
+    where = f"{path}, {row.where}"
+    if row.problem:
+        raise UserError(f"{where}: {row.problem}. Mend or remove it.")
+    value = listed(row.fields.get(name))
+    texts: list[Any] = value if isinstance(value, list) else [value]
+    spelt_out = re.compile(r"""(\[?{|c\()['"]""")  # a Python dict, or an R vector
+    if not texts or not all(isinstance(text, str) and not spelt_out.match(text) for text in texts):
+        raise UserError(f"{where} has no plain text in '{name}'. {cure}")
+    if any(len(text) > MAX_CAPTION for text in texts):
+        raise UserError(f"{where}: over {MAX_CAPTION:,} characters. Shorten it.")
+    return texts
+
+
+def _references(path: Path, row: Row, cure: str) -> list[str]:
+    texts = _texts(path, row, "caption", cure)
+    if not all(text.strip() for text in texts):
+        raise UserError(f"{path}, {row.where}: a reference is blank. Fill it in, or remove it.")
+    return texts
+
+
+def _generation(path: Path, row: Row, name: str, cure: str) -> str:
+    generation, *others = _texts(path, row, name, cure)
+    if others:
+        raise UserError(f"{path}, {row.where}: '{name}' is a list. Give one text.")
+    return generation
+
+
+def _from_one_file(path: Path) -> Predictions:
+    """Rows with one id, or with one photo and one generation, are one sample with several
+    references. A row with neither is known by its number."""
+    cure = "Give the columns caption and generation, or with COCO's two files give --references."
+    samples: Predictions = {}
+    first_id: dict[tuple[str, str], str] = {}  # of each photo with its generation
+    rows = read_rows(path, lambda names: {"caption", "generation"} <= set(names), cure)
+    for number, row in enumerate(rows, 1):
+        references = _references(path, row, cure)
+        generation = _generation(path, row, "generation", cure)
+        key = _id(row) or f"row {number}"
+        if photo := _first_cell(row, _PICTURE_COLUMN):
+            key = first_id.setdefault((photo, generation), key)
+        earlier, first = samples.setdefault(key, ([], generation))
+        if generation != first:
+            raise UserError(
+                f"{path}, {row.where}: '{key}' already has another generation. "
+                "Give each sample an id of its own."
+            )
+        earlier.extend(references)
+    return samples
+
+
+def _from_two_files(path: Path, references: Path) -> Predictions:
+    cure = "Give a row of image_id and caption for each caption, as in COCO's annotations."
+    wanted: dict[str, list[str]] = {}
+    for row in read_rows(references, lambda names: "caption" in names, cure):
+        wanted.setdefault(_id(row), []).extend(_references(references, row, cure))
+    samples: Predictions = {}
+    for row in read_rows(path, lambda names: "caption" in names or "generation" in names, cure):
+        name = "generation" if "generation" in row.fields else "caption"
+        sentences = [value for value in row.fields.values() if re.search(r"\w \w", str(value))]
+        if name == "caption" and len(sentences) > 1:  # 'caption' may well be the reference
+            raise UserError(f"{path} has several texts in a row. Name the model's 'generation'.")
+        generation = _generation(path, row, name, cure)
+        if not (key := _id(row)) or key not in wanted or key in samples:
+            raise UserError(
+                f"{path}, {row.where}: the id '{key}' is repeated, or is not in {references}. "
+                "Give each generation one 'image_id' or 'id' of that file."
+            )
+        samples[key] = wanted[key], generation
+    if len(samples) < len(wanted):
+        say(f"Scoring the {len(samples):,} of the {len(wanted):,} images that have a generation.")
+    return samples
+
+
+def read_predictions(path: Path, references: Path | None = None) -> Predictions:
+    samples = _from_two_files(path, references) if references else _from_one_file(path)
+    if not samples:
+        raise UserError(f"{path} has no rows. Give one for each caption.")
+    return samples
+
+
+def sides(samples: Predictions) -> tuple[list[list[str]], list[str]]:
+    """The references and the generations, as `score` takes them."""
+    return [wanted for wanted, _ in samples.values()], [text for _, text in samples.values()]
+
+
+def in_order_of(ours: Predictions, theirs: Predictions, name: object) -> Predictions:
+    """Their samples in our order. Both must have the same ids, with the same references."""
+    if unmatched := sorted(ours.keys() ^ theirs.keys()):
+        raise UserError(
+            f"{name} has other ids: {len(unmatched):,} are on one side only, such as "
+            f"'{unmatched[0]}'. Compare two outputs for the same samples."
+        )
+    for key, (references, _) in ours.items():
+        if sorted(map(plain, references)) != sorted(map(plain, theirs[key][0])):
+            raise UserError(f"{name} has another reference for '{key}'. Give both the same ones.")
+    return {key: theirs[key] for key in ours}
+
+
+def warn_of_form(texts: Sequence[str], side: str) -> None:
+    """Other systems often print tokens, or lower case. The text is scored as it is given."""
+    apart = sum(bool(re.search(r"\w ([.,]( |$)|['’]s\b|n['’]t\b)", text)) for text in texts)
+    if apart > len(texts) / 3:
+        say(f"Warning: the {side} look tokenised, which changes scores. Give them as printed.")
+    if marks := sorted(set(re.findall(_SPECIAL, " ".join(texts)))):
+        say(f"Warning: {', '.join(marks[:9])} in the {side} count as words. Remove them.")
+    if sum(text.islower() for text in texts) > len(texts) / 2:
+        say(f"Warning: the {side} are in lower case, and entities are found by their capitals.")

@@ -1,0 +1,1 @@
+"""Run folders and checkpoints, and the commands that use them."""
