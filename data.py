@@ -40,7 +40,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
@@ -50,20 +49,23 @@ from typing import IO, Any, NamedTuple, TypedDict
 import support.base.threads  # noqa: F401 (first, as it sets how PyTorch's threads wait)
 
 # isort: split
+from functools import reduce
+
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from data import Source
 from support.base.aliases import Argv, Fields, StrPath, TextFields
 from support.base.devices import autocast, cores, device_of, full_precision, pick_device, to_device  # noqa: F401
-from support.base.digests import code_digest, digest, file_digest, fingerprint
+from support.base.digests import ROOT, code_digest, digest, file_digest, fingerprint
 from support.base.files import (
     cache_folder,
     is_taken,
     json_line,
-    locked,
+    locked_unless,
     publish,
     rename,
     replacing,
@@ -240,7 +242,7 @@ class Corpus:
     folder: Path | None = None  # where it was read from
     image_of: np.ndarray | None = None  # whose image each sample gets, when they are shuffled
     new_photo: Photo = ""  # for a corpus of one new sample
-    images_moved: tuple[int, str] | None = None  # see `_find_moved_images`
+    images_moved: tuple[int, str] | None = None  # see `find_moved_images`
     loader: "Loader | None" = None  # set during training, so that each validation reuses it
 
     @property
@@ -605,7 +607,7 @@ class Loader:
         self._read = partial(read_batch, corpus, collate, with_images)
         self._resnet = corpus.parts["resnet"] if corpus.features is None else ""
         self._device = device
-        self._workers = workers  # -1 lets `default_workers` choose
+        self._workers = workers  # -1 is as many as are worthwhile
         self._jobs: list[Job] = []
         self._loader: DataLoader[Any] | None = None
 
@@ -615,7 +617,7 @@ class Loader:
         """A Batch for each array of samples. Crops are random if there is a `crop_seed`."""
         self._jobs[:] = [(indices, crop_seed) for indices in batches]
         if self._loader is None:
-            self._loader = self._start()
+            self._loader = data_loader(self._read, self._jobs, self._workers, self._device)
         for batch in self._loader:
             if isinstance(batch, str):
                 raise UserError(batch)
@@ -625,23 +627,27 @@ class Loader:
                 batch = batch._replace(image=image.float())  # (B, K, C)
             yield batch
 
-    def _start(self) -> DataLoader[Any]:
-        workers = self._workers
-        if workers < 0:
-            # A CPU has no cores to spare, and workers take seconds to start on Windows and macOS.
-            worthwhile = self._device.type != "cpu" and len(self._jobs) > 50
-            workers = default_workers(self._read(self._jobs[0])) if worthwhile else 0
-        return DataLoader(
-            Reader(self._read),
-            sampler=self._jobs,
-            batch_size=None,
-            collate_fn=unchanged,
-            num_workers=workers,
-            persistent_workers=workers > 0,
-            worker_init_fn=leave_signals_to_parent,
-            pin_memory=self._device.type == "cuda",
-            generator=torch.Generator(),  # else it would draw from the generator that dropout uses
-        )
+
+def data_loader(
+    read: Callable[[Job], Any], jobs: list[Job], workers: int, device: torch.device
+) -> DataLoader[Any]:
+    """Each pass over it gives read(job) for the `jobs` that the list then holds, or a mistake as
+    text. With -1 `workers`, their number is chosen here."""
+    if workers < 0:
+        # A CPU has no cores to spare, and workers take seconds to start on Windows and macOS.
+        worthwhile = device.type != "cpu" and len(jobs) > 50
+        workers = default_workers(read(jobs[0])) if worthwhile else 0
+    return DataLoader(
+        Reader(read),
+        sampler=jobs,
+        batch_size=None,
+        collate_fn=unchanged,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        worker_init_fn=leave_signals_to_parent,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # else it would draw from the generator that dropout uses
+    )
 
 
 def loader_for(model: Any, corpus: Corpus, workers: int = -1) -> Loader:
@@ -737,6 +743,14 @@ def _cleaned(record: Record, how: Preparation) -> Record:
 
 
 Shard = tuple[list[Fields], list[str]]  # a row for each record, and the texts to annotate
+Annotate = Callable[[list[str], str], tuple[list[str], list[np.ndarray]]]  # data.annotate
+Sampling = Callable[[str, Image.Image | None], str]  # data.sampling_problem
+
+
+class Annotated(NamedTuple):
+    rows: list[Fields]  # each Record's fields, with its three `texts` as numbers
+    ends: np.ndarray  # text number i lies between ends[i] and ends[i + 1] of all the tokens
+    shards: list[Path]  # the files with those tokens
 
 
 def _shards(records: Iterable[Record]) -> Iterator[Shard]:
@@ -767,7 +781,9 @@ def _shards(records: Iterable[Record]) -> Iterator[Shard]:
         yield rows, texts
 
 
-def _write_shard(path: Path, shard: Shard, how: Preparation) -> None:
+def _write_shard(
+    path: Path, shard: Shard, how: Preparation, annotate: Annotate, sampling_problem: Sampling
+) -> None:
     """The slow part: try every image, and run spaCy on every text."""
     rows, texts = shard
     for row in [row for row in rows if not row["problem"]]:
@@ -780,12 +796,12 @@ def _write_shard(path: Path, shard: Shard, how: Preparation) -> None:
             row.update(problem=error.reason, detail=error.detail)
     lexicon, annotated = annotate(texts, how.spacy)
     notes = {"rows": rows, "lexicon": lexicon, "lengths": [len(text) for text in annotated]}
-    tokens = np.concatenate([np.zeros(0, TOKEN), *annotated])
+    tokens = np.concatenate(annotated) if annotated else np.zeros(0)
     with replacing(path) as file:
         np.savez(file, notes=json.dumps(notes).encode(), tokens=tokens)
 
 
-def _read_shard(path: Path) -> tuple[Fields, Text]:
+def read_shard(path: Path) -> tuple[Fields, np.ndarray]:
     with np.load(path, allow_pickle=False) as shard:
         return json.loads(shard["notes"].tobytes()), shard["tokens"]
 
@@ -802,10 +818,16 @@ def _start_worker() -> None:
     threading.Thread(target=leave_with_parent, daemon=True).start()
 
 
-def _write_shards(
-    records: Iterable[Record], total: int, folder: Path, how: Preparation
-) -> list[Path]:
-    workers = min(cores(), math.ceil(total / SHARD), 61)  # Windows allows no more
+def annotate_in_shards(
+    records: Iterable[Record],
+    source: Source,
+    folder: Path,
+    annotate: Annotate,
+    sampling_problem: Sampling,
+) -> Annotated:
+    how = source.how
+    write = partial(_write_shard, how=how, annotate=annotate, sampling_problem=sampling_problem)
+    workers = min(cores(), math.ceil(source.size / SHARD), 61)  # Windows allows no more
     # Forked workers share one loaded spaCy. Elsewhere forking is unsafe, and each loads its own.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     made_by = preparing_code(), how.spacy, how.sampling, bool(how.resnet), how.captioned
@@ -813,13 +835,13 @@ def _write_shards(
     pending: deque[Future[None]] = deque()
     pool = ProcessPoolExecutor(workers, context, _start_worker)
     try:
-        for shard in _shards(progress(records, "Annotating", total=total, unit=" records")):
+        for shard in _shards(progress(records, "Annotating", total=source.size, unit=" records")):
             # A shard is named for its content, so one left by an earlier attempt cannot be stale.
-            paths.append(path := folder / f"{digest(made_by, shard)}.npz")
+            paths.append(path := folder / "shards" / f"{digest(made_by, shard)}.npz")
             if workers == 1 and not path.exists():
-                _write_shard(path, shard, how)
+                write(path, shard)
             elif not path.exists():
-                pending.append(pool.submit(_write_shard, path, shard, how))
+                pending.append(pool.submit(write, path, shard))
             if len(pending) > 2 * workers:  # a short queue keeps the memory small
                 pending.popleft().result()
         for job in pending:
@@ -831,17 +853,21 @@ def _write_shards(
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
-    return paths
+    rows, lengths = [], [0]
+    for notes, _ in map(read_shard, paths):
+        rows += notes["rows"]
+        lengths += notes["lengths"]
+    return Annotated(rows, np.cumsum(lengths), paths)
 
 
-def _usable(rows: list[Fields]) -> list[Fields]:
+def usable(rows: list[Fields]) -> list[Fields]:
     return [row for row in rows if not row["problem"]]
 
 
-def _choose_samples(rows: list[Fields], sampling: str) -> None:
-    """Give each row an id of its own and a split, or else the `problem` that keeps it out."""
+def skip_repeats(rows: list[Fields]) -> None:
+    """Give each row an id of its own, or the `problem` that it repeats another."""
     ids, samples = set(), set()
-    for row in _usable(rows):
+    for row in usable(rows):
         sample = row["id"], row["caption"], row["article"], row["image"], row["split"]
         if sample in samples:
             row["problem"] = "repeated record"
@@ -850,7 +876,10 @@ def _choose_samples(rows: list[Fields], sampling: str) -> None:
         ids.add(row["id"])
         samples.add(sample)
 
-    kept = _usable(rows)
+
+def _split_rows(rows: list[Fields]) -> None:
+    """Give each row of a source its split, or else the `problem` that keeps it out."""
+    kept = usable(rows)
     firsts = article_groups([(row["story"], row["article_id"], row["photo"]) for row in kept])
     splits = assign_splits([kept[i]["article"] for i in firsts], [row["split"] for row in kept])
     pairs = [(row["story"], story_key(row["caption"])) for row in kept]
@@ -860,8 +889,10 @@ def _choose_samples(rows: list[Fields], sampling: str) -> None:
         if split == "train" and pair in held_out:
             row["problem"] = "also in validation or test"
 
-    for split in SPLITS if sampling == "visualnews" else ():
-        members = [row for row in _usable(rows) if row["split"] == split]
+
+def _balance_rows(rows: list[Fields]) -> None:
+    for split in SPLITS:
+        members = [row for row in usable(rows) if row["split"] == split]
         by_source: dict[str, list[str]] = {}
         for row in members:
             by_source.setdefault(row["source"], []).append(row["id"])
@@ -883,10 +914,10 @@ _CURES = {
 }
 
 
-def _write_samples(folder: Path, rows: list[Fields], ends: np.ndarray, source: Path) -> Fields:
-    """Write samples.npy, records.jsonl and skipped.jsonl, and return their counts.
-    Text number i lies between ends[i] and ends[i + 1] of the tokens."""
-    kept = _usable(rows)
+def write_samples(folder: Path, annotated: Annotated, sample: np.dtype, source: Path) -> Fields:
+    """Write samples.npy, records.jsonl and skipped.jsonl, and return their counts."""
+    rows, ends, _ = annotated
+    kept = usable(rows)
     skipped = Counter(row["problem"] for row in rows if row["problem"])
     if not kept:
         [(reason, count)] = skipped.most_common(1)
@@ -902,7 +933,7 @@ def _write_samples(folder: Path, rows: list[Fields], ends: np.ndarray, source: P
                 entry = {name: row[name] for name in ("where", "id", "detail")}
                 file.write(json_line({"reason": row["problem"]} | entry))
     sources: dict[str, int] = {}
-    samples = np.zeros(len(kept), SAMPLE)
+    samples = np.zeros(len(kept), sample)
     with replacing(folder / "records.jsonl") as file:
         for index, row in enumerate(kept):
             start = file.tell()
@@ -917,60 +948,85 @@ def _write_samples(folder: Path, rows: list[Fields], ends: np.ndarray, source: P
     return {"splits": splits, "skipped": dict(skipped), "sources": list(sources)}
 
 
-def _write_header(file: IO[bytes], dtype: Any, shape: tuple[int, ...]) -> None:
+def write_header(file: IO[bytes], dtype: Any, shape: tuple[int, ...]) -> None:
     """Begin a .npy file whose rows are then appended, so that they are never all in memory."""
     descr = np.lib.format.dtype_to_descr(np.dtype(dtype))
     header = {"descr": descr, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(file, header)
 
 
-def _write_tokens(folder: Path, shards: list[Path], count: int, spacy: str) -> None:
-    """Write tokens.npy, lexicon.json and vectors.npy. Each shard has a lexicon of its own, so its
-    words are numbered again."""
+def write_tokens(folder: Path, annotated: Annotated, token: np.dtype) -> list[str]:
+    """Write tokens.npy and lexicon.json, and return the lexicon. Each shard has a lexicon of its
+    own, so its words are numbered again."""
     lexicon: dict[str, int] = {}
     with replacing(folder / "tokens.npy") as file:
-        _write_header(file, TOKEN, (count,))
-        for notes, tokens in map(_read_shard, progress(shards, "Joining", unit=" shards")):
+        write_header(file, token, (int(annotated.ends[-1]),))
+        for notes, tokens in map(read_shard, progress(annotated.shards, "Joining", unit=" shards")):
             ids = [lexicon.setdefault(word, len(lexicon)) for word in notes["lexicon"]]
+            tokens = tokens.astype(token)  # a shard with no text has no type
             tokens["word"] = np.array(ids, np.int32)[tokens["word"]]
             file.write(tokens.tobytes())
-    words = list(lexicon)
-    write_json(folder / "lexicon.json", words)
-    nlp = load_spacy(spacy)
-    with replacing(folder / "vectors.npy") as file:
-        _write_header(file, "<f4", (len(words), nlp.vocab.vectors_length))
-        for first in progress(range(0, len(words), 10_000), "Looking up vectors"):
-            file.write(spacy_vectors(nlp, words[first : first + 10_000]).tobytes())
+    write_json(folder / "lexicon.json", list(lexicon))
+    return list(lexicon)
 
 
-def _write_prepared(
-    out: Path, source: Path, records: Iterable[Record], total: int, how: Preparation, info: Fields
+def write_vectors(
+    folder: Path, lexicon: list[str], look_up: Callable[[list[str]], np.ndarray]
 ) -> None:
-    """Clean, annotate, split and store. The folder has a temporary name until it is whole."""
+    with replacing(folder / "vectors.npy") as file:
+        write_header(file, "<f4", (len(lexicon), look_up([]).shape[1]))
+        for first in progress(range(0, len(lexicon), 10_000), "Looking up vectors"):
+            file.write(look_up(lexicon[first : first + 10_000]).tobytes())
+
+
+def write_own_features(folder: Path, path: str, places: Iterable[int], parts: Any) -> None:
+    """Keep these rows of a user's .npy file as the folder's features, and name them in `parts`."""
+    own = read_own_features(path)
+    describe_own_features(parts, own)
+    rows = [own[place] for place in places]
+    with replacing(folder / "features.npy") as file:
+        write_header(file, "<f2", (len(rows), *own.shape[1:]))
+        file.writelines(row.astype("<f2").tobytes() for row in rows)
+
+
+def begin_folder(out: Path) -> Path:
+    """The folder's temporary name, until it is whole. An earlier attempt's shards are kept."""
+    if is_taken(out):
+        raise UserError(f"{out} exists and is no prepared folder. Choose another --out.")
     folder = out.with_name(f".{out.name}.partial")
-    parts = describe_parts(how.spacy, how.resnet, how.image_size)
-    cleaned = (_cleaned(record, how) for record in records)
-    shards = _write_shards(cleaned, total, folder / "shards", how)
-    rows, lengths = [], [0]
-    for notes, _ in map(_read_shard, shards):
-        rows += notes["rows"]
-        lengths += notes["lengths"]
-    gives_splits = any(row["split"] for row in rows)
-    _choose_samples(rows, how.sampling)
-    counts = _write_samples(folder, rows, np.cumsum(lengths), source)
-    _write_tokens(folder, shards, sum(lengths), how.spacy)
-    (folder / "features.npy").unlink(missing_ok=True)  # an earlier attempt's
-    if how.image_features:
-        own = read_own_features(how.image_features)
-        kept = [place for place, row in enumerate(rows) if not row["problem"]]
-        describe_own_features(parts, own)
-        with replacing(folder / "features.npy") as file:
-            _write_header(file, "<f2", (len(kept), *own.shape[1:]))
-            file.writelines(own[place].astype("<f2").tobytes() for place in kept)
-    about = {"format": FORMAT, **info, "gives_splits": gives_splits, "parts": parts, **counts}
-    write_json(folder / "corpus.json", about)
-    shutil.rmtree(folder / "shards")
+    (folder / "features.npy").unlink(missing_ok=True)
+    return folder
+
+
+def finish_folder(folder: Path, out: Path, info: Fields) -> None:
+    write_json(folder / "corpus.json", info)
+    shutil.rmtree(folder / "shards", ignore_errors=True)
     publish(folder, out, last="corpus.json")
+
+
+def _write_prepared(out: Path, source: Source) -> None:
+    """Every step from a source's records to the files that a Corpus reads."""
+    how = source.how
+    folder = begin_folder(out)
+    say(f"Preparing {source.size:,} records of {source.path} in {out}")
+    parts = describe_parts(how.spacy, how.resnet, how.image_size)
+    records = (_cleaned(record, how) for record in source.records())
+    annotated = annotate_in_shards(records, source, folder, annotate, sampling_problem)
+
+    rows = annotated.rows  # a dictionary for each record
+    info = source.info | {"gives_splits": any(row["split"] for row in rows), "parts": parts}
+    skip_repeats(rows)
+    _split_rows(rows)
+    if how.sampling == "visualnews":
+        _balance_rows(rows)
+
+    info |= write_samples(folder, annotated, SAMPLE, source.path)
+    lexicon = write_tokens(folder, annotated, TOKEN)
+    write_vectors(folder, lexicon, partial(spacy_vectors, load_spacy(how.spacy)))
+    if how.image_features:
+        kept = (place for place, row in enumerate(rows) if not row["problem"])
+        write_own_features(folder, how.image_features, kept, parts)
+    finish_folder(folder, out, info)
 
 
 def map_file(path: Path) -> np.ndarray:
@@ -988,7 +1044,7 @@ def _damaged(path: Path) -> UserError:
     return UserError(f"{path} is missing or damaged. Delete {path.parent} and prepare it again.")
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -1000,8 +1056,13 @@ def is_prepared(path: Path) -> bool:
 
 
 def open_prepared(folder: Path) -> Corpus:
+    return Corpus(**read_folder(folder, TOKEN, SAMPLE))
+
+
+def read_folder(folder: Path, token: np.dtype, sample: np.dtype) -> Fields:
+    """The fields of a Corpus. `token` and `sample` are the types that its arrays must have."""
     folder = folder.resolve()
-    info = _read_json(folder / "corpus.json")
+    info = read_json(folder / "corpus.json")
     if isinstance(info, dict) and info.get("format", FORMAT) != FORMAT:
         raise UserError(
             f"{folder} has format version {info['format']}, and this code reads {FORMAT}. "
@@ -1013,10 +1074,10 @@ def open_prepared(folder: Path) -> Corpus:
     names = ("vectors.npy", "tokens.npy", "samples.npy", "records.jsonl")
     vectors, tokens, samples, records = (map_file(folder / name) for name in names)
     features = map_file(folder / "features.npy") if (folder / "features.npy").exists() else None
-    lexicon = _read_json(folder / "lexicon.json")
-    if samples.dtype != SAMPLE or samples["record"].max() != len(records):
+    lexicon = read_json(folder / "lexicon.json")
+    if samples.dtype != sample or samples["record"].max() != len(records):
         raise _damaged(folder / "records.jsonl")
-    if tokens.dtype != TOKEN or samples["caption"].max() > len(tokens):
+    if tokens.dtype != token or samples["caption"].max() > len(tokens):
         raise _damaged(folder / "tokens.npy")
     if len(vectors) != len(lexicon):
         raise _damaged(folder / "vectors.npy")
@@ -1027,35 +1088,37 @@ def open_prepared(folder: Path) -> Corpus:
         parts["image_dim"] = features.shape[2]  # the file may have been replaced
     elif parts["resnet"] == OWN_FEATURES:
         raise _damaged(folder / "features.npy")
-    return Corpus(lexicon, vectors, tokens, samples, records, parts, info, features, folder)
+    arrays = dict(vectors=vectors, tokens=tokens, samples=samples, records=records)
+    return dict(lexicon=lexicon, parts=parts, info=info, features=features, folder=folder, **arrays)
 
 
-class _Images(NamedTuple):
-    image: Tensor | None = None
+class Photos(NamedTuple):
+    image: Tensor | None = None  # (B, K, C). `read_batch` adds it.
 
 
-def _no_text(_: Indices) -> _Images:
-    return _Images()
+def no_text(_: Indices) -> Photos:
+    """The Collate of a batch that has only photos."""
+    return Photos()
 
 
 def with_cached_features(corpus: Corpus, device: torch.device, workers: int = -1) -> Corpus:
-    """The corpus with its features.npy, which is written first if need be."""
+    """The corpus with its features.npy. The first call runs the ResNet on every photo."""
     if not corpus.parts["resnet"] or corpus.features is not None:
         return corpus
     assert corpus.folder
     path = corpus.folder / "features.npy"
-    if not path.exists():
-        with locked(path):
-            if not path.exists():  # another process may have written it meanwhile
-                _write_features(path, corpus, Loader(corpus, _no_text, device, True, workers))
+    with locked_unless(path.exists, path) as is_missing:
+        if is_missing:
+            loader = Loader(corpus, no_text, device, with_images=True, workers=workers)
+            write_features(path, len(corpus.samples), corpus.parts, loader)
     return replace(corpus, features=map_file(path))
 
 
-def _write_features(path: Path, corpus: Corpus, loader: Loader, batch_size: int = 32) -> None:
-    """Batches are appended to a .partial file, so an interrupted run keeps what it has done."""
+def write_features(path: Path, count: int, parts: Any, loader: Any, batch_size: int = 32) -> None:
+    """`loader` is a data.Loader of `count` photos. Its batches are appended to a .partial file, so
+    an interrupted run keeps what it has done."""
     unfinished = path.with_suffix(".partial")
-    count = len(corpus.samples)
-    shape = math.ceil(corpus.parts["image_size"] / 32) ** 2, corpus.parts["image_dim"]  # K, C
+    shape = math.ceil(parts["image_size"] / 32) ** 2, parts["image_dim"]  # K, C
     row = 2 * math.prod(shape)  # bytes
     unfinished.touch()
     needed = count * row - unfinished.stat().st_size
@@ -1065,7 +1128,7 @@ def _write_features(path: Path, corpus: Corpus, loader: Loader, batch_size: int 
             "Free some space, or give --features live."
         )
     with open(unfinished, "r+b") as file:
-        _write_header(file, "<f2", (count, *shape))
+        write_header(file, "<f2", (count, *shape))
         start = file.tell()
         done = (file.seek(0, os.SEEK_END) - start) // row // batch_size * batch_size
         file.truncate(file.seek(start + done * row))
@@ -1075,29 +1138,29 @@ def _write_features(path: Path, corpus: Corpus, loader: Loader, batch_size: int 
             features = batch.image.cpu().half()
             if not features.isfinite().all():
                 raise UserError(
-                    f"{corpus.parts['resnet']} gives features that are not finite on this device, "
+                    f"{parts['resnet']} gives features that are not finite on this device, "
                     "so they are not stored. Check its weights, or prepare with --device cpu."
                 )
             file.write(features.numpy().tobytes())
         file.flush()
         os.fsync(file.fileno())
-    write_json(path.with_suffix(".json"), _array_digest(map_file(unfinished)))
+    write_json(path.with_suffix(".json"), array_digest(map_file(unfinished)))
     rename(unfinished, path)
 
 
-def _array_digest(array: np.ndarray) -> str:
+def array_digest(array: np.ndarray) -> str:
     """Past 256 MB, only evenly spaced rows are read."""
     rows = array[:: 1 + array.nbytes // 2**28]
     return digest(rows.shape, hashlib.sha256(rows.tobytes()).hexdigest())
 
 
-def features_digest(corpus: Corpus) -> str:
+def features_digest(corpus: Any) -> str:
     """The ResNet's features differ in their last bits from one device to another. So unless the
     file has been replaced since we wrote it, the ResNet's own fingerprint stands for them."""
     assert corpus.folder and corpus.features is not None
-    found = _array_digest(corpus.features)
+    found = array_digest(corpus.features)
     written = corpus.folder / "features.json"
-    is_ours = written.exists() and _read_json(written) == found
+    is_ours = written.exists() and read_json(written) == found
     return corpus.parts["resnet_id"] if is_ours else found
 
 
@@ -1125,7 +1188,7 @@ def read_own_features(path: StrPath, one_image: bool = False) -> np.ndarray:
     return rows.reshape(len(rows), -1, rows.shape[-1])
 
 
-def describe_own_features(parts: Parts, features: np.ndarray) -> None:
+def describe_own_features(parts: Any, features: np.ndarray) -> None:
     """Name these features in `parts`. Nothing tells two encoders of one shape apart."""
     _, K, C = features.shape
     parts.update({"resnet": OWN_FEATURES, "resnet_id": f"{K} x {C}", "image_dim": C})
@@ -1147,9 +1210,17 @@ def describe_parts(spacy: str, resnet: str, image_size: int) -> Parts:
 
 def with_vectors(corpus: Corpus, path: Path) -> Corpus:
     """The corpus with the word vectors of a GloVe text file in place of spaCy's."""
+    vectors, vectors_id = read_vectors(path, corpus.lexicon)
+    parts = corpus.parts.copy()
+    parts.update({"vectors": str(path.resolve()), "vectors_id": vectors_id})
+    return replace(corpus, vectors=vectors, parts=parts)
+
+
+def read_vectors(path: Path, lexicon: list[str]) -> tuple[np.ndarray, str]:
+    """Each word's vector, else its lower case's, else zeros; and a hash of the whole file."""
     if not path.is_file():
         raise UserError(f"{path} does not exist. Give --vectors a GloVe text file.")
-    words = [word.replace("’", "'") for word in corpus.lexicon]
+    words = [word.replace("’", "'") for word in lexicon]
     wanted = {*words, *map(str.lower, words)}
     found: dict[str, np.ndarray] = {}
     state = hashlib.sha256()
@@ -1181,9 +1252,7 @@ def with_vectors(corpus: Corpus, path: Path) -> Corpus:
     table = np.zeros((len(words), width), np.float32)
     for row, word in zip(table, words, strict=True):
         row[:] = found.get(word, found.get(word.lower(), 0))
-    parts = corpus.parts.copy()
-    parts.update({"vectors": str(path.resolve()), "vectors_id": state.hexdigest()[:16]})
-    return replace(corpus, vectors=table, parts=parts)
+    return table, state.hexdigest()[:16]
 
 
 # ---- 11. `prepare`: from a source to a Corpus, through the cache -----------------------------
@@ -1211,77 +1280,99 @@ def prepare(
             "has. To get this code's, prepare its source again in a new folder."
         )
     if how.images and corpus.parts["resnet"]:
-        _find_moved_images(corpus, how.images)
+        find_moved_images(corpus, how.images)
     if how.features == "live" and corpus.parts["resnet"] != OWN_FEATURES:
         return replace(corpus, features=None)
     return with_cached_features(corpus, hardware)
 
 
-def _prepare_source(source: Path, out: Path | None, how: Preparation) -> Corpus:
-    """One pass over the records hashes them. If no folder has that hash, a second prepares it."""
-    columns = Columns(how.columns, how.captioned)
-
-    def records(limit: int = how.limit) -> Iterator[Record]:
-        return islice(read_records(source, how.images, columns), limit or None)
-
-    count = 0
-    content = paths = ""  # hashes of the text and the images' bytes, and of the images' paths
-    synthetic = False
-    for record in progress(records(), "Reading", unit=" records"):
-        image = "" if how.image_features else record.image  # such a photo is only for the gallery
-        photo = photo_digest(image) or bool(image)
-        content = digest(content, record._replace(image="", detail=""), photo)
-        paths = digest(paths, image) if image else paths
-        synthetic |= record.synthetic
-        count += 1
-    if not count:
-        raise UserError(f"{source} has no records. Check that it was copied whole.")
-    if not synthetic:
-        say(columns.report(source))
-
-    how = replace(how, resnet=_absolute(how.resnet) if paths else "", spacy=_absolute(how.spacy))
-    encoder = how.resnet and (_part_digest(how.resnet), how.image_size)
-    key = digest(FORMAT, content, _part_digest(how.spacy), encoder)
-    if how.sampling != "all":
-        key = digest(key, how.sampling)
-    if not how.captioned:
-        key = digest(key, "captions and images may be blank")
-    if how.image_features:
-        _check_own_features(how.image_features, source, sum(1 for _ in records(limit=0)))
-        key = digest(key, file_digest(Path(how.image_features)))
-    name = source.resolve().name if source.is_dir() else source.name.split(".")[0] or "data"
-    info = {"name": "demo" if synthetic else name, "synthetic": synthetic}
-    info |= {"digest": key, "source": content, "code": preparing_code()}
-
-    # The images' paths are part of the folder's name, because live features are read from them.
-    out = out or cache_folder("data") / f"prepared-{digest(key, paths, info['code'])}"
-    with nullcontext() if is_prepared(out) else locked(out):  # a cache may be read-only
-        if not is_prepared(out):
-            if is_taken(out):
-                raise UserError(f"{out} exists and is no prepared folder. Choose another --out.")
-            say(f"Preparing {count:,} records of {source} in {out}")
-            _write_prepared(out, source, records(), count, how, info)
-    corpus = open_prepared(out)
-    if corpus.info["digest"] != key:
+def _prepare_source(path: Path, out: Path | None, how: Preparation) -> Corpus:
+    """A source is prepared only if no folder has it yet."""
+    source = survey(path, how)  # reads it once, to count and hash its records
+    folder = out or source.place_in_cache
+    with locked_unless(partial(is_prepared, folder), folder) as is_missing:
+        if is_missing:
+            _write_prepared(folder, source)
+    corpus = open_prepared(folder)
+    if corpus.info["digest"] != source.info["digest"]:
         raise UserError(
-            f"{out} was prepared from other data or with other options. "
+            f"{folder} was prepared from other data or with other options. "
             "Choose another --out, or delete it."
         )
-    corpus.info["name"] = info["name"]  # the cache may know the same content by another name
+    corpus.info["name"] = source.info["name"]  # the cache may know the same content by another name
     return corpus
 
 
-def _check_own_features(path: str, source: Path, records: int) -> None:
+class Source(NamedTuple):
+    path: Path
+    how: Preparation  # with no ResNet if the source names no image
+    size: int  # the number of its records
+    info: Fields  # the start of its corpus.json
+    place_in_cache: Path
+
+    def records(self) -> Iterator[Record]:
+        columns = Columns(self.how.columns, self.how.captioned)
+        return islice(read_records(self.path, self.how.images, columns), self.size)
+
+
+def survey(path: Path, how: Preparation) -> Source:
+    """One pass over the records, which tells whether a folder has them already."""
+    columns = Columns(how.columns, how.captioned)
+    records = islice(read_records(path, how.images, columns), how.limit or None)
+    size = 0
+    content = ""  # a hash of the text and the images' bytes
+    image_paths = ""  # and one of where the images are
+    synthetic = False
+    for record in progress(records, "Reading", unit=" records"):
+        image = "" if how.image_features else record.image  # such a photo is only for the gallery
+        photo = photo_digest(image) or bool(image)
+        content = digest(content, record._replace(image="", detail=""), photo)
+        image_paths = digest(image_paths, image) if image else image_paths
+        synthetic |= record.synthetic
+        size += 1
+    if not size:
+        raise UserError(f"{path} has no records. Check that it was copied whole.")
+    if not synthetic:
+        say(columns.report(path))
+    if how.image_features:
+        _check_own_features(path, how)
+
+    resnet = _absolute(how.resnet) if image_paths else ""
+    how = replace(how, resnet=resnet, spacy=_absolute(how.spacy))
+    name = path.resolve().name if path.is_dir() else path.name.split(".")[0] or "data"
+    info = {"format": FORMAT, "name": "demo" if synthetic else name, "synthetic": synthetic}
+    info |= {"digest": _with_options(content, how), "source": content, "code": preparing_code()}
+    # The images' paths are part of the folder's name, because live features are read from them.
+    folder = f"prepared-{digest(info['digest'], image_paths, info['code'])}"
+    return Source(path, how, size, info, cache_folder("data") / folder)
+
+
+def _with_options(content: str, how: Preparation) -> str:
+    """A hash of a source's content and of the options that shape its corpus. Stored runs know
+    their corpus by it, so an option adds to it only when it is set."""
+    encoder = how.resnet and (_part_digest(how.resnet), how.image_size)
+    options = (
+        how.sampling != "all" and how.sampling,
+        not how.captioned and "captions and images may be blank",
+        how.image_features and file_digest(Path(how.image_features)),
+    )
+    first = digest(FORMAT, content, _part_digest(how.spacy), encoder)
+    return reduce(digest, filter(None, options), first)
+
+
+def _check_own_features(source: Path, how: Preparation) -> None:
+    path = how.image_features
     if len(find_tables(source)) > 1:
         raise UserError(
             f"{source} has several tables, so the order of {path}'s rows is unclear. "
             "Join them into one table with a 'split' column, in that order."
         )
+    records = sum(1 for _ in read_records(source, how.images, Columns(how.columns, how.captioned)))
     if (rows := len(read_own_features(path))) != records:
         raise UserError(f"{path} has {rows:,} rows. Give one for each of the {records:,} records.")
 
 
-def _find_moved_images(corpus: Corpus, folder: str) -> None:
+def find_moved_images(corpus: Any, folder: str) -> None:
     """Find how many of the leading folders in each stored path must give way to `folder`."""
     some = np.linspace(0, len(corpus.samples) - 1, 50).astype(int)
     first = corpus.record(0)["image"]
@@ -1324,7 +1415,7 @@ def prepare_one(article: str, image: Photo | None, parts: Parts, headline: str =
     return with_vectors(corpus, Path(parts["vectors"])) if parts["vectors"] else corpus
 
 
-def summary(corpus: Corpus) -> str:
+def summary(corpus: Any) -> str:
     splits = ", ".join(f"{count:,} {name}" for name, count in corpus.info["splits"].items())
     kind = "" if corpus.parts["resnet"] else " (text only)"
     text = f"{corpus.title}{kind}: {len(corpus.samples):,} samples ({splits})"
@@ -1348,12 +1439,16 @@ def _part_digest(name: str) -> object:
     return [file_digest(file) for file in sorted([path, *path.rglob("*")]) if file.is_file()]
 
 
+# The files whose work a prepared folder keeps. Those that read a source are not among them, because
+# the records that they give are hashed themselves.
+PREPARING_FILES = """data.py support/base/digests.py support/base/resnets.py
+    support/base/spacy_pipelines.py support/reading/cleaning.py support/reading/photos.py""".split()
+
+
 @cache
 def preparing_code() -> str:
-    """A hash of the code whose results a prepared folder keeps. After an edit to any of it, the
-    cache prepares a source again."""
-    steps = "_cleaned _shards _write_shard _choose_samples spacy_vectors crop image_features"
-    return code_digest(__file__, steps.split())
+    """After an edit to any of those files, the cache prepares a source again."""
+    return digest([code_digest(ROOT / name) for name in PREPARING_FILES])
 
 
 # ---- 12. The demo corpus: generated, in the GoodNews layout ----------------------------------

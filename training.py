@@ -34,7 +34,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
@@ -705,13 +704,7 @@ def code_files(captioner: AnyCaptioner, decoding: Options) -> list[Path]:
 
 def code_digests(captioner: AnyCaptioner, decoding: Options) -> TextFields:
     files = code_files(captioner, decoding)
-    return {file.name: _code_digest(file, file.read_bytes()) for file in files}
-
-
-@cache
-def _code_digest(file: Path, _content: bytes) -> str:
-    """Parsing is slow, so it is done again only when the file's content changes."""
-    return code_digest(file)
+    return {file.name: code_digest(file) for file in files}
 
 
 def corpus_digests(corpus: Corpus, with_features: bool) -> TextFields:

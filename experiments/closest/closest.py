@@ -72,7 +72,7 @@ class Closest(nn.Module):
         self.last_choice: tuple[list[Text], Tensor, Tensor]
 
     def collate(self, _: Corpus) -> data.Collate:
-        return matching.no_text
+        return data.no_text
 
     def see(self, corpus: Corpus, indices: Indices) -> list[matching.Seen]:
         return matching.see(self.match, corpus, indices, data.device_of(self))

@@ -61,22 +61,13 @@ def names_person(text: Text) -> bool:
     return data.TAGS.index("PERSON") + 1 in text["tag"]
 
 
-class Photos(NamedTuple):
-    image: Tensor | None  # (B, K, C). `data.read_batch` adds it.
-
-
-def no_text(_: Indices) -> Photos:
-    """The Collate of a batch that has only photos."""
-    return Photos(None)
-
-
 def pooled(corpus: Corpus, indices: Indices, device: torch.device = _CPU) -> Tensor:
     """Each photo's mean feature: (samples, C). A ResNet's work is kept, so that it runs once."""
     kept = vars(corpus).setdefault("_pooled", {}) if corpus.features is None else {}
     photos = indices if corpus.image_of is None else corpus.image_of[indices]
     new = np.flatnonzero([photo not in kept for photo in photos])
     groups = [indices[new[first : first + 64]] for first in range(0, len(new), 64)]
-    batches = data.Loader(corpus, no_text, device, with_images=True)(groups)
+    batches = data.Loader(corpus, data.no_text, device, with_images=True)(groups)
     means = (row for batch in batches for row in batch.image.mean(1).cpu())
     kept.update(zip(photos[new], means, strict=True))
     return torch.stack([kept[photo] for photo in photos])
@@ -99,7 +90,7 @@ def regions(match: Match, corpus: Corpus) -> Tensor:
     """(K, D): the match is linear, so it can be asked about each region of the first photo."""
     if not len(match.weight) or not corpus.parts["resnet"]:
         return torch.zeros(0, len(match.centre))
-    [batch] = data.Loader(corpus, no_text, _CPU, with_images=True)([np.array([0])])
+    [batch] = data.Loader(corpus, data.no_text, _CPU, with_images=True)([np.array([0])])
     each = (batch.image[0] @ match.weight + match.bias)[:, :-2]
     return each / each.mean(0).norm()
 

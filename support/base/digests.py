@@ -4,14 +4,14 @@ import ast
 import hashlib
 import json
 import re
-from collections.abc import Collection
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from support.base.aliases import StrPath
+ROOT = Path(__file__).resolve().parents[2]  # the folder of the top-level modules
 
 
 def digest(*values: Any) -> str:
@@ -32,33 +32,23 @@ def fingerprint(values: ArrayLike) -> str:
     return hashlib.sha256(np.asarray(values, dtype="<f4").tobytes()).hexdigest()[:16]
 
 
-def _needed_by(names: Collection[str], tree: ast.Module) -> list[ast.stmt]:
-    """The top-level statements that define these names, or any name that those use."""
-    defining: dict[str, list[ast.stmt]] = {}
-    for node in tree.body:
-        targets = getattr(node, "targets", [getattr(node, "target", node)])
-        for target in targets:
-            defining.setdefault(getattr(target, "name", getattr(target, "id", "")), []).append(node)
-    needed: list[ast.stmt] = []
-    waiting = list(names)
-    while waiting:
-        for node in defining.pop(waiting.pop(), []):
-            needed.append(node)
-            waiting += [part.id for part in ast.walk(node) if isinstance(part, ast.Name)]
-    return sorted(needed, key=lambda node: node.lineno)
+def code_digest(path: Path) -> str:
+    """A hash of a Python file. Its layout, and the text that only people read, make no difference:
+    comments, docstrings, help texts and messages."""
+    return _source_digest(path.read_bytes())
 
 
-def code_digest(path: StrPath, only: Collection[str] = ()) -> str:
-    """A hash of a Python file, or `only` of these names in it and all that they use there.
-    Comments, docstrings, help texts and layout make no difference."""
-    tree = ast.parse(Path(path).read_bytes())
-    if only:
-        tree.body = _needed_by(only, tree)
+@cache  # parsing is slow
+def _source_digest(source: bytes) -> str:
+    tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
             node.body = node.body[bool(ast.get_docstring(node)) :]
         elif isinstance(node, ast.Call):
+            name = getattr(node.func, "id", getattr(node.func, "attr", ""))
             node.keywords = [keyword for keyword in node.keywords if keyword.arg != "help"]
-            if ast.unparse(node.func) in ("option", "training.option"):
+            if name in ("option", "progress"):
                 del node.args[1:2]
+            elif name == "say" or name.endswith("Error"):
+                node.args = []
     return digest(re.sub(r", \w+=\[\]|\w+=\[\](, )?", "", ast.dump(tree)))  # Pythons differ in []

@@ -5,8 +5,8 @@ import multiprocessing
 import os
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -114,3 +114,11 @@ def cache_folder(kind: str) -> Path:
     """Where `models` or `data` are kept, unless NEWS_CAPTIONING_MODELS or _DATA names a place."""
     default = Path.home() / ".cache" / "news-captioning" / kind
     return Path(os.environ.get(f"NEWS_CAPTIONING_{kind.upper()}") or default).resolve()
+
+
+@contextmanager
+def locked_unless(is_done: Callable[[], bool], target: Path) -> Iterator[bool]:
+    """For work that only one process should do. Yields whether this one should. Once the work is
+    done no lock is taken, as a cache may be read-only."""
+    with nullcontext() if is_done() else locked(target):
+        yield not is_done()

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from support.base.aliases import StrPath
-from support.base.files import cache_folder, locked, rename
+from support.base.files import cache_folder, locked_unless, rename
 from support.base.messages import UserError, say
 
 if TYPE_CHECKING:
@@ -61,10 +61,9 @@ def find_spacy(name: str) -> StrPath:
     if importlib.util.find_spec(name):
         return name
     folder = cache_folder("models") / name
-    if not folder.exists():
-        with locked(folder):
-            if not folder.exists():  # another process may have fetched it meanwhile
-                _fetch_spacy(name, folder)
+    with locked_unless(folder.exists, folder) as is_missing:
+        if is_missing:
+            _fetch_spacy(name, folder)
     for config in folder.rglob("config.cfg"):
         return config.parent
     raise NoSpacy(

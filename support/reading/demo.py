@@ -8,14 +8,13 @@ it illustrate them and are no evidence for them.
 import os
 import random
 import shutil
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
 from support.base.digests import code_digest
-from support.base.files import cache_folder, is_taken, locked, publish, write_json
+from support.base.files import cache_folder, is_taken, locked_unless, publish, write_json
 from support.base.messages import UserError, progress
 from support.reading.preparation import Preparation
 
@@ -195,8 +194,8 @@ def write_demo(out: Path, size: int = DEMO_SIZE, seed: int = 0) -> None:
 
 def demo_source() -> Path:
     """The demo corpus in the cache, generated on first use."""
-    folder = cache_folder("data") / f"demo-source-{code_digest(__file__, ['write_demo'])}"
-    with nullcontext() if folder.exists() else locked(folder):
-        if not folder.exists():
+    folder = cache_folder("data") / f"demo-source-{code_digest(Path(__file__))}"
+    with locked_unless(folder.exists, folder) as is_missing:
+        if is_missing:
             write_demo(folder)
     return folder

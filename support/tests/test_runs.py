@@ -326,14 +326,14 @@ def test_killing_prepare_keeps_its_finished_shards():
     kept = {
         path.name: path.stat().st_mtime_ns for path in Path(".out.partial").glob("shards/*.npz")
     }
-    read, reused = data._read_shard, {}
+    read, reused = data.read_shard, {}
 
     def look_then_read(path):
         reused[path.name] = path.stat().st_mtime_ns
         return read(path)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(data, "_read_shard", look_then_read)
+        patch.setattr(data, "read_shard", look_then_read)
         corpus = prepare("a.jsonl", "out")
     assert kept.items() < reused.items()
     assert [data.spell(corpus.text(n, "article"), corpus.lexicon) for n in range(1100)] == [
