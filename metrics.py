@@ -4,17 +4,9 @@ Each compares generated captions with one or more references, over a whole corpu
 words from `normalise`, BLEU, ROUGE-L and CIDEr equal pycocoevalcap 1.2. CIDEr runs from 0 to 10,
 and the others from 0 to 1. `score` multiplies all of them by 100, as the papers print them.
 
-    1. Words and n-grams     5. CIDEr
-    2. BLEU                  6. Named entities
-    3. METEOR                7. All the scores together
-    4. ROUGE-L               8. Confidence intervals
-
-A first reader can stop there. The rest is helpers that all five files use. They are here because
-this file must work alone, and needs most of them itself.
-
-    9. METEOR's stemmer      12. Files       14. spaCy
-    10. COCO's tokeniser     13. Tables      15. The command line
-    11. Messages
+    1. Words and n-grams     4. ROUGE-L           7. All the scores together
+    2. BLEU                  5. CIDEr             8. Confidence intervals
+    3. METEOR                6. Named entities    9. The command line
 
     python metrics.py predictions.jsonl     # rows of {"caption": reference, "generation": ...}
     python metrics.py new.jsonl --against old.jsonl
@@ -607,26 +599,7 @@ def compare(ours: Counts, theirs: Counts) -> dict[str, Numbers]:
     return {name: interval(a[name] - b[name], draws_a[name] - draws_b[name]) for name in names}
 
 
-# ---- 9. METEOR's stemmer: Snowball English (Porter 2001) -------------------------------------
-
-
-# ---- 10. COCO's tokeniser, for `--protocol coco` ---------------------------------------------
-# COCO's scorer runs Stanford's Java PTBTokenizer. docs/metrics.md says how closely this follows it.
-
-
-# ---- 11. Messages ----------------------------------------------------------------------------
-
-
-# ---- 12. Files -------------------------------------------------------------------------------
-
-
-# ---- 13. Tables: the rows of a JSON Lines, JSON, CSV or TSV file -----------------------------
-
-
-# ---- 14. spaCy -------------------------------------------------------------------------------
-
-
-# ---- 15. The command line --------------------------------------------------------------------
+# ---- 9. The command line ---------------------------------------------------------------------
 
 
 def format_differences(differences: dict[str, Numbers]) -> str:

@@ -31,7 +31,12 @@ from support.base.aliases import Argv, Fields
 from support.base.flags import Parser, given
 from support.base.messages import UserError, run_command, say
 from support.base.stems import stem
-from support.reading.preparation import add_preparation_flags
+from support.reading.data_flags import add_preparation_flags
+from support.reading.stats import summary
+from support.reading.stored import is_prepared
+from support.runs.commands import check_outputs, print_evaluation
+from support.runs.evaluating import Evaluation, samples_to_score, score_captions
+from support.runs.model_flags import add_scoring_flags
 from support.showing.errors import find_causes
 from training import option
 
@@ -259,35 +264,35 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
     parser = Parser(prog=prog, description="There is nothing to train: both commands score.")
     parser.add_argument("command", choices=("train", "eval"))
     parser.add_path("--data", "PATH", "(default: the demo)")
-    training.add_scoring_flags(parser)
+    add_scoring_flags(parser)
     parser.add_json()
     parser.add_argument("--preset", choices=list(PRESETS), help="makes no difference here")
     add_preparation_flags(parser)
     args = parser.parse_args(argv)
-    training.check_outputs(args)
+    check_outputs(args)
     if args.command == "train":
         say(f"{name} needs no training.")
 
     options = given(args, Preparation) | {"features": "live"}
-    is_raw = args.data and not data.is_prepared(args.data)
+    is_raw = args.data and not is_prepared(args.data)
     if is_raw:
         options.setdefault("resnet", "")  # none, as no extract looks at the photo
     corpus = data.prepare(args.data, None, "cpu", **options)
-    say(data.summary(corpus))
+    say(summary(corpus))
     # `train` scores the test split, as it does for the models that this is compared with.
     is_test_set = args.command == "eval" and is_raw and not corpus.info.get("gives_splits")
     split = args.split or ("all" if is_test_set else "test")
-    indices = training.samples_to_score(corpus, split)
+    indices = samples_to_score(corpus, split)
 
     captions = extract(name, corpus, indices)
     spacy = args.spacy or corpus.parts["spacy"]
-    scores = training.score_captions(corpus, indices, captions, spacy, args.cased, args.protocol)
-    result = training.Evaluation(corpus, split, captions, scores)
+    scores = score_captions(corpus, indices, captions, spacy, args.cased, args.protocol)
+    result = Evaluation(corpus, split, captions, scores)
     if args.errors:
         reads = [spell(_part_read(name, corpus, index), corpus.lexicon) for index in indices]
         causes, totals = find_causes(corpus, indices, captions, spacy, reads, args.protocol)
         result = result._replace(scores=scores | totals, causes=causes)
-    training.print_evaluation(args, result, trained_on=None)
+    print_evaluation(args, result, trained_on=None)
 
 
 def main(argv: Argv = None) -> None:

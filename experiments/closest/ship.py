@@ -21,6 +21,8 @@ from support.base.aliases import Argv, Fields
 from support.base.files import check_ours
 from support.base.flags import Parser
 from support.base.messages import run_command
+from support.reading.stored import is_prepared
+from support.runs.checkpoints import as_checkpoint, save_checkpoint
 
 _ENCODER = {"resnet": "resnet18", "image_size": 160}
 
@@ -31,7 +33,7 @@ def main(argv: Argv = None) -> None:
         parser.add_path(name, name.upper())
     args = parser.parse_args(argv)
     check_ours(args.out, "OUT", b"(?s)^PK.*word_weights")
-    encoder: Fields = {} if data.is_prepared(args.photos) else _ENCODER
+    encoder: Fields = {} if is_prepared(args.photos) else _ENCODER
     photos = data.prepare(args.photos, **encoder)
     news = data.prepare(args.news, resnet="")
     on_photos = closest.build(closest.Config(), photos)
@@ -52,8 +54,8 @@ def main(argv: Argv = None) -> None:
     training.made_from(
         model, replace(photos, folder=None)
     )  # a path of this machine would not travel
-    checkpoint = training.as_checkpoint("closest", model, closest.Decoding())
-    training.save_checkpoint(args.out, checkpoint)
+    checkpoint = as_checkpoint("closest", model, closest.Decoding())
+    save_checkpoint(args.out, checkpoint)
     for clue, weight in zip(Clues._fields, model.weights.tolist(), strict=True):
         print(f"{clue:<15}{weight:6.2f}")
 

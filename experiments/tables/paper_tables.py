@@ -41,7 +41,8 @@ from support.base.aliases import Argv, Fields, TextFields
 from support.base.devices import pick_device
 from support.base.flags import Parser, add_flags, flag, given
 from support.base.messages import UserError, say
-from support.reading.preparation import add_preparation_flags
+from support.reading.data_flags import add_preparation_flags
+from support.reading.stats import summary
 from support.runs.comparing import Table
 
 _HEADINGS = (
@@ -355,7 +356,7 @@ def _corpus(args: argparse.Namespace) -> Corpus:
     if args.data and args.image is False:
         options["resnet"] = ""
     corpus = data.prepare(args.data, None, "cpu", **options)
-    say(data.summary(corpus))
+    say(summary(corpus))
     return corpus
 
 

@@ -21,7 +21,12 @@ from support.base.digests import digest
 from support.base.files import stored_json, write_json
 from support.base.flags import flag
 from support.base.messages import UserError
+from support.runs.checkpoints import find_checkpoint
 from support.runs.comparing import Table
+from support.runs.evaluating import samples_to_score, write_captions
+from support.runs.folders import code_digests
+from support.runs.jobs import decoding_for
+from support.runs.stopping import is_finished
 from training import AnyCaptioner
 
 T = TypeVar("T")
@@ -99,7 +104,7 @@ class Study:
     ) -> dict[str, Score]:
         """A row's scores, after training whichever of its seeds is missing."""
         test_on = test_on or self.corpus
-        indices = training.samples_to_score(test_on, self.split, at_least=2)
+        indices = samples_to_score(test_on, self.split, at_least=2)
         runs = [self._train(row, seed, train_on or self.corpus) for seed in range(self.seeds)]
         if self.plan is not None:
             return defaultdict(lambda: Score(0, np.zeros(2)))
@@ -139,15 +144,15 @@ class Study:
         self, captioner: AnyCaptioner, decoding: Fields, folder: Path, corpus: Corpus
     ) -> list[Caption]:
         """They are kept in the run's folder, under a digest of all that shapes them."""
-        how = training.decoding_for(captioner, {}, **self.decoding | decoding)
-        weights = training.find_checkpoint(folder, captioner).stat().st_mtime_ns
-        code = training.code_digests(captioner, how)
+        how = decoding_for(captioner, {}, **self.decoding | decoding)
+        weights = find_checkpoint(folder, captioner).stat().st_mtime_ns
+        code = code_digests(captioner, how)
         key = digest(asdict(how), self.split, corpus.info["digest"], weights, code)
         path = folder / "tables" / f"{key}.json"
         if stored := stored_json(path):
             return [Caption(*caption) for caption in stored]
         model = captioner.load(folder, self.device)
-        captions = training.write_captions(captioner, model, corpus, corpus.split(self.split), how)
+        captions = write_captions(captioner, model, corpus, corpus.split(self.split), how)
         write_json(path, [caption[:4] for caption in captions])
         return captions
 
@@ -189,7 +194,7 @@ def plan_table(plan: Plan, preset: str, device: torch.device) -> Table:
     for folder, (captioner, config, corpus) in plan.items():
         history = stored_json(folder / "history.json") or []
         left = "finished"
-        if not training.is_finished(config, history):
+        if not is_finished(config, history):
             if captioner.name not in rates:
                 rates[captioner.name] = _seconds_for_a_sample(captioner, config, corpus, device)
             samples = len(corpus.split("train")) * (config.epochs - len(history))

@@ -20,6 +20,7 @@ from experiments.closest import matching, ship
 from experiments.closest.candidates import Clues, reasons
 from experiments.closest.passages import prose
 from experiments.closest.salience import Salience, WordClues
+from support.runs.folders import code_digests
 from support.tests.helpers import (
     demo_corpus,
     demo_source,
@@ -211,7 +212,7 @@ def test_the_page_says_why_the_winner_beat_the_runner_up(first, note):
 def test_an_edit_to_the_words_that_allow_a_cut_starts_a_new_run(capsys, monkeypatch):
     how = "train", "--model", "closest", "--data", demo_corpus().folder
     run(baselines, *how)
-    digests = training.code_digests
+    digests = code_digests
     monkeypatch.setattr(training, "code_digests", lambda *a: digests(*a) | {"passages.py": "new"})
     run(baselines, *how)
     assert "passages.py changed since" in capsys.readouterr().err

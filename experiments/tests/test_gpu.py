@@ -22,6 +22,8 @@ import visualnews
 from experiments import baselines, bench, plus
 from support.base.devices import pick_device
 from support.base.files import json_line, write_json
+from support.reading.preparation import FORMAT
+from support.reading.sources import preparing_code
 from support.tests.helpers import (
     SCRATCH,
     TINY,
@@ -66,8 +68,8 @@ def without_features():
     torch.save(torchvision.models.resnet18().state_dict(), resnet := str(SCRATCH / "resnet.pt"))
     parts = dict(spacy="", vectors="", vectors_id="random", resnet=resnet, resnet_id="untrained")
     parts |= dict(image_size=64, image_dim=512)
-    info = dict(format=data.FORMAT, digest="random", parts=parts, skipped={}, sources=[""])
-    info |= dict(splits=dict(train=48, val=6, test=6), code=data.preparing_code())
+    info = dict(format=FORMAT, digest="random", parts=parts, skipped={}, sources=[""])
+    info |= dict(splits=dict(train=48, val=6, test=6), code=preparing_code())
     write_json(folder / "corpus.json", corpus.info | info)
     return folder
 

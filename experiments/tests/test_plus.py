@@ -12,12 +12,13 @@ from torch.testing import assert_close
 
 import data
 import metrics
-import training
 from data import BOS, EOS, UNK, one_batch
 from experiments import plus
 from experiments.closest.passages import Breaks
 from experiments.plus import reranking
 from support.base.messages import UserError
+from support.runs.captioning import prepare_one
+from support.runs.jobs import decoding_for
 from support.tests.helpers import (
     demo_corpus,
     in_scratch_folder,  # noqa: F401
@@ -239,7 +240,7 @@ def test_an_article_of_one_sentence_is_a_caption(article):
 @pytest.mark.parametrize("headline, stop", [("Boat sinks", "."), ("“We lost it!”", "")])
 def test_a_headline_ends_once_and_hides_no_quotation(headline, stop):
     article = "“We lost the old boat, the nets and hope,” she said."
-    corpus = data.prepare_one(article, None, text_corpus(("a", "b", "train")).parts, headline)
+    corpus = prepare_one(article, None, text_corpus(("a", "b", "train")).parts, headline)
     config = replace(plus.PRESETS["demo"], image=False)
     model = plus.Plus(config, plus.Fitted(["."], 0, data.word_vectors(["."], corpus)))
     batch = one_batch(model, corpus, [0])
@@ -317,7 +318,7 @@ def test_no_word_comes_twice_in_a_row_unless_the_decoding_is_the_papers():
     model.output.bias.data[model.vocabulary.encode(["."])] = 50
 
     def doubled(decoding):
-        how = training.decoding_for(plus.CAPTIONER, {}, decoding, block_repeats=False)
+        how = decoding_for(plus.CAPTIONER, {}, decoding, block_repeats=False)
         words = plus.predict(model, corpus, np.arange(1), how)[0].words
         return any(a == b for a, b in zip(words, words[1:], strict=False))
 

@@ -4,6 +4,7 @@ import ast
 import hashlib
 import json
 import re
+import unicodedata
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -52,3 +53,14 @@ def _source_digest(source: bytes) -> str:
             elif name == "say" or name.endswith("Error"):
                 node.args = []
     return digest(re.sub(r", \w+=\[\]|\w+=\[\](, )?", "", ast.dump(tree)))  # Pythons differ in []
+
+
+def array_digest(array: np.ndarray) -> str:
+    """Past 256 MB, only evenly spaced rows are read."""
+    rows = array[:: 1 + array.nbytes // 2**28]
+    return digest(rows.shape, hashlib.sha256(rows.tobytes()).hexdigest())
+
+
+def story_key(text: str) -> str:
+    """A hash that is the same for copies which differ only in spacing, case or punctuation."""
+    return digest(re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold()))

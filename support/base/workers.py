@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from support.base.devices import cores
 from support.base.messages import UserError
@@ -57,3 +58,25 @@ def leave_signals_to_parent(_: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if hasattr(os, "setpgrp"):
         os.setpgrp()
+
+
+def data_loader(
+    read: Callable[[Job], Any], jobs: list[Job], workers: int, device: torch.device
+) -> DataLoader[Any]:
+    """Each pass over it gives read(job) for the `jobs` that the list then holds, or a mistake as
+    text. With -1 `workers`, their number is chosen here."""
+    if workers < 0:
+        # A CPU has no cores to spare, and workers take seconds to start on Windows and macOS.
+        worthwhile = device.type != "cpu" and len(jobs) > 50
+        workers = default_workers(read(jobs[0])) if worthwhile else 0
+    return DataLoader(
+        Reader(read),
+        sampler=jobs,
+        batch_size=None,
+        collate_fn=unchanged,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        worker_init_fn=leave_signals_to_parent,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # else it would draw from the generator that dropout uses
+    )

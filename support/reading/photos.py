@@ -6,6 +6,7 @@ import re
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, PngImagePlugin
@@ -83,3 +84,18 @@ def open_image(photo: Photo) -> Image.Image:
 
 def photo_digest(path: str) -> str:
     return file_digest(Path(path)) if os.path.isfile(path) and os.access(path, os.R_OK) else ""
+
+
+def find_moved_images(corpus: Any, folder: str) -> None:
+    """Find how many of the leading folders in each stored path must give way to `folder`."""
+    some = np.linspace(0, len(corpus.samples) - 1, 50).astype(int)
+    first = corpus.record(0)["image"]
+    if os.path.isfile(first) and Path(first).is_relative_to(os.path.abspath(folder)):
+        return
+    for depth in range(1, len(re.split(r"[/\\]", first))):
+        corpus.images_moved = depth, os.path.abspath(folder)
+        if all(os.path.isfile(corpus.record(index)["image"]) for index in some):
+            return
+    corpus.images_moved = None
+    if not os.path.isfile(first):
+        raise UserError(f"{folder} lacks images such as {first or 'any'}. Check --images.")

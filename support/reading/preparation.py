@@ -1,6 +1,5 @@
-"""The options of `prepare`, and the flags of data.py's commands."""
+"""The options of `prepare`."""
 
-import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,31 +50,4 @@ def refuse_other_options(corpus: Any, source: Path, out: StrPath | None, given: 
             )
 
 
-def add_preparation_flags(parser: argparse.ArgumentParser) -> None:
-    """A flag for each field of Preparation. One that is not given stays None."""
-    add = parser.add_argument_group("preparing a raw source").add_argument
-    add("--images", metavar="DIR", help="the folder of images, if it is not beside the source")
-    add("--resnet", metavar="NAME", help="a torchvision ResNet or its file (default: resnet152)")
-    add("--spacy", metavar="NAME", help=f"a pipeline or its folder (default: {SPACY})")
-    add("--limit", type=int, metavar="N", help="read only the first N records")
-    add("--image-size", type=int, metavar="N", help="the side of the ResNet's crop (default: 224)")
-    add("--image-features", metavar="FILE", help="your own encoder's, as .npy: a row a record")
-    add(
-        "--sampling",
-        choices=("all", "visualnews"),
-        help="visualnews keeps, as that paper does, captions of 5 to 31 words, images of 180 "
-        "pixels or more, and equal numbers from each source (default: all)",
-    )
-    add(
-        "--features",
-        choices=("auto", "cached", "live"),
-        help="keep image features on disk, or run the ResNet on a random crop while training. "
-        "auto is cached, except for a new run of the paper preset on a GPU",
-    )
-    add(
-        "--columns",
-        nargs="+",
-        action="extend",
-        metavar="OURS=THEIRS",
-        help="a table's own names, as in article=body image=photo",
-    )
+FORMAT = 1

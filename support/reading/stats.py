@@ -2,6 +2,7 @@
 Corpus, and imports nothing from there."""
 
 import math
+import os
 from collections import Counter
 from typing import Any
 
@@ -83,3 +84,13 @@ def as_text(stats: Fields) -> str:
         cells = (f"{one[key]:>{width}{',' if whole else '.1f'}}" for one in columns.values())
         lines.append(f"{label:<36}{''.join(cells)}")
     return "\n".join(lines)
+
+
+def summary(corpus: Any) -> str:
+    splits = ", ".join(f"{count:,} {name}" for name, count in corpus.info["splits"].items())
+    kind = "" if corpus.parts["resnet"] else " (text only)"
+    text = f"{corpus.title}{kind}: {len(corpus.samples):,} samples ({splits})"
+    if skipped := corpus.info["skipped"]:
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in skipped.items())
+        text += f"\nSkipped {reasons}. Each is listed in {corpus.folder}{os.sep}skipped.jsonl"
+    return text

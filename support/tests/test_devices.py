@@ -24,6 +24,8 @@ from support.base.devices import pick_device
 from support.base.messages import UserError
 from support.base.workers import default_workers
 from support.reading.photos import open_image
+from support.runs.checkpoints import read_checkpoint
+from support.runs.resuming import choose_features
 from support.tests.helpers import (
     SMALL_IMAGES,
     TINY,
@@ -167,14 +169,14 @@ def test_a_gpu_that_cannot_be_used_stops_the_command_in_one_line(capsys, monkeyp
 def test_the_same_command_goes_on_in_the_same_run_on_another_device(monkeypatch, first, second):
     """The paper preset starts with live features on a GPU, and with cached ones on a CPU."""
     shutil.copytree(demo_corpus().folder, "copy", ignore=shutil.ignore_patterns("features.*"))
-    choose = training._choose_features
+    choose = choose_features
     for epochs, device in enumerate((first, second), 1):
         pretend = torch.device("cuda" if device == "gpu" else "cpu")
 
         def choose_there(job, *rest, pretend=pretend):
             return choose(job._replace(device=pretend), *rest)
 
-        monkeypatch.setattr(training, "_choose_features", choose_there)
+        monkeypatch.setattr(training, "choose_features", choose_there)
         goodnews.learn("copy", hidden=8, max_length=4, train_size=4, epochs=epochs, device="cpu")
     [folder] = Path("runs").glob("goodnews-*")
     assert len(json.loads((folder / "history.json").read_text())) == 2
@@ -279,9 +281,7 @@ def test_two_processes_give_one_processs_gradient_write_one_checkpoint_and_resum
         run(paper, *train_arguments("one", *more, epochs=epochs))
         more += ("--data", "copy")
         out, err = torchrun(paper, train_arguments("two", *more, epochs=epochs))
-        one, two = (
-            training.read_checkpoint(Path(n, "last.pt"), paper.CAPTIONER) for n in ("one", "two")
-        )
+        one, two = (read_checkpoint(Path(n, "last.pt"), paper.CAPTIONER) for n in ("one", "two"))
         gradients = [[state["exp_avg"] for state in c["optimizer"].values()] for c in (one, two)]
         torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
         assert max(g.abs().max() for g in gradients[0]) > 0.01

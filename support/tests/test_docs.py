@@ -14,9 +14,11 @@ import torch
 
 import data
 import goodnews
-import training
 import visualnews
 from experiments import plus, pretrained, tell
+from support.reading.data_flags import data_parser
+from support.runs.checkpoints import find_checkpoint
+from support.runs.model_flags import model_parser
 from support.tests.helpers import (
     ROOT,
     TINY,
@@ -126,7 +128,7 @@ def test_the_page_on_extending_works_from_top_to_bottom(capsys):
     weights = [torch.load(path)["weights"] for path in Path("runs").glob("*/best.pt")]
     assert len(weights) == 7 and np.load("features.npy").shape == (12, 768)
     assert any(one["gate_norm.bias"].any() for one in weights if "gate_norm.bias" in one)
-    latest = training.find_checkpoint(None, goodnews.CAPTIONER)
+    latest = find_checkpoint(None, goodnews.CAPTIONER)
     assert "val_coverage" in latest.with_name("history.json").read_text()
     printed = capsys.readouterr().out
     assert re.search(r"--coverage 1.0 .*\| 2 \| .*\[", printed) and Path("curves.png").exists()
@@ -135,8 +137,8 @@ def test_the_page_on_extending_works_from_top_to_bottom(capsys):
 
 def test_commands_have_only_flags_that_exist():
     models = {module.__name__: module for module in (goodnews, visualnews, plus, pretrained, tell)}
-    parsers = {name: training._parser(model.CAPTIONER, None) for name, model in models.items()}
-    parsers["data"] = data._parser()
+    parsers = {name: model_parser(model.CAPTIONER, None) for name, model in models.items()}
+    parsers["data"] = data_parser(None)
     commands = re.findall(rf"^python (?:-m )?({'|'.join(parsers)})(?:\.py)? (.*)", OTHERS, re.M)
     assert len(commands) > 10
     for name, flags in commands:

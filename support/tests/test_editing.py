@@ -14,10 +14,12 @@ import torch
 
 import data
 import goodnews
-import training
 import visualnews
 from data import one_batch, prepare
 from support.base.digests import code_digest
+from support.reading.sources import preparing_code
+from support.runs.evaluating import evaluate_source
+from support.runs.folders import default_folder
 from support.tests.helpers import (
     ROOT,
     SMALL_IMAGES,
@@ -186,7 +188,7 @@ def test_an_edit_to_cleaning_annotation_or_splits_prepares_again(edit):
 
 def test_an_edit_to_anything_else_does_not():
     mine = edited(data, ("50 * size):", "40 * size):"))  # in similar_batches
-    assert mine.preparing_code() == data.preparing_code()
+    assert mine.preparing_code() == preparing_code()
 
 
 @both_models
@@ -216,7 +218,7 @@ def test_a_new_config_field_changes_the_folder_only_once_it_is_set():
         clip: float = option(0.0, "", low=0)
 
     old, unset, given = (
-        training.default_folder("goodnews", config, goodnews.Decoding(), demo_corpus())
+        default_folder("goodnews", config, goodnews.Decoding(), demo_corpus())
         for config in (goodnews.Config(), Later(), Later(clip=1.0))
     )
     assert old == unset != given
@@ -266,7 +268,7 @@ def outcome(paper, name):
     model.output.bias.data[data.FIRST_TAG] += 9  # so that names are put in
     insertion = {"goodnews.random_scores": "rand", "goodnews.context_scores": "ctx"}.get(name)
     decoding = {"insertion": insertion} if insertion else {}
-    evaluation = training.evaluate_source(paper.CAPTIONER, model, **decoding)
+    evaluation = evaluate_source(paper.CAPTIONER, model, **decoding)
     return result, evaluation.scores, evaluation.captions
 
 

@@ -19,6 +19,7 @@ import visualnews
 from data import Caption, Entity, Tag, one_batch
 from support.base.messages import UserError
 from support.decoding.names import close_holes
+from support.runs.captioning import prepare_one
 from support.showing import attention_page, explaining, figures
 from support.tests.helpers import (
     both_models,
@@ -37,7 +38,7 @@ ARTICLE = f"It rained. Zygmunt Quill sailed a boat in Oslo on Monday. {MARKUP}"
 def explained(paper, words, article=ARTICLE):
     """The explanation of a caption chosen here."""
     model = paper.load(trained(paper), "cpu")
-    corpus = data.prepare_one(article, demo_corpus().photo(0), demo_corpus().parts)
+    corpus = prepare_one(article, demo_corpus().photo(0), demo_corpus().parts)
     entities = corpus.entities(0, "article")
     filled = close_holes(words, visualnews.clean_tags(words, entities))
     result = data.finish(words, filled, entities, "")

@@ -11,8 +11,8 @@ from PIL import Image
 
 import data
 import goodnews
-import training
 from data import Caption, one_batch
+from support.runs.cautions import warn_about_scores, warn_about_text
 from support.showing import gallery
 from support.tests.helpers import (
     TINY,
@@ -72,7 +72,7 @@ def test_a_model_of_the_demo_warns_of_other_text_only(capsys, paper):
     ],
 )
 def test_text_that_is_not_english_or_has_no_capitals_gets_a_line(capsys, text, words):
-    training._warn_about_text(text_corpus((text, "a")))
+    warn_about_text(text_corpus((text, "a")))
     assert [words in line for line in warnings(capsys)] == ([True] if words else [])
 
 
@@ -87,7 +87,7 @@ def test_text_that_is_not_english_or_has_no_capitals_gets_a_line(capsys, text, w
 )
 def test_scores_of_few_or_empty_captions_get_a_line(capsys, count, template, words):
     texts = [template.format(n=n, dots="." * n) for n in range(count)]
-    training._warn_about_scores([Caption(t, t, [{"text": "Ann", "tag": "PERSON"}]) for t in texts])
+    warn_about_scores([Caption(t, t, [{"text": "Ann", "tag": "PERSON"}]) for t in texts])
     assert [words in line for line in warnings(capsys)] == ([True] if words else [])
 
 

@@ -20,6 +20,7 @@ from experiments.closest import ship
 from support.base.messages import UserError
 from support.decoding.names import with_full_names
 from support.reading.records import read_records
+from support.runs.captioning import prepare_one
 from support.tests.helpers import (
     demo_corpus,
     in_scratch_folder,  # noqa: F401
@@ -279,7 +280,7 @@ def test_an_extract_loads_no_resnet(capsys, monkeypatch):
 
 
 def as_read(article):
-    return data.prepare_one(article, None, text_corpus((LEAD, "A pier.")).parts).spelt(0, "article")
+    return prepare_one(article, None, text_corpus((LEAD, "A pier.")).parts).spelt(0, "article")
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,10 @@ import training
 import visualnews
 from experiments import baselines, closest, plus
 from support.decoding.repeats import block_repeats
+from support.runs.checkpoints import read_checkpoint
+from support.runs.evaluating import write_captions
+from support.runs.jobs import decoding_for
+from support.runs.origins import origin_of
 from support.tests.helpers import (
     ROOT,
     both_models,
@@ -75,7 +79,7 @@ def test_a_first_run_gives_the_same_captions_and_trains_on(corpus, paper):
     shutil.copytree(FIXTURES / "v1" / paper.__name__, "run")
     expected = stored(FIXTURES, "v1", "captions.json")[paper.__name__]
     assert plain_captions(paper.CAPTIONER, paper.load("run", "cpu"), corpus) == expected["captions"]
-    checkpoint = training.read_checkpoint(Path("run/best.pt"), paper.CAPTIONER)
+    checkpoint = read_checkpoint(Path("run/best.pt"), paper.CAPTIONER)
     epochs = len(checkpoint["progress"]["history"])
     arguments = "train", "--data", "prepared", "--out", "run", *expected["flags"]
     run(paper, *arguments, "--epochs", epochs + 1)
@@ -116,7 +120,7 @@ def test_a_run_of_eeb0ae2_writes_what_it_wrote(corpus, name):
     with pytest.MonkeyPatch.context() as patch:  # as then, any word may stand twice in a row
         block = block_repeats
         patch.setattr(data, "block_repeats", lambda p, words, n, *_: block(p, words, n, range(999)))
-        results = training.write_captions(captioner, model, corpus, EVERY, captioner.decoding)
+        results = write_captions(captioner, model, corpus, EVERY, captioner.decoding)
     assert [result.template for result in results] == expected["templates"]
     if expected["model"] in ("plus", "closest"):  # the papers' models now choose names better
         assert [result.caption for result in results] == expected["captions"]
@@ -164,7 +168,7 @@ def test_a_run_of_e5b49e7_keeps_its_decoding(corpus, name):
     expected = THIRD_RUNS[name]
     captioner = CAPTIONERS[expected["model"]]
     model = captioner.load(THIRD / "runs" / name, "cpu")
-    own = training.decoding_for(captioner, training.origin_of(model).decoding)
+    own = decoding_for(captioner, origin_of(model).decoding)
     results = captioner.predict(model, corpus, EVERY, own)
     if name == "copy-bias":
         assert own == replace(captioner.decoding, copy_bias=1.0)
@@ -182,13 +186,13 @@ def test_a_run_of_e5b49e7_scores_the_same_and_resumes_to_the_same_loss(capsys, c
     expected = THIRD_RUNS[name]
     module = COMMANDS[expected["model"]]
     shutil.copytree(THIRD / "runs" / name, "run")
-    before = training.origin_of(module.load("run", "cpu")).decoding
+    before = origin_of(module.load("run", "cpu")).decoding
     scores = run_json(capsys, module, "eval", "--run", "run")
     for key, old in stored("run/results.json")["scores"].items():
         assert scores[key] == pytest.approx(old)
     run(module, "train", "--out", "run", "--epochs", 7, "--resume")
     assert stored("run/history.json")[-1]["loss"] == pytest.approx(expected["next_loss"], rel=1e-4)
-    last = training.read_checkpoint(Path("run/last.pt"), module.CAPTIONER)
+    last = read_checkpoint(Path("run/last.pt"), module.CAPTIONER)
     assert last["format"] == 2 and before.items() <= last["decoding"].items()
 
 

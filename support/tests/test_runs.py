@@ -28,6 +28,10 @@ from data import prepare
 from support.base.files import locked
 from support.base.messages import UserError, quoted
 from support.base.resnets import fetch_resnet
+from support.reading.shards import read_shard
+from support.runs.checkpoints import read_checkpoint, save_checkpoint
+from support.runs.evaluating import write_captions
+from support.runs.jobs import decoding_for
 from support.showing.curves import draw_curves
 from support.tests.helpers import (
     SMALL_IMAGES,
@@ -326,7 +330,7 @@ def test_killing_prepare_keeps_its_finished_shards():
     kept = {
         path.name: path.stat().st_mtime_ns for path in Path(".out.partial").glob("shards/*.npz")
     }
-    read, reused = data.read_shard, {}
+    read, reused = read_shard, {}
 
     def look_then_read(path):
         reused[path.name] = path.stat().st_mtime_ns
@@ -592,10 +596,10 @@ def test_the_other_models_checkpoint_is_refused_by_name(capsys):
 
 
 def test_a_checkpoint_written_on_a_gpu_opens_on_a_cpu(monkeypatch):
-    checkpoint = training.read_checkpoint(trained(goodnews) / "best.pt", goodnews.CAPTIONER)
+    checkpoint = read_checkpoint(trained(goodnews) / "best.pt", goodnews.CAPTIONER)
     with monkeypatch.context() as patch:
         patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
-        training.save_checkpoint(Path("gpu.pt"), checkpoint)
+        save_checkpoint(Path("gpu.pt"), checkpoint)
     assert b"cuda:0" in Path("gpu.pt").read_bytes()
     torch.testing.assert_close(goodnews.load("gpu.pt", "cpu").state_dict(), checkpoint["weights"])
 
@@ -797,7 +801,7 @@ def test_caption_takes_a_prepared_folder(capsys):
 
 @both_models
 def test_decoding_paper_turns_off_every_field_of_ours_and_a_flag_overrides_it(monkeypatch, paper):
-    used, write = [], training.write_captions
+    used, write = [], write_captions
 
     def noting(captioner, model, corpus, indices, decoding, *rest):
         used.append(decoding)
@@ -809,7 +813,7 @@ def test_decoding_paper_turns_off_every_field_of_ours_and_a_flag_overrides_it(mo
         run(paper, "eval", "--run", run_folder, "--decoding", "paper", *more)
     plain = paper.Decoding(no_repeat_ngram=0, tidy_names=False, close_holes=False)
     assert used == [plain, replace(plain, tidy_names=True)]
-    assert training.decoding_for(paper.CAPTIONER, asdict(plain), "ours") == paper.Decoding()
+    assert decoding_for(paper.CAPTIONER, asdict(plain), "ours") == paper.Decoding()
 
 
 @both_models
@@ -843,7 +847,7 @@ def test_each_field_of_the_decoding_switches_only_its_own_step(monkeypatch, pape
 
 def test_the_copy_bias_works_whatever_else_is_turned_off():
     model = visualnews.load(trained(visualnews), "cpu")
-    plain = training.decoding_for(visualnews.CAPTIONER, {}, "paper")
+    plain = decoding_for(visualnews.CAPTIONER, {}, "paper")
     without, biased = (
         visualnews.predict(model, demo_corpus(), np.arange(4), replace(plain, copy_bias=bias))
         for bias in (0.0, 20.0)

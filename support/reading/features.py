@@ -1,0 +1,70 @@
+"""A prepared folder's features.npy: the ResNet's, or a user's own."""
+
+import math
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from support.base.digests import array_digest
+from support.base.files import rename, replacing, write_json
+from support.base.messages import UserError, progress
+from support.reading.own_features import describe_own_features, read_own_features
+from support.reading.stored import map_file, read_json, write_header
+
+
+def write_features(path: Path, count: int, parts: Any, loader: Any, batch_size: int = 32) -> None:
+    """`loader` is a data.Loader of `count` photos. Its batches are appended to a .partial file, so
+    an interrupted run keeps what it has done."""
+    unfinished = path.with_suffix(".partial")
+    shape = math.ceil(parts["image_size"] / 32) ** 2, parts["image_dim"]  # K, C
+    row = 2 * math.prod(shape)  # bytes
+    unfinished.touch()
+    needed = count * row - unfinished.stat().st_size
+    if needed > (free := shutil.disk_usage(path.parent).free):
+        raise UserError(
+            f"{path} needs {needed / 1e9:.1f} GB and the disk has {free / 1e9:.1f} GB. "
+            "Free some space, or give --features live."
+        )
+    with open(unfinished, "r+b") as file:
+        write_header(file, "<f2", (count, *shape))
+        start = file.tell()
+        done = (file.seek(0, os.SEEK_END) - start) // row // batch_size * batch_size
+        file.truncate(file.seek(start + done * row))
+        firsts = range(done, count, batch_size)
+        groups = [np.arange(first, min(first + batch_size, count)) for first in firsts]
+        for batch in progress(loader(groups), "Image features", total=len(groups)):
+            features = batch.image.cpu().half()
+            if not features.isfinite().all():
+                raise UserError(
+                    f"{parts['resnet']} gives features that are not finite on this device, "
+                    "so they are not stored. Check its weights, or prepare with --device cpu."
+                )
+            file.write(features.numpy().tobytes())
+        file.flush()
+        os.fsync(file.fileno())
+    write_json(path.with_suffix(".json"), array_digest(map_file(unfinished)))
+    rename(unfinished, path)
+
+
+def features_digest(corpus: Any) -> str:
+    """The ResNet's features differ in their last bits from one device to another. So unless the
+    file has been replaced since we wrote it, the ResNet's own fingerprint stands for them."""
+    assert corpus.folder and corpus.features is not None
+    found = array_digest(corpus.features)
+    written = corpus.folder / "features.json"
+    is_ours = written.exists() and read_json(written) == found
+    return corpus.parts["resnet_id"] if is_ours else found
+
+
+def write_own_features(folder: Path, path: str, places: Iterable[int], parts: Any) -> None:
+    """Keep these rows of a user's .npy file as the folder's features, and name them in `parts`."""
+    own = read_own_features(path)
+    describe_own_features(parts, own)
+    rows = [own[place] for place in places]
+    with replacing(folder / "features.npy") as file:
+        write_header(file, "<f2", (len(rows), *own.shape[1:]))
+        file.writelines(row.astype("<f2").tobytes() for row in rows)

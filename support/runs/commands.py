@@ -1,0 +1,212 @@
+"""What each command does with its flags, and what it prints."""
+
+import argparse
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import data
+import metrics
+from data import Caption, Corpus, Indices
+from support.base.aliases import Fields, TextFields
+from support.base.files import check_ours, stored_json
+from support.base.flags import given
+from support.base.messages import UserError, printable, quoted, say
+from support.reading.preparation import OWN_FEATURES, Preparation
+from support.runs import comparing
+from support.runs.checkpoints import find_checkpoint
+from support.runs.contract import Captioner, Model, config_class
+from support.runs.corpora import corpus_for
+from support.runs.evaluating import (
+    Evaluation,
+    evaluate_source,
+    stored_results,
+    write_captions,
+    write_predictions,
+)
+from support.runs.folders import RUNS, changed, code_digests, corpus_digests, describe_run
+from support.runs.jobs import Execution, decoding_for, default_settings
+from support.runs.origins import origin_of
+from support.showing import gallery
+from support.showing.errors import format_causes
+
+
+def _moved(args: argparse.Namespace) -> TextFields:
+    return {name: path for name in ("resnet", "spacy", "vectors") if (path := getattr(args, name))}
+
+
+def _workers(args: argparse.Namespace) -> int:
+    return Execution(**given(args, Execution)).workers
+
+
+def _decoding_flags(captioner: Captioner, args: argparse.Namespace) -> Fields:
+    return given(args, captioner.decoding) | {"decoding": args.decoding}
+
+
+def train_settings(captioner: Captioner, args: argparse.Namespace) -> Fields:
+    settings = given(args, config_class(captioner), Execution, Preparation)
+    for name in ("preset", "out", "fresh", "resume", "vectors"):
+        settings[name] = getattr(args, name)
+    return settings | _decoding_flags(captioner, args)
+
+
+def check_outputs(args: argparse.Namespace) -> None:
+    """Refuse a bad --predictions or --gallery before the slow work."""
+    if args.gallery:
+        gallery.check(args.gallery)
+    if args.predictions:
+        if re.search(r"\.([ct]sv|xlsx?|parquet|gz|html?)$", args.predictions.name, re.I):
+            raise UserError(f"{args.predictions} would be JSON Lines. Name a .jsonl file.")
+        mark = rb'^{"id": .*"generation": .*"template": '
+        check_ours(args.predictions, "--predictions", mark)
+
+
+def write_outputs(
+    args: argparse.Namespace,
+    corpus: Corpus,
+    indices: Indices,
+    captions: list[Caption],
+    split: str,
+    causes: Sequence[Any] = (),
+) -> None:
+    if args.predictions:
+        write_predictions(args.predictions, corpus, indices, captions, causes)
+    if args.gallery:
+        run = args.run.parent.name if "run" in args else ""  # not its path, as pages are shared
+        title = f"{run or 'Captions'} on {corpus.title}, {split}"
+        spacy = args.spacy or corpus.parts["spacy"]
+        gallery.write(args.gallery, title, corpus, indices, captions, spacy, causes)
+
+
+def heading(corpus: Corpus, split: str, trained_on: Corpus | None) -> str:
+    """A report's first line. Given splits may put one article on both sides, so it counts those."""
+    indices = corpus.split(split)
+    which = "every sample" if split == "all" else f"{split} split"
+    noun = "caption" if len(indices) == 1 else "captions"
+    line = f"{printable(corpus.title)}, {which}, {len(indices):,} {noun}"
+    if trained_on and split != "train":
+        seen = set(trained_on.stories(trained_on.split("train")))
+        if shared := sum(story in seen for story in corpus.stories(indices)):
+            line += f", of which {shared:,} share their article with a training sample"
+    return line
+
+
+def print_report(first_line: str, scores: Fields, captions: list[Caption], as_json: bool) -> None:
+    if as_json:
+        say(first_line)
+        return print(json.dumps(scores))
+    print(first_line, metrics.format_scores(scores), sep="\n")
+    for caption in captions[:3]:
+        print(f"\nreference  {caption.reference}\ngenerated  {caption.caption}")
+
+
+def print_evaluation(
+    args: argparse.Namespace, result: Evaluation, trained_on: Corpus | None
+) -> None:
+    corpus, split, captions, scores, causes = result
+    write_outputs(args, corpus, corpus.split(split), captions, split, causes)
+    print_report(heading(corpus, split, trained_on), scores, captions, args.json)
+    if args.errors and not args.json:
+        print(f"\n{format_causes(scores)}")
+
+
+def print_results(
+    captioner: Captioner, folder: Path, corpus: Corpus, args: argparse.Namespace
+) -> None:
+    if os.environ.get("RANK", "0") != "0":  # under torchrun, only the first process reports
+        return
+    if not len(corpus.split("test")):
+        say("The test split is empty, so nothing is scored. Try `eval --split val`.")
+        return print(json.dumps({"n": 0}) if args.json else folder)
+    scores, captions = stored_results(captioner, folder, corpus, args.device or "auto")
+    print_report(heading(corpus, "test", trained_on=corpus), scores, captions, args.json)
+
+
+def _caption_fields(result: Caption) -> Fields:
+    return {name: getattr(result, name) for name in ("caption", "template", "entities")}
+
+
+def _caption_article(captioner: Captioner, model: Model, args: argparse.Namespace) -> None:
+    if args.predictions or args.gallery or args.images:
+        raise UserError("--predictions, --gallery and --images are for a table. Give --data.")
+    result = captioner.caption(
+        model,
+        args.article,
+        args.image,
+        headline=args.headline,
+        explain=args.explain,
+        moved=_moved(args),
+        image_features=args.image_features,
+        **_decoding_flags(captioner, args),
+    )
+    print(json.dumps(_caption_fields(result)) if args.json else result.caption)
+
+
+def _caption_table(captioner: Captioner, model: Model, args: argparse.Namespace) -> None:
+    if args.image or args.headline or args.explain:
+        raise UserError("--image, --headline and --explain are for one --article. Drop them.")
+    how = decoding_for(captioner, origin_of(model).decoding, **_decoding_flags(captioner, args))
+    preparation = given(args, Preparation) | {"captioned": False}
+    corpus = corpus_for(captioner, model, args.data, preparation, _moved(args))
+    indices = corpus.split("all")
+    if corpus.parts["resnet"] not in ("", OWN_FEATURES) and captioner.needs_image:
+        has_photo = np.array([bool(corpus.photo(index)) for index in indices])
+        if model.fitted.image_dim and not has_photo.all():
+            say(f"Skipped {sum(~has_photo):,} rows with no image, as this model needs one.")
+            indices = indices[has_photo]
+    captions = write_captions(captioner, model, corpus, indices, how, _workers(args))
+    write_outputs(args, corpus, indices, captions, "all")
+    ids = [corpus.record(index)["id"] for index in indices]
+    rows = [{"id": name} | _caption_fields(one) for name, one in zip(ids, captions, strict=True)]
+    text = "\n".join(f"{printable(row['id'])}\t{row['caption']}" for row in rows)
+    print(json.dumps({"captions": rows}) if args.json else text)
+
+
+def use_model(captioner: Captioner, args: argparse.Namespace) -> None:
+    """`eval` and `caption`."""
+    check_outputs(args)
+    decoding = decoding_for(captioner, {}, **_decoding_flags(captioner, args))  # to check it now
+    args.run = find_checkpoint(args.run, captioner)
+    model = captioner.load(args.run, args.device or "auto")
+    say(f"Loaded {args.run}")
+    if files := changed(args.run.parent, code_digests(captioner, decoding)):
+        say(f"Warning: {files} changed since this run began. Its weights run with the new code.")
+    if args.command == "caption":
+        return (_caption_table if args.data else _caption_article)(captioner, model, args)
+
+    folder = origin_of(model).folder
+    own = data.open_prepared(folder) if folder else None
+    if own and not args.data:
+        digests = corpus_digests(own, model.config.image and own.features is not None)
+        if what := changed(args.run.parent, digests):
+            raise UserError(
+                f"{what} in {own.folder} changed since this run began. Train again, or to score "
+                f"it as it is, give --data {quoted(own.folder)}"
+            )
+    settings = {name: getattr(args, name) for name in ("shuffle_images", "cased", "protocol")}
+    settings |= {"errors": args.errors, "moved": _moved(args), "workers": _workers(args)}
+    settings |= given(args, Preparation) | _decoding_flags(captioner, args)
+    result = evaluate_source(captioner, model, args.data, args.split, **settings)
+    print_evaluation(args, result, own and own.with_train_size(model.config.train_size))
+
+
+def runs_command(captioner: Captioner, args: argparse.Namespace) -> None:
+    if args.csv and (args.json or not args.compare):
+        raise UserError("--csv goes with --compare, and in place of --json.")
+    found = [path.parent for path in sorted(RUNS.glob("*/run.json"), key=os.path.getmtime)]
+    runs = {folder: describe_run(folder) for folder in args.runs or found}
+    if not args.runs:
+        runs = {folder: run for folder, run in runs.items() if run.get("model") == captioner.name}
+    if not runs:
+        place = RUNS.resolve()
+        raise UserError(f"There is no {captioner.name} run in {place}. Train one, or name some.")
+    for folder, run in runs.items():
+        if not run:
+            raise UserError(f"{folder} is no run folder. Name ones that `train` wrote.")
+        run |= {name: stored_json(folder / f"{name}.json") for name in ("history", "results")}
+    print(comparing.report(runs, default_settings(captioner), args))

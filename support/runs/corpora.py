@@ -1,0 +1,136 @@
+"""The corpus that suits a model: prepared with the model's own pretrained parts."""
+
+import os
+from pathlib import Path
+from typing import cast
+
+import data
+from data import Corpus, Parts
+from support.base.aliases import Fields, StrPath, TextFields
+from support.base.devices import device_of
+from support.base.messages import UserError, say
+from support.reading.demo import demo_source
+from support.reading.preparation import OWN_FEATURES, Preparation
+from support.reading.stats import summary
+from support.reading.stored import is_prepared
+from support.runs.cautions import warn_about_text
+from support.runs.contract import Captioner, Model
+from support.runs.folders import with_stored_features
+from support.runs.origins import Origin, held_out_digest, origin_of
+
+
+def open_corpus(
+    source: StrPath | Corpus | None, preparation: Fields, vectors: StrPath | None, with_images: bool
+) -> Corpus:
+    """The corpus behind --data, or the demo. Its image features are not computed yet."""
+    if isinstance(source, Corpus):
+        return source
+    Preparation(**preparation)  # which checks them
+    options = preparation | {"features": "live"}
+    if source and not with_images:
+        options["resnet"] = ""  # so that neither the images nor a ResNet is needed
+    corpus = data.prepare(source, None, "cpu", **options)
+    if vectors:
+        corpus = data.with_vectors(corpus, Path(vectors))
+    warn_about_text(corpus)
+    return corpus
+
+
+def own_folder(origin: Origin) -> Path:
+    if origin.data and not os.path.exists(origin.data):
+        raise UserError(f"{origin.data}, which this run was trained on, is gone. Give --data.")
+    return Path(origin.data or demo_source())  # shipped weights have no corpus
+
+
+def is_own(origin: Origin, corpus: Corpus) -> bool:
+    """Whether this corpus was prepared from the source that the model was trained on."""
+    if origin.source in (corpus.info.get("source"), corpus.info["digest"]):
+        return True
+    own = data.open_prepared(origin.folder) if origin.folder else None
+    if not own or "source" in own.info or corpus.parts["resnet"]:
+        return False
+    # An earlier release's hash also covers the ResNet, which a text-only model no longer loads.
+    return own.captions(own.split("all")) == corpus.captions(corpus.split("all"))
+
+
+def with_own_splits(origin: Origin, corpus: Corpus) -> Corpus:
+    """Newer code may split the model's own source differently, which would move samples that it
+    was trained on into the test split. So such a corpus gives way to the run's prepared folder."""
+    is_as_old = not origin.held_out and "source" not in corpus.info  # both predate these hashes
+    if is_as_old or origin.held_out == held_out_digest(corpus) or not is_own(origin, corpus):
+        return corpus
+    own = data.open_prepared(origin.folder) if origin.folder else None
+    if own and is_own(origin, own) and origin.held_out in ("", held_out_digest(own)):
+        say(f"To keep the splits that this run was trained with, it reads {own.folder}")
+        return open_corpus(own.folder, {}, corpus.parts["vectors"], with_images=True)
+    if not origin.held_out and corpus.info["gives_splits"]:
+        return corpus
+    raise UserError(
+        f"{corpus.title} is no longer split as it was for this run, which may have trained on its "
+        f"test samples. Give --data a copy of {origin.data} as it was, or train with --fresh."
+    )
+
+
+def parts_of(model: Model, moved: TextFields | None) -> Parts:
+    return cast(Parts, origin_of(model).parts | (moved or {}))
+
+
+def corpus_for(
+    captioner: Captioner,
+    model: Model,
+    source: StrPath | None,
+    preparation: Fields,
+    moved: TextFields | None = None,
+    keep_splits: bool = False,
+) -> Corpus:
+    """The corpus to caption. A raw source is prepared with the model's own pretrained parts."""
+    parts = parts_of(model, moved)
+    with_images = model.fitted.image_dim > 0
+    source = source or own_folder(origin_of(model))
+    if is_prepared(Path(source)):
+        options = {name: value for name, value in preparation.items() if name != "spacy"}
+    elif with_images and parts["resnet"] != OWN_FEATURES:
+        own = {name: parts.get(name) for name in ("spacy", "resnet", "image_size")}
+        options = own | preparation
+    elif with_images and "image_features" not in preparation:
+        raise UserError(f"The model was trained with {OWN_FEATURES}. Give those of {source}.")
+    else:
+        options = {"spacy": parts["spacy"]} | preparation
+    vectors = parts["vectors"] if captioner.needs_vectors else ""
+    corpus = open_corpus(source, options, vectors, with_images)
+    if skipped := summary(corpus).partition("\n")[2]:  # its splits may not be the ones used
+        say(skipped)
+    if keep_splits:
+        corpus = with_own_splits(origin_of(model), corpus)
+    features = preparation.get("features", "auto") if with_images else "live"
+    if features == "auto":  # one split needs few of them, so no cache is made for it
+        return with_stored_features(corpus)
+    if features == "live":
+        return corpus
+    return data.with_cached_features(corpus, device_of(model))
+
+
+def _encoder(parts: Parts) -> str:
+    if parts["resnet"] == OWN_FEATURES:
+        return f"{OWN_FEATURES} of shape {parts['resnet_id']}"
+    return f"{parts['resnet']} at {parts['image_size']} pixels ({parts['image_dim']} channels)"
+
+
+def check_parts(captioner: Captioner, model: Model, corpus: Corpus) -> None:
+    """Refuse image features or word vectors that are not the ones the model was trained on."""
+    ours, theirs = origin_of(model).parts, corpus.parts
+    name = corpus.info["name"]
+    if model.fitted.image_dim and not theirs["resnet"] and captioner.needs_image:
+        raise UserError(f"The model was trained with images, and {name} has none. Give it some.")
+    same = all(ours.get(key) == theirs.get(key) for key in ("resnet_id", "image_size", "image_dim"))
+    if model.fitted.image_dim and theirs["resnet"] and not same:
+        raise UserError(
+            f"The model was trained on features from {_encoder(ours)}, and {name} has those of "
+            f"{_encoder(theirs)}. Use the model's --resnet and --image-size, or {OWN_FEATURES}."
+        )
+    if captioner.needs_vectors and ours["vectors_id"] != theirs["vectors_id"]:
+        a, b = (f"{p['vectors'] or p['spacy']} ({p['vectors_id'][:6]})" for p in (ours, theirs))
+        raise UserError(
+            f"The model was trained on the word vectors of {a}, and {name} has those of {b}. "
+            "Use the model's --spacy or --vectors."
+        )

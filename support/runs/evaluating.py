@@ -1,0 +1,160 @@
+"""`eval`: captioning a split, and scoring the captions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import data
+import metrics
+from data import Caption, Corpus, Indices
+from support.base.aliases import Fields, StrPath, TextFields
+from support.base.files import json_line, replacing, stored_json, write_json
+from support.base.flags import Options, share_out
+from support.base.messages import UserError, say
+from support.reading.demo import SIGN_OFF
+from support.reading.layouts import SPLITS
+from support.reading.preparation import Preparation
+from support.reading.stored import is_prepared
+from support.runs.cautions import some_articles, warn_about_scores
+from support.runs.checkpoints import find_checkpoint
+from support.runs.contract import Captioner, Model
+from support.runs.corpora import check_parts, corpus_for, is_own, parts_of
+from support.runs.folders import code_digests, corpus_digests
+from support.runs.jobs import decoding_for
+from support.runs.origins import origin_of
+from support.showing.errors import find_causes
+
+
+class Evaluation(NamedTuple):
+    corpus: Corpus
+    split: str
+    captions: list[Caption]
+    scores: Fields
+    causes: Sequence[Any] = ()  # for each sample, what became of its reference's entities
+
+
+def evaluate_source(
+    captioner: Captioner,
+    model: Model,
+    source: StrPath | None = None,
+    split: str | None = None,
+    *,
+    shuffle_images: bool = False,
+    cased: bool = False,
+    protocol: str = "ours",
+    errors: bool = False,
+    decoding: str | None = None,
+    moved: TextFields | None = None,
+    workers: int = -1,
+    **settings: Any,
+) -> Evaluation:
+    """Caption a split and score it. The `settings` are fields of Decoding and of Preparation."""
+    changes, preparation = share_out(settings, captioner.decoding, Preparation)
+    how = decoding_for(captioner, origin_of(model).decoding, decoding, **changes)
+    if shuffle_images and not model.fitted.image_dim:
+        raise UserError("This model sees no images, so there are none to shuffle. Drop the flag.")
+    corpus = corpus_for(captioner, model, source, preparation, moved, keep_splits=split != "all")
+    if not split:  # a file with no splits of its own is a test set, unless the run trained on it
+        is_raw = source and not is_prepared(Path(source))
+        has_no_splits = is_raw and not corpus.info.get("gives_splits", True)
+        split = "all" if has_no_splits and not is_own(origin_of(model), corpus) else "test"
+    indices = samples_to_score(corpus, split, at_least=1 + shuffle_images)
+    if shuffle_images:
+        corpus = corpus.with_shuffled_images(indices)
+    captions = write_captions(captioner, model, corpus, indices, how, workers)
+    spacy = preparation.get("spacy") or parts_of(model, moved)["spacy"]
+    scores = score_captions(corpus, indices, captions, spacy, cased, protocol)
+    if not errors:
+        return Evaluation(corpus, split, captions, scores)
+    reads = captioner.reads(model, corpus, indices) if captioner.reads else None
+    causes, totals = find_causes(corpus, indices, captions, spacy, reads, protocol)
+    return Evaluation(corpus, split, captions, scores | totals, causes)
+
+
+def samples_to_score(corpus: Corpus, split: str, at_least: int = 1) -> Indices:
+    if split not in (*SPLITS, "all"):
+        raise UserError(f"There is no split {split}. Choose from {', '.join(SPLITS)}, all.")
+    if len(indices := corpus.split(split)) < at_least:
+        raise UserError(
+            f"The {split} split of {corpus.title} is too small to score ({len(indices)}). "
+            "Choose another --split."
+        )
+    return indices
+
+
+def write_captions(
+    captioner: Captioner,
+    model: Model,
+    corpus: Corpus,
+    indices: Indices,
+    decoding: Options,
+    workers: int = -1,
+) -> list[Caption]:
+    """The captioner's own `predict`, once the corpus is seen to suit the model."""
+    check_parts(captioner, model, corpus)
+    if origin_of(model).synthetic and SIGN_OFF not in some_articles(corpus):
+        say("Warning: this model knows only the synthetic demo, so it garbles other text.")
+    if captioner.reads_headline(model) and not corpus.lengths("headline")[indices].any():
+        say("This model reads headlines, and was given none. It writes better captions with one.")
+    model.eval()
+    if workers >= 0:
+        corpus = replace(corpus, loader=data.loader_for(model, corpus, workers))
+    with torch.no_grad():
+        return captioner.predict(model, corpus, indices, decoding)
+
+
+def score_captions(
+    corpus: Corpus,
+    indices: Indices,
+    captions: list[Caption],
+    spacy: str | None,
+    cased: bool = False,
+    protocol: str = "ours",
+) -> Fields:
+    warn_about_scores(captions)
+    references = [caption.reference for caption in captions]
+    if references != corpus.captions(indices):
+        say("Entity scores are left out: templates have no names to compare.")
+        spacy = None
+    return metrics.score(references, [c.caption for c in captions], cased, spacy, protocol)
+
+
+def write_predictions(
+    path: Path,
+    corpus: Corpus,
+    indices: Indices,
+    captions: list[Caption],
+    causes: Sequence[Any] = (),
+) -> None:
+    """In the form that metrics.py reads."""
+    with replacing(path) as file:
+        for number, (index, one) in enumerate(zip(indices, captions, strict=True)):
+            row = {"id": corpus.record(index)["id"], "caption": one.reference}
+            row |= {"generation": one.caption, "template": one.template}
+            file.write(json_line(row | ({"causes": causes[number]} if causes else {})))
+
+
+def stored_results(
+    captioner: Captioner, folder: Path, corpus: Corpus, device: str = "auto"
+) -> tuple[Fields, list[Caption]]:
+    """A finished run's test scores and its first few captions. They are stored, and used again
+    until the best weights, the code or the corpus change."""
+    best = find_checkpoint(folder, captioner).stat()
+    model = captioner.load(folder, device)
+    decoding = decoding_for(captioner, origin_of(model).decoding)
+    with_features = model.config.image and corpus.features is not None
+    digests = code_digests(captioner, decoding) | corpus_digests(corpus, with_features)
+    stamp = [best.st_size, best.st_mtime_ns, digests]
+    stored = stored_json(folder / "results.json")
+    if isinstance(stored, dict) and stored.get("checkpoint") == stamp:
+        return stored["scores"], [Caption(*example) for example in stored["examples"]]
+    indices = corpus.split("test")
+    captions = write_captions(captioner, model, corpus, indices, decoding)
+    scores = score_captions(corpus, indices, captions, corpus.parts["spacy"])
+    write_predictions(folder / "test.jsonl", corpus, indices, captions)
+    results = {"checkpoint": stamp, "scores": scores, "examples": [c[:4] for c in captions[:3]]}
+    write_json(folder / "results.json", results)
+    return scores, captions[:3]
