@@ -14,8 +14,8 @@ Shapes: B samples, K image regions of C channels, M sentences of D GloVe dimensi
 sentence, T steps in a caption, H hidden units, V words in the vocabulary. In the paper's setting
 K = 49, C = 2048, D = 300 and H = 512. A § is a section of the paper.
 
-    1. Configuration       4. Template generation     7. The commands, which a first
-    2. Article encoding    5. Named entity insertion     reader can skip
+    1. Configuration       4. Template generation     7. The commands
+    2. Article encoding    5. Named entity insertion
     3. Batches             6. Training
 
     python goodnews.py train --encoding tbb
@@ -29,7 +29,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import data  # first, as it sets how PyTorch's threads wait
 
@@ -622,7 +622,8 @@ def train(model: GoodNews, corpus: Corpus, run: training.Run) -> None:
             group["lr"] = learning_rate(config, epoch)
         for batch in run.batches(lengths):  # each groups captions of similar length
             with data.autocast(run.device):  # bfloat16, on a GPU that has it
-                loss = run.record(network(batch)) / len(batch.caption)  # the mean over captions
+                total = run.record(network(batch))  # logs it, and weights it if GPUs share a batch
+                loss = total / len(batch.caption)  # the mean over captions
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -638,10 +639,6 @@ def restore(config: Config, fitted: Fields) -> GoodNews:
     return GoodNews(config, Fitted(**fitted))
 
 
-def explain(model: GoodNews, corpus: Corpus, result: Caption) -> Any:
-    return by_sentence(model, corpus, result)
-
-
 CAPTIONER = training.Captioner(
     name="goodnews",
     description=__doc__,
@@ -653,7 +650,7 @@ CAPTIONER = training.Captioner(
     train=train,
     predict=predict,
     needs_vectors=True,
-    explain=explain,
+    explain=by_sentence,
 )
 # The commands, which also work from Python. `training.Captioner` describes each.
 learn = CAPTIONER.learn

@@ -1,21 +1,16 @@
-"""What running any model needs: its settings, a training run, evaluation, and the commands.
+"""What a model provides, what its training loop calls, and `train` from its flags to that loop.
 
 Nothing here comes from the papers. `python goodnews.py train` makes these calls:
 
-    Captioner.main              reads the flags
-        train_run               opens the corpus with data.prepare, and finds the run's folder
-            _train              makes the model with goodnews.build, and a `Run` for it
-                goodnews.train  is the training loop, which gets its batches from that `Run`
+    Captioner.main          reads the flags
+        train_run           gets a Corpus from data.prepare, and a model from goodnews.build
+            goodnews.train  is the training loop, which gets its batches from a `Run`
 
-    1. Settings                 What a Config's fields are, and how they become flags
-    2. The contract             What a model's file provides: `Model` and `Captioner`
-    3. A training run           `Run`: the order of batches, validation and checkpoints
+    1. What a model provides: `Settings`, `Model` and `Captioner`
+    2. What its loop calls: `Run`, for the order of batches, validation and checkpoints
+    3. `train_run`
 
-A first reader can skip the rest, except for `train_run` and `_train` in section 6.
-
-    4. Checkpoints              7. `eval`
-    5. The run folder           8. `caption`
-    6. `train`                  9. The command line
+`option` makes a field of a Config or a Decoding, which is then a flag too.
 """
 
 import math
@@ -24,10 +19,9 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar
 
 import data  # first, as it sets how PyTorch's threads wait
 
@@ -43,44 +37,33 @@ from support.base.aliases import Argv, Fields, Numbers, StrPath, TextFields
 from support.base.devices import (
     autocast,
     compile_for_training,
-    device_of,
-    keep_freed_memory,
     pick_device,
 )
 from support.base.digests import digest
-from support.base.files import (
-    locked,
-    write_json,
-)
-from support.base.flags import Options, option, share_out
+from support.base.flags import Options, option
 from support.base.messages import UserError, progress, run_command, say
 from support.base.ranks import joined, on_first_process, process_group, rank, world_size
 from support.base.signals import held_signals
 from support.reading.photos import Photo
-from support.reading.preparation import Preparation
-from support.reading.stats import summary
 from support.runs.captioning import new_sample
 from support.runs.checkpoints import (
-    as_checkpoint,
     find_checkpoint,
     read_checkpoint,
     restore_model,
-    save_checkpoint,
 )
 from support.runs.commands import print_results, runs_command, train_settings, use_model
-from support.runs.contract import config_class
-from support.runs.corpora import check_parts, open_corpus, own_folder
-from support.runs.evaluating import evaluate_source, write_captions, write_predictions
+from support.runs.evaluating import evaluate_source, write_captions
 from support.runs.folders import RunFolder
-from support.runs.jobs import Execution, Job, decoding_for, stored_run
+from support.runs.jobs import decoding_for, read_job
 from support.runs.model_flags import model_parser
-from support.runs.origins import made_from, origin_of
-from support.runs.resuming import choose_features, open_run
-from support.runs.stopping import is_finished, stopping_rule
+from support.runs.origins import Origin, made_from, origin_of  # noqa: F401 (for the models)
+from support.runs.resuming import open_run
+from support.runs.stopping import is_finished
 from support.showing.attention_page import write_explanation
 from support.showing.curves import draw_curves
 
-# ---- 1. Settings -----------------------------------------------------------------------------
+# ---- 1. What a model provides ----------------------------------------------------------------
+# docs/extending.md has a whole model that is written against this.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,10 +76,6 @@ class Settings(Options):
     patience: int = option(0, "stop after this many epochs with no gain; 0 never does", low=0)
     seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
     train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
-
-
-# ---- 2. The contract: what a model's file provides -------------------------------------------
-# docs/extending.md has a whole model that is written against it.
 
 
 class Fitted(Protocol):
@@ -157,8 +136,7 @@ class Captioner(Generic[C, D, M]):
         """The best epoch of a run folder, by default of the latest run."""
         hardware = pick_device(device)
         path = find_checkpoint(run, self)
-        model = restore_model(self, read_checkpoint(path, self), path)
-        _module(model).to(hardware).eval()
+        model: M = restore_model(self, read_checkpoint(path, self), path).to(hardware).eval()
         return model
 
     def evaluate(
@@ -216,15 +194,7 @@ class Captioner(Generic[C, D, M]):
 AnyCaptioner = Captioner[Any, Any, Any]
 
 
-def _module(model: Model) -> nn.Module:
-    return cast(nn.Module, model)
-
-
-def count_parameters(model: Model) -> int:
-    return sum(parameter.numel() for parameter in _module(model).parameters())
-
-
-# ---- 3. A training run -----------------------------------------------------------------------
+# ---- 2. What a training loop calls -----------------------------------------------------------
 
 
 def loss_and_terms(output: Any) -> dict[str, Tensor]:
@@ -259,31 +229,21 @@ class Run:
     stopped and resumed reaches the same weights as an unbroken one.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        corpus: Corpus,
-        decoding: Any,
-        folder: "RunFolder",
-        execution: Execution = Execution(),
-        checkpoint: Fields | None = None,
-    ) -> None:
+    def __init__(self, model: Any, folder: RunFolder) -> None:
         self.model = model
-        self.corpus = corpus
-        self.decoding = decoding  # for validation
         self.folder = folder
-        self.execution = execution
-        self.device = device_of(model)
-        self.validation = np.array_split(corpus.split("val"), world_size())[rank()]
-        self.slow_hint = ""  # printed with an estimate of the epoch's time
-        progress = checkpoint["progress"] if checkpoint else {}
+        self.corpus = folder.begin(model)
+        self.device = folder.job.device
+        self.decoding: Any = folder.job.decoding  # for validation
+        self.validation = np.array_split(self.corpus.split("val"), world_size())[rank()]
+        progress = folder.progress  # empty for a new run
         self.history: list[Numbers] = progress.get("history", [])  # an entry for each epoch
         self.step: int = progress.get("step", 0)  # counted from the start of training
         self._batch: int = progress.get("batch", 0)  # counted from the start of the epoch
         # Each batch's mean loss, and any other terms, summed over the epoch so far.
         self._sums: Fields = {"loss": progress.get("loss", 0.0), **progress.get("terms", {})}
-        self._optimizer_state = checkpoint["optimizer"] if checkpoint else None
-        self._stopping = stopping_rule(model.config, corpus)
+        self._execution = folder.job.execution
+        self._slow_hint = folder.slow_hint()  # printed with an estimate of the epoch's time
         self._loader: data.Loader | None = None
         self._size = 1  # of the present batch, over all processes
         self._val_captions: list[Caption] = []
@@ -302,12 +262,12 @@ class Run:
         """Restore the optimizer, if the run is being resumed. Returns the model to call, which is
         wrapped if there are several GPUs. --compile compiles the method named `to_compile`."""
         self._optimizer = optimizer
-        if self._optimizer_state:
+        if state := self.folder.checkpoint.get("optimizer"):
             groups = optimizer.state_dict()["param_groups"]  # this machine's, not the writer's
-            optimizer.load_state_dict({"state": self._optimizer_state, "param_groups": groups})
-            self._optimizer_state = None
-        network = _module(self.model)
-        if self.execution.compile:
+            optimizer.load_state_dict({"state": state, "param_groups": groups})
+        self.folder.checkpoint.clear()
+        network: nn.Module = self.model
+        if self._execution.compile:
             compile_for_training(network, to_compile)
         if world_size() > 1:
             return nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
@@ -315,15 +275,15 @@ class Run:
 
     def epochs(self) -> Iterator[int]:
         """The remaining epochs, counted from 0, until `epochs` or `patience` runs out."""
-        while not is_finished(self._stopping, self.history):
+        while not is_finished(self.folder.stopping, self.history):
             self._started = time.monotonic()
             epoch = len(self.history)
-            _module(self.model).train()
+            self.model.train()
             yield epoch
             if len(self.history) == epoch:
                 raise UserError("The training loop must call run.validate once in each epoch.")
             is_due = time.monotonic() - self._drawn_at > 60  # seconds, as drawing is slow
-            if rank() == 0 and (is_due or is_finished(self._stopping, self.history)):
+            if rank() == 0 and (is_due or is_finished(self.folder.stopping, self.history)):
                 draw_curves(self.folder.path / "curves.png", self.history)
                 self._drawn_at = time.monotonic()
             self._save("last.pt")  # after the curves, so that a finished run always has them
@@ -340,7 +300,7 @@ class Run:
         # that, the spare processes repeat a sample, and `record` gives their loss a weight of 0.
         shares = [indices[rank() % len(indices) :: world_size()] for indices in left]
         if self._loader is None:
-            self._loader = data.loader_for(self.model, self.corpus, self.execution.workers)
+            self._loader = data.loader_for(self.model, self.corpus, self._execution.workers)
         label = f"Epoch {len(self.history) + 1}"
         batches = self._loader(shares, seed)
         bar = progress(batches, label, initial=self._batch, total=len(order))
@@ -353,20 +313,21 @@ class Run:
                 self._batch += 1
                 if self.step % 100 == 0:  # seldom, as reading a loss makes Python wait for the GPU
                     bar.set_postfix(self._means(), refresh=False)
-                if done == min(3, len(left)) and self.slow_hint:
+                if done == min(3, len(left)) and self._slow_hint:
                     self._estimate_epoch(len(order) / done)
-                is_due = time.monotonic() - self._saved_at >= self.execution.checkpoint_every
+                is_due = time.monotonic() - self._saved_at >= self._execution.checkpoint_every
                 if signals or is_due or done == len(left):  # the last, in case validation fails
                     self._save("last.pt")
                 if signals:
-                    command = "it again without --fresh" if self.folder.fresh else "it again"
+                    command = "it again without --fresh" if self.folder.job.fresh else "it again"
                     say(f"Stopped in epoch {len(self.history) + 1}. Run {command} to go on.")
                     sys.exit(128 + signals[0])
         if len(left) < len(order):  # its number of workers suited only the rest of this epoch
             self._loader = None
 
     def record(self, output: Any) -> Tensor:
-        """Log what the model returned for this batch, and return its summed loss."""
+        """Log what the model returned for this batch, and return its summed loss. With several
+        processes, that is weighted by this one's share of the batch."""
         # Under torchrun, each process has some of the batch's samples, and the gradients are
         # averaged over the processes. With one process, `own` is the batch's size.
         own = len(range(rank(), self._size, world_size()))
@@ -403,14 +364,11 @@ class Run:
         """Keep these weights in best.pt, which `eval` and `caption` load."""
         self._save("best.pt")
         if rank() == 0:
-            (self.folder.path / "results.json").unlink(missing_ok=True)  # the earlier weights'
-            validation = self.corpus.split("val")
-            path = self.folder.path / "val.jsonl"
-            write_predictions(path, self.corpus, validation, self._val_captions)
+            self.folder.save_validation(self._val_captions)
 
     @torch.no_grad()
     def _summed_losses(self) -> Counter[str]:
-        network = _module(self.model).eval()
+        network = self.model.eval()
         sums = Counter[str]()
         for _, batch in data.eval_batches(self.model, self.corpus, self.validation):
             with autocast(self.device):
@@ -420,8 +378,8 @@ class Run:
 
     def _estimate_epoch(self, times_as_long: float) -> None:
         seconds = (time.monotonic() - self._started) * times_as_long
-        say(f"An epoch will take about {tqdm.format_interval(seconds)} here. {self.slow_hint}")
-        self.slow_hint = ""
+        say(f"An epoch will take about {tqdm.format_interval(seconds)} here. {self._slow_hint}")
+        self._slow_hint = ""
 
     def _means(self) -> Numbers:
         means = {name: float(total) / max(1, self._batch) for name, total in self._sums.items()}
@@ -437,115 +395,33 @@ class Run:
 
     def _save(self, name: str) -> None:
         self._saved_at = time.monotonic()
-        weights = _module(self.model).state_dict()
+        weights = self.model.state_dict()
         self._check_finite(self._means()["loss"] + sum(float(w.sum()) for w in weights.values()))
-        if rank() > 0:
-            return
         terms = {name: float(total) for name, total in self._sums.items()}
-        place = {"step": self.step, "batch": self._batch, "loss": terms.pop("loss"), "terms": terms}
-        checkpoint = as_checkpoint(self.folder.model, self.model, self.decoding)
-        checkpoint["optimizer"] = self._optimizer.state_dict()["state"]
-        finished = is_finished(self._stopping, self.history)
-        checkpoint["progress"] = {"history": self.history, "finished": finished, **place}
-        if not self.folder.claimed:
-            self.folder.claim()
-        save_checkpoint(self.folder.path / name, checkpoint)
-        self.folder.make_latest()
-        write_json(self.folder.path / "history.json", self.history)
+        progress = {"history": self.history, "step": self.step, "batch": self._batch}
+        progress |= {"loss": terms.pop("loss"), "terms": terms}
+        if rank() == 0:
+            self.folder.save(name, self.model, self._optimizer.state_dict()["state"], progress)
 
 
-# ---- 4. `train` ------------------------------------------------------------------------------
+# ---- 3. `train` ------------------------------------------------------------------------------
 
 
 def train_run(
-    captioner: AnyCaptioner,
-    source: StrPath | Corpus | None = None,
-    *,
-    preset: str | None = None,
-    out: StrPath | None = None,
-    fresh: bool = False,
-    resume: bool = False,
-    vectors: StrPath | None = None,
-    decoding: str | None = None,
-    latest: bool = True,
-    dry_run: bool = False,
-    **settings: Any,
+    captioner: AnyCaptioner, source: StrPath | Corpus | None = None, **settings: Any
 ) -> tuple[Path, Corpus]:
-    """Prepare the corpus, find the run's folder, and train from wherever that run had got to.
-    The `settings` are the other flags of `train`. Returns the folder and the corpus. With
-    `dry_run`, it returns them without training."""
-    kinds = config_class(captioner), captioner.decoding, Execution, Preparation
-    changes, decoding_changes, hardware, preparation = share_out(settings, *kinds)
-    preset = preset or ("paper" if source else "demo")
-    if preset not in captioner.presets:
-        raise UserError(f"There is no preset {preset}. Give {' or '.join(captioner.presets)}.")
-    if fresh and resume:
-        raise UserError("--fresh starts again, and --resume goes on. Give only one of them.")
-    config = captioner.presets[preset]
-    is_large = preset == "paper" and config != captioner.presets.get("small", config)
-    stored_decoding: Fields = {}
-    if resume and out:  # a preset or the demo may have changed too, so take the run's own
-        config, origin = stored_run(captioner, Path(out))
-        is_large = False  # as no preset is in use
-        stored_decoding = origin.decoding
-        source = source or (origin.folder if origin.synthetic else own_folder(origin))
-        vectors = vectors or origin.parts["vectors"]
-    config = replace(config, **changes)
-    how = decoding_for(captioner, stored_decoding, decoding, **decoding_changes)
-    execution = Execution(**hardware)
-    device = pick_device(execution.device)
-    job = Job(captioner, config, how, execution, device, out, fresh, resume, is_large)
-
-    def get_ready() -> tuple[RunFolder, Corpus, Fields]:
-        corpus = open_corpus(source, preparation, vectors, config.image)
-        say(summary(corpus))
-        features = choose_features(job, corpus, preparation.get("features", "auto"))
-        folder, corpus, checkpoint = open_run(job, corpus, features, latest)
-        corpus = corpus.with_train_size(config.train_size)
-        if not dry_run:
-            lock.enter_context(locked(folder.path, wait=False))
-            if config.image and features == "cached":
-                corpus = data.with_cached_features(corpus, device, execution.workers)
-        return folder, corpus, checkpoint
-
-    with process_group(device), ExitStack() as lock:
-        folder, corpus, checkpoint = on_first_process(get_ready)
-        if not dry_run:
-            _train(job, folder, corpus, checkpoint)
-            joined([])  # so that no process returns before the first has saved the run
-    return folder.path, corpus
-
-
-def _train(job: Job, folder: RunFolder, corpus: Corpus, checkpoint: Fields) -> None:
-    """Build or restore the model, and hand it to its own training loop."""
-    captioner = job.captioner
-    if checkpoint and is_finished(
-        stopping_rule(job.config, corpus), checkpoint["progress"]["history"]
-    ):
-        say(f"{folder.path} has finished.")
-        return folder.make_latest()
-    torch.manual_seed(job.config.seed)
-    if checkpoint:
-        model = restore_model(captioner, checkpoint | {"config": asdict(job.config)}, folder.path)
-        check_parts(captioner, model, corpus)
-    else:
-        model = captioner.build(job.config, corpus)
-    made_from(model, corpus).to(job.device).eval()
-    run = Run(model, corpus, job.decoding, folder, job.execution, checkpoint)
-    checkpoint.clear()  # it is as large as the model and the optimizer together
-
-    verb = f"Resuming at step {run.step:,}" if run.step else "Training"
-    size = count_parameters(model) / 1e6
-    say(f"{verb} in {folder.path}: {size:.1f}M parameters, on {job.device}")
-    if (samples := len(corpus.split("val"))) < 2:
-        say(f"The val split is too small to validate on ({samples}), so the last epoch is kept.")
-    if job.device.type == "cpu":
-        keep_freed_memory()
-        if job.is_large:
-            smaller = "medium" if len(corpus.split("train")) >= 30_000 else "small"
-            say(f"The paper preset is meant for a GPU. On a CPU, try --preset {smaller}.")
-            run.slow_hint = f"With --preset {smaller} it is many times faster."
-    if len(trial := run.validation[: job.config.batch_size]):  # so that any failure comes now
-        captioner.predict(model, corpus, trial, job.decoding)
-    run.corpus = replace(corpus, loader=data.loader_for(model, corpus, job.execution.workers))
-    captioner.train(model, run.corpus, run)
+    """Train on a source or else the demo, from wherever this run had got to. The `settings` are the
+    other flags of `train`. Returns the run's folder and its corpus."""
+    job = read_job(captioner, source, **settings)  # a preset's Config, changed by the flags
+    with process_group(job.device):  # there is one process, unless torchrun started several
+        if isinstance(source, Corpus):
+            corpus = source
+        else:
+            corpus = on_first_process(data.prepare, job.source, **job.preparation)
+        with open_run(job, corpus) as folder:  # finds the run, or refuses another's folder
+            if not folder.has_finished:
+                torch.manual_seed(job.config.seed)
+                model = folder.restore() or captioner.build(job.config, folder.corpus)
+                run = Run(model, folder)
+                captioner.train(model, run.corpus, run)
+    return folder.path, folder.corpus

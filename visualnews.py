@@ -18,7 +18,7 @@ K = 49, C = 2048, L = 300 and H = 512. As in the paper, V is the image here, not
     2. Batches          5. Pointer-generator    8. Tag-cleaning
     3. Text encoder     6. The model            9. Training
 
-A first reader can skip sections 7 and 10. "§" and "Eq." refer to the paper.
+"§" and "Eq." refer to the paper.
 
     python visualnews.py train
     python visualnews.py eval --beam 3
@@ -31,7 +31,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import data  # first, as it sets how PyTorch's threads wait
 
@@ -784,7 +784,8 @@ def train(model: VisualNews, corpus: Corpus, run: training.Run) -> None:
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(config, run.step, epoch, run.total_steps)
             with data.autocast(run.device):  # bfloat16, on a GPU that has it
-                loss = run.record(network(batch)) / len(batch.caption)  # the mean over captions
+                total = run.record(network(batch))  # logs it, and weights it if GPUs share a batch
+                loss = total / len(batch.caption)  # the mean over captions
             loss.backward()
             # Differs from the paper, unless --hold-switches is 0: if p or q falls to 0 early, that
             # pointer gets no gradient and never recovers, so both are frozen at first.
@@ -819,10 +820,6 @@ def parts_read(model: VisualNews, corpus: Corpus, indices: Indices) -> list[str]
     return results
 
 
-def explain(model: VisualNews, corpus: Corpus, result: Caption) -> Any:
-    return by_token(model, corpus, result)
-
-
 CAPTIONER = training.Captioner(
     name="visualnews",
     description=__doc__,
@@ -837,7 +834,7 @@ CAPTIONER = training.Captioner(
     predict=predict,
     reads_headline=lambda model: model.config.headline_length > 0,
     reads=parts_read,
-    explain=explain,
+    explain=by_token,
 )
 # The commands, which also work from Python. `training.Captioner` describes each.
 learn = CAPTIONER.learn

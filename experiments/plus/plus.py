@@ -15,7 +15,6 @@ pays the cost. The demo preset has no cost, as its captions are not passages of 
     python -m experiments.plus caption --article story.txt --headline "Pier opens at last"
 """
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import partial
@@ -616,12 +615,7 @@ CAPTIONER = training.Captioner(
     needs_vectors=True,
     reads_headline=lambda model: model.config.headline,
     reads=visualnews.parts_read,
-    also_uses=(
-        visualnews.__file__,
-        reranking.__file__,
-        inspect.getfile(beam_search),
-        *closest.CAPTIONER.also_uses,
-    ),
+    also_uses=(visualnews.__file__, reranking.__file__, *closest.CAPTIONER.also_uses),
 )
 learn = CAPTIONER.learn
 load = CAPTIONER.load

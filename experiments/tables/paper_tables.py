@@ -30,7 +30,6 @@ import torch
 import data
 import goodnews
 import metrics
-import training
 import visualnews
 from data import Corpus, Preparation
 from experiments import baselines, plus, tell
@@ -44,6 +43,7 @@ from support.base.messages import UserError, say
 from support.reading.data_flags import add_preparation_flags
 from support.reading.stats import summary
 from support.runs.comparing import Table
+from support.runs.contract import count_parameters
 
 _HEADINGS = (
     metrics.SCORE_NAMES
@@ -246,13 +246,13 @@ def visualnews_5(preset: str, fitted: visualnews.Fitted | None = None) -> Table:
         with torch.device("meta"):
             model = visualnews.VisualNews(replace(config, **changes), fitted)
         name = f"`{flag('no_' + switch)}`" if switch else "the whole model"
-        cells.append([name, f"{training.count_parameters(model):,}", f"*{millions}M*"])
+        cells.append([name, f"{count_parameters(model):,}", f"*{millions}M*"])
     note = ""
     if _can_tell():
         sizes = tell.PRESETS[preset]
         with torch.device("meta"):
             other = tell.Tell(sizes, tell.describe(sizes, fitted.image_dim))
-        count = training.count_parameters(other)
+        count = count_parameters(other)
         cells.append([published.TELL, f"{count:,}", f"*{published.TELL_MILLIONS}M*"])
         note = f"Our {published.TELL} has no face or object streams. Frozen parts are not counted."
     inputs = f"{len(fitted.words):,} words, {fitted.image_dim:,} image channels"

@@ -23,9 +23,10 @@ from support.base.flags import flag
 from support.base.messages import UserError
 from support.runs.checkpoints import find_checkpoint
 from support.runs.comparing import Table
+from support.runs.descriptions import code_digests
 from support.runs.evaluating import samples_to_score, write_captions
-from support.runs.folders import code_digests
-from support.runs.jobs import decoding_for
+from support.runs.jobs import decoding_for, read_job
+from support.runs.resuming import find_run
 from support.runs.stopping import is_finished
 from training import AnyCaptioner
 
@@ -126,19 +127,14 @@ class Study:
         preset = row.model.presets[self.preset]
         changes = {name: self.settings[name] for name in self.settings.keys() & vars(preset)}
         changes |= row.changes | {"seed": seed}
-        folder, corpus = training.train_run(
-            row.model,
-            corpus,
-            preset=self.preset,
-            device=self.device,
-            features=self.features,
-            latest=False,
-            dry_run=self.plan is not None,
-            **changes | self.decoding,
-        )
-        if self.plan is not None:
-            self.plan[folder] = row.model, replace(preset, **changes), corpus
-        return folder, corpus
+        settings: Fields = dict(preset=self.preset, device=self.device, features=self.features)
+        settings |= changes | self.decoding
+        if self.plan is None:
+            return training.train_run(row.model, corpus, latest=False, **settings)
+        job = read_job(row.model, corpus, **settings)
+        run = find_run(job, corpus)
+        self.plan[run.path] = row.model, job.config, run.corpus
+        return run.path, run.corpus
 
     def _captions(
         self, captioner: AnyCaptioner, decoding: Fields, folder: Path, corpus: Corpus
@@ -146,7 +142,7 @@ class Study:
         """They are kept in the run's folder, under a digest of all that shapes them."""
         how = decoding_for(captioner, {}, **self.decoding | decoding)
         weights = find_checkpoint(folder, captioner).stat().st_mtime_ns
-        code = code_digests(captioner, how)
+        code = code_digests(captioner)
         key = digest(asdict(how), self.split, corpus.info["digest"], weights, code)
         path = folder / "tables" / f"{key}.json"
         if stored := stored_json(path):

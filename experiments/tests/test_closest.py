@@ -20,7 +20,7 @@ from experiments.closest import matching, ship
 from experiments.closest.candidates import Clues, reasons
 from experiments.closest.passages import prose
 from experiments.closest.salience import Salience, WordClues
-from support.runs.folders import code_digests
+from support.runs.descriptions import code_digests
 from support.tests.helpers import (
     demo_corpus,
     demo_source,

@@ -30,12 +30,12 @@ def joined(items: list[T]) -> list[T]:
     return [item for one in lists for item in one]
 
 
-def on_first_process(work: Callable[[], T]) -> T:
+def on_first_process(work: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
     """Only the first process does this work. The others wait for its result, or stop with it."""
     results: list[Any] = [None]
     try:
         if rank() == 0:
-            results = [work()]
+            results = [work(*arguments, **keywords)]
     finally:
         if world_size() > 1:
             dist.broadcast_object_list(results)

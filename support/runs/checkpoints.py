@@ -15,8 +15,10 @@ from support.base.flags import Options
 from support.base.messages import UserError
 from support.runs.contract import Captioner, Model, config_class
 from support.runs.earlier_releases import from_format_1, origin_in
-from support.runs.folders import FORMAT, RUNS
 from support.runs.origins import origin_of
+
+FORMAT = 2
+RUNS = Path("runs")
 
 
 def as_checkpoint(name: str, model: Model, decoding: Options) -> Fields:
@@ -100,7 +102,7 @@ def restore_model(captioner: Captioner, checkpoint: Fields, path: Path) -> Model
         config = config_class(captioner)(**checkpoint["config"])
         model = captioner.restore(config, checkpoint["fitted"])
         model.load_state_dict(checkpoint["weights"])
-    vars(model)["origin"] = origin_in(checkpoint)
+    model.origin = origin_in(checkpoint)
     return model
 
 

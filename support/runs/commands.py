@@ -19,9 +19,10 @@ from support.base.flags import given
 from support.base.messages import UserError, printable, quoted, say
 from support.reading.preparation import OWN_FEATURES, Preparation
 from support.runs import comparing
-from support.runs.checkpoints import find_checkpoint
+from support.runs.checkpoints import RUNS, find_checkpoint
 from support.runs.contract import Captioner, Model, config_class
 from support.runs.corpora import corpus_for
+from support.runs.descriptions import changed, code_digests, corpus_digests, describe_run
 from support.runs.evaluating import (
     Evaluation,
     evaluate_source,
@@ -29,7 +30,6 @@ from support.runs.evaluating import (
     write_captions,
     write_predictions,
 )
-from support.runs.folders import RUNS, changed, code_digests, corpus_digests, describe_run
 from support.runs.jobs import Execution, decoding_for, default_settings
 from support.runs.origins import origin_of
 from support.showing import gallery
@@ -170,11 +170,11 @@ def _caption_table(captioner: Captioner, model: Model, args: argparse.Namespace)
 def use_model(captioner: Captioner, args: argparse.Namespace) -> None:
     """`eval` and `caption`."""
     check_outputs(args)
-    decoding = decoding_for(captioner, {}, **_decoding_flags(captioner, args))  # to check it now
+    decoding_for(captioner, {}, **_decoding_flags(captioner, args))  # to check it now
     args.run = find_checkpoint(args.run, captioner)
     model = captioner.load(args.run, args.device or "auto")
     say(f"Loaded {args.run}")
-    if files := changed(args.run.parent, code_digests(captioner, decoding)):
+    if files := changed(args.run.parent, code_digests(captioner)):
         say(f"Warning: {files} changed since this run began. Its weights run with the new code.")
     if args.command == "caption":
         return (_caption_table if args.data else _caption_article)(captioner, model, args)

@@ -37,3 +37,7 @@ class Captioner(Protocol):
 
 def config_class(captioner: Captioner) -> type[Config]:
     return type(next(iter(captioner.presets.values())))
+
+
+def count_parameters(model: Model) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())

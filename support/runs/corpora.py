@@ -15,25 +15,25 @@ from support.reading.stats import summary
 from support.reading.stored import is_prepared
 from support.runs.cautions import warn_about_text
 from support.runs.contract import Captioner, Model
-from support.runs.folders import with_stored_features
+from support.runs.descriptions import with_stored_features
 from support.runs.origins import Origin, held_out_digest, origin_of
 
 
-def open_corpus(
-    source: StrPath | Corpus | None, preparation: Fields, vectors: StrPath | None, with_images: bool
-) -> Corpus:
-    """The corpus behind --data, or the demo. Its image features are not computed yet."""
-    if isinstance(source, Corpus):
-        return source
-    Preparation(**preparation)  # which checks them
-    options = preparation | {"features": "live"}
+def without_features(source: object, options: Fields, with_images: bool) -> Fields:
+    """The keywords with which data.prepare computes no image features yet."""
+    Preparation(**options)  # which checks them
+    options = options | {"features": "live", "device": "cpu"}
     if source and not with_images:
         options["resnet"] = ""  # so that neither the images nor a ResNet is needed
-    corpus = data.prepare(source, None, "cpu", **options)
-    if vectors:
-        corpus = data.with_vectors(corpus, Path(vectors))
+    return options
+
+
+def open_corpus(
+    source: StrPath | None, options: Fields, vectors: StrPath | None, with_images: bool
+) -> Corpus:
+    corpus = data.prepare(source, **without_features(source, options, with_images))
     warn_about_text(corpus)
-    return corpus
+    return data.with_vectors(corpus, Path(vectors)) if vectors else corpus
 
 
 def own_folder(origin: Origin) -> Path:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from support.base.aliases import Fields
 from support.runs.contract import Captioner
-from support.runs.folders import describe_run
+from support.runs.descriptions import describe_run
 from support.runs.origins import Origin
 
 

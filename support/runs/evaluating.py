@@ -22,7 +22,7 @@ from support.runs.cautions import some_articles, warn_about_scores
 from support.runs.checkpoints import find_checkpoint
 from support.runs.contract import Captioner, Model
 from support.runs.corpora import check_parts, corpus_for, is_own, parts_of
-from support.runs.folders import code_digests, corpus_digests
+from support.runs.descriptions import code_digests, corpus_digests
 from support.runs.jobs import decoding_for
 from support.runs.origins import origin_of
 from support.showing.errors import find_causes
@@ -146,7 +146,7 @@ def stored_results(
     model = captioner.load(folder, device)
     decoding = decoding_for(captioner, origin_of(model).decoding)
     with_features = model.config.image and corpus.features is not None
-    digests = code_digests(captioner, decoding) | corpus_digests(corpus, with_features)
+    digests = code_digests(captioner) | corpus_digests(corpus, with_features)
     stamp = [best.st_size, best.st_mtime_ns, digests]
     stored = stored_json(folder / "results.json")
     if isinstance(stored, dict) and stored.get("checkpoint") == stamp:

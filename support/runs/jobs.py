@@ -6,11 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from data import Corpus
 from support.base.aliases import Fields, StrPath
+from support.base.devices import pick_device
 from support.base.flags import Options, option, share_out
 from support.base.messages import UserError, say
+from support.reading.preparation import Preparation
 from support.runs.checkpoints import fitting_the_code, last_checkpoint
 from support.runs.contract import Captioner, Config, config_class
+from support.runs.corpora import own_folder, without_features
 from support.runs.earlier_releases import origin_in
 from support.runs.origins import Origin
 
@@ -38,10 +42,65 @@ class Job(NamedTuple):
     decoding: Options
     execution: Execution
     device: torch.device
+    source: Any  # a raw source, a prepared folder, a Corpus, or None for the demo
+    preparation: Fields  # the keywords for data.prepare
+    features: str  # auto, cached or live
+    vectors: StrPath | None
     out: StrPath | None
     fresh: bool
     resume: bool
+    latest: bool  # whether `eval` and `caption` should default to this run
     is_large: bool  # whether the preset is meant for a GPU
+
+
+def read_job(
+    captioner: Captioner,
+    source: StrPath | Corpus | None = None,
+    *,
+    preset: str | None = None,
+    out: StrPath | None = None,
+    fresh: bool = False,
+    resume: bool = False,
+    vectors: StrPath | None = None,
+    decoding: str | None = None,
+    latest: bool = True,
+    **settings: Any,
+) -> Job:
+    """The `settings` are fields of the Config, the Decoding, Execution and Preparation."""
+    kinds = config_class(captioner), captioner.decoding, Execution, Preparation
+    changes, decoding_changes, hardware, preparation = share_out(settings, *kinds)
+    preset = preset or ("paper" if source else "demo")
+    if preset not in captioner.presets:
+        raise UserError(f"There is no preset {preset}. Give {' or '.join(captioner.presets)}.")
+    if fresh and resume:
+        raise UserError("--fresh starts again, and --resume goes on. Give only one of them.")
+    config = captioner.presets[preset]
+    is_large = preset == "paper" and config != captioner.presets.get("small", config)
+    stored_decoding: Fields = {}
+    if resume and out:  # a preset or the demo may have changed too, so take the run's own
+        config, origin = stored_run(captioner, Path(out))
+        is_large = False  # as no preset is in use
+        stored_decoding = origin.decoding
+        source = source or (origin.folder if origin.synthetic else own_folder(origin))
+        vectors = vectors or origin.parts["vectors"]
+    config = replace(config, **changes)
+    execution = Execution(**hardware)
+    return Job(
+        captioner=captioner,
+        config=config,
+        decoding=decoding_for(captioner, stored_decoding, decoding, **decoding_changes),
+        execution=execution,
+        device=pick_device(execution.device),
+        source=source,
+        preparation=without_features(source, preparation, config.image),
+        features=preparation.get("features", "auto"),
+        vectors=vectors,
+        out=out,
+        fresh=fresh,
+        resume=resume,
+        latest=latest,
+        is_large=is_large,
+    )
 
 
 def decoding_for(

@@ -28,7 +28,7 @@ class Origin(NamedTuple):
 
 def made_from(model: Model, corpus: Corpus) -> Model:
     """Note a new model's Origin, so that it can caption without a checkpoint."""
-    vars(model)["origin"] = Origin(
+    model.origin = Origin(
         parts=corpus.parts,
         data=str(corpus.folder or ""),
         source=corpus.info.get("source") or corpus.info.get("digest", ""),
@@ -44,5 +44,5 @@ def held_out_digest(corpus: Corpus) -> str:
 
 
 def origin_of(model: Model) -> Origin:
-    origin: Origin = vars(model)["origin"]
+    origin: Origin = model.origin
     return origin

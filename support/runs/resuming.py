@@ -1,70 +1,125 @@
 """Finding the run that a `train` command means: to resume it, to start it, or to refuse."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
+import data
 from data import Corpus
-from support.base.aliases import Fields, TextFields
+from support.base.aliases import Fields
 from support.base.digests import digest
-from support.base.files import is_taken, stored_json
+from support.base.files import is_taken, locked, stored_json
 from support.base.flags import flag
 from support.base.messages import UserError, quoted, say
+from support.base.ranks import joined, on_first_process
 from support.reading.preparation import OWN_FEATURES
-from support.runs.checkpoints import last_checkpoint
+from support.reading.stats import summary
+from support.runs.cautions import warn_about_text
+from support.runs.checkpoints import RUNS, last_checkpoint
 from support.runs.contract import Captioner
 from support.runs.corpora import with_own_splits
-from support.runs.earlier_releases import origin_in
-from support.runs.folders import (
-    RunFolder,
+from support.runs.descriptions import (
     changed,
     code_digests,
-    code_files,
     corpus_digests,
-    default_folder,
     describe_run,
     run_settings,
 )
+from support.runs.earlier_releases import origin_in
+from support.runs.folders import RunFolder
 from support.runs.jobs import Job, default_settings
 from support.runs.stopping import stopping_rule, went_too_far
 
 
-def _first_choice(job: Job, corpus: Corpus, features: str) -> Path:
-    default = default_folder(job.captioner.name, job.config, job.decoding, corpus, features)
-    return Path(job.out or default)
+class Found(NamedTuple):
+    path: Path
+    corpus: Corpus  # with only the first --train-size samples in its training split
+    about: Fields  # the settings and the digests, for run.json
+    checkpoint: Fields  # the last one, or nothing for a new run
 
 
-def choose_features(job: Job, corpus: Corpus, asked: str) -> str:
+@contextmanager
+def open_run(job: Job, corpus: Corpus) -> Iterator[RunFolder]:
+    """The run's folder, which no other command can train in meanwhile."""
+    with ExitStack() as locks:
+        folder = RunFolder(job, *on_first_process(_take_run, job, corpus, locks))
+        if folder.has_finished:
+            say(f"{folder.path} has finished.")
+            folder.make_latest()
+        yield folder
+        joined([])  # under torchrun, no process leaves before the first has saved the run
+
+
+def _take_run(job: Job, corpus: Corpus, locks: ExitStack) -> Found:
+    if not isinstance(job.source, Corpus):
+        warn_about_text(corpus)
+        say(summary(corpus))
+    if job.vectors:
+        corpus = data.with_vectors(corpus, Path(job.vectors))
+    run = find_run(job, corpus)
+    locks.enter_context(locked(run.path, wait=False))
+    if job.config.image and run.about["settings"]["features"] == "cached":
+        corpus = data.with_cached_features(run.corpus, job.device, job.execution.workers)
+        return run._replace(corpus=corpus)
+    return run
+
+
+def find_run(job: Job, corpus: Corpus) -> Found:
+    """This writes nothing. A folder that holds anything but this run is refused."""
+    features = choose_features(job, corpus)
+    about = _describe(job, corpus, features)
+    path = Path(job.out) if job.out else _default_folder(job, corpus, about)
+    checkpoint = _checkpoint_in(path, job)
+    if checkpoint and (job.resume or "digests" not in describe_run(path)):
+        corpus = with_own_splits(origin_in(checkpoint), corpus)
+        about = _describe(job, corpus, features)
+    if checkpoint:
+        _refuse_another_run(job, path, corpus, about, checkpoint)
+    return Found(path, corpus.with_train_size(job.config.train_size), about, checkpoint)
+
+
+def choose_features(job: Job, corpus: Corpus) -> str:
     """Cached or live. A run that has begun keeps its kind, on whichever device it goes on."""
-    if asked == "live" and corpus.parts["resnet"] == OWN_FEATURES:
+    if job.features == "live" and corpus.parts["resnet"] == OWN_FEATURES:
         raise UserError(f"There is no ResNet to run with {OWN_FEATURES}. Drop --features live.")
     if not job.config.image or corpus.parts["resnet"] in ("", OWN_FEATURES):
         return "cached"
-    if asked != "auto":
-        return asked
+    if job.features != "auto":
+        return job.features
     has_photos = os.path.isfile(corpus.record(0)["image"])  # a folder may come without them
     prefers_live = job.is_large and job.device.type != "cpu" and has_photos
     preferred = ["live", "cached"] if prefers_live else ["cached", "live"]
     for features in [] if job.fresh else preferred:
-        begun = describe_run(_first_choice(job, corpus, features))
+        settings = run_settings(job.config, job.decoding, corpus, features)
+        begun = describe_run(Path(job.out or named_for(job.captioner, corpus, settings)))
         if begun and begun["settings"].get("features") == features:
             return features
     return preferred[0]
 
 
-def _digests(job: Job, corpus: Corpus, features: str) -> TextFields:
+def _describe(job: Job, corpus: Corpus, features: str) -> Fields:
     with_features = job.config.image and features == "cached"
-    return code_digests(job.captioner, job.decoding) | corpus_digests(corpus, with_features)
+    return {
+        "settings": run_settings(job.config, job.decoding, corpus, features),
+        "digests": code_digests(job.captioner) | corpus_digests(corpus, with_features),
+    }
 
 
-def _choose_folder(job: Job, corpus: Corpus, features: str) -> Path:
-    """--out, or the default folder, or one beside that if the run in it cannot be this one."""
-    folder = _first_choice(job, corpus, features)
-    if job.out or not describe_run(folder):
-        return folder
+def named_for(captioner: Captioner, corpus: Corpus, settings: Fields) -> Path:
+    """The same command finds this folder again. A setting that has its default is no part of the
+    name, so that adding a field to a Config leaves every run's name as it was."""
+    changes = dict(settings.items() - default_settings(captioner).items())
+    return RUNS / f"{captioner.name}-{corpus.info['name']}-{digest(changes)[:6]}"
+
+
+def _default_folder(job: Job, corpus: Corpus, about: Fields) -> Path:
+    """The folder named for the settings, or one beside it if the run there cannot be this one."""
+    folder = named_for(job.captioner, corpus, about["settings"])
     reason = ""
-    digests = _digests(job, corpus, features)
-    beside = folder.with_name(f"{folder.name}-{digest(digests)[:6]}")
-    if (files := changed(folder, digests)) and (beside.exists() or not job.resume):
+    beside = folder.with_name(f"{folder.name}-{digest(about['digests'])[:6]}")
+    if (files := changed(folder, about["digests"])) and (beside.exists() or not job.resume):
         reason = f"{files} changed since {folder} began, so a new run starts. "
         reason += f"To go on with the old one, give --out {quoted(folder)} --resume"
         folder = beside
@@ -78,49 +133,41 @@ def _choose_folder(job: Job, corpus: Corpus, features: str) -> Path:
     return folder
 
 
-def open_run(
-    job: Job, corpus: Corpus, features: str, latest: bool
-) -> tuple[RunFolder, Corpus, Fields]:
-    """The run's folder, its corpus, and its last checkpoint if it has one. A folder that holds
-    anything but this run is refused."""
-    name = job.captioner.name
-    path = _choose_folder(job, corpus, features)
+def _checkpoint_in(path: Path, job: Job) -> Fields:
+    """The checkpoint to go on from, or nothing for a new run."""
     if not (path / "run.json").is_file() and is_taken(path):
         raise UserError(f"{path} exists and is no run folder. Choose another --out.")
-    begun = {} if job.fresh else describe_run(path)
-    if begun and begun["model"] != name:
+    if job.fresh:
+        return {}
+    name = job.captioner.name
+    if (begun := describe_run(path)) and begun["model"] != name:
         raise UserError(f"{path} is a {begun['model']} run, not {name}. Choose another --out.")
-    checkpoint = {} if job.fresh else last_checkpoint(job.captioner, path, needed=job.resume)
-    if checkpoint and (job.resume or "digests" not in begun):
-        corpus = with_own_splits(origin_in(checkpoint), corpus)
-    settings = run_settings(job.config, job.decoding, corpus, features)
-    about = {"settings": settings, "digests": _digests(job, corpus, features)}
-    if checkpoint:
-        stored = begun["settings"] | checkpoint["decoding"]
-        _refuse_other_settings(job.captioner, path, stored, settings)
-        if not job.resume and (files := changed(path, about["digests"])):
-            raise UserError(
-                f"{files} changed since {path} began. Give --fresh to set that run aside and "
-                "start again, or --resume to go on with it."
-            )
-        if went_too_far(checkpoint["progress"]["history"], stopping_rule(job.config, corpus)):
-            raise UserError(
-                f"{path} has trained for longer than --epochs {job.config.epochs} and --patience "
-                f"{job.config.patience} allow. Raise them, choose another --out, or give --fresh."
-            )
-    elif begun:
+    checkpoint = last_checkpoint(job.captioner, path, needed=job.resume)
+    if begun and not checkpoint:
         raise UserError(f"{path} has lost its checkpoints. Give --fresh, or choose another --out.")
-    code = {file.name: file.read_bytes() for file in code_files(job.captioner, job.decoding)}
-    return RunFolder(path, name, about, code, job.fresh, latest), corpus, checkpoint
+    return checkpoint
 
 
-def _refuse_other_settings(captioner: Captioner, path: Path, old: Fields, new: Fields) -> None:
-    defaults = default_settings(captioner)
-    before = defaults | old
+def _refuse_another_run(
+    job: Job, path: Path, corpus: Corpus, about: Fields, checkpoint: Fields
+) -> None:
+    """The folder's run must have these settings and this code, and must not be past its end."""
+    defaults = default_settings(job.captioner)
+    before = defaults | describe_run(path)["settings"] | checkpoint["decoding"]
     differences = "; ".join(
         f"{flag(name)} was {before.get(name, 'unset')}, now {now}"
-        for name, now in (defaults | new).items()
+        for name, now in (defaults | about["settings"]).items()
         if before.get(name) != now
     )
     if differences:
         raise UserError(f"{path} has other settings: {differences}. Choose another --out.")
+    if not job.resume and (files := changed(path, about["digests"])):
+        raise UserError(
+            f"{files} changed since {path} began. Give --fresh to set that run aside and "
+            "start again, or --resume to go on with it."
+        )
+    if went_too_far(checkpoint["progress"]["history"], stopping_rule(job.config, corpus)):
+        raise UserError(
+            f"{path} has trained for longer than --epochs {job.config.epochs} and --patience "
+            f"{job.config.patience} allow. Raise them, choose another --out, or give --fresh."
+        )

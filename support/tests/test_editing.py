@@ -19,7 +19,6 @@ from data import one_batch, prepare
 from support.base.digests import code_digest
 from support.reading.sources import preparing_code
 from support.runs.evaluating import evaluate_source
-from support.runs.folders import default_folder
 from support.tests.helpers import (
     ROOT,
     SMALL_IMAGES,

@@ -42,7 +42,7 @@ def explained(paper, words, article=ARTICLE):
     entities = corpus.entities(0, "article")
     filled = close_holes(words, visualnews.clean_tags(words, entities))
     result = data.finish(words, filled, entities, "")
-    return paper.explain(model, corpus, result), model, corpus
+    return paper.CAPTIONER.explain(model, corpus, result), model, corpus
 
 
 WORDS = [Tag("PERSON_"), "in", "the", Tag("LAW_")]
