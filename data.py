@@ -32,6 +32,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from support.base.aliases import Argv, Fields, StrPath, TextFields
@@ -431,13 +432,9 @@ def entity_set(text: Text, ids: np.ndarray) -> np.ndarray:
 
 
 def pad(rows: Sequence[np.ndarray]) -> Tensor:
-    """Rows as one (B, longest, ...) tensor, filled with PAD and at least one column wide."""
-    longest = max(1, *map(len, rows))
-    dtype = rows[0].dtype if rows[0].dtype.kind == "f" else np.int64
-    padded = np.full((len(rows), longest, *rows[0].shape[1:]), PAD, dtype)
-    for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
-    return torch.from_numpy(padded)
+    """Rows of ids or of vectors as one tensor (B, longest, ...), filled with PAD, which is 0."""
+    padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+    return padded if padded.is_floating_point() else padded.long()
 
 
 # ---- 4. Images (GoodNews §4.4, Visual News §4.1 and §5.1) ------------------------------------

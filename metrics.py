@@ -43,7 +43,7 @@ class Sentence(NamedTuple):
     """A caption with its n-grams counted once, for every metric to share."""
 
     words: list[str]
-    ngrams: list[dict[str, int]]  # ngrams[n - 1] counts those of n words
+    ngrams: list[Counter[str]]  # ngrams[n - 1] counts those of n words
 
 
 Pair = tuple[Sentence, list[Sentence]]  # a generation and its references
@@ -61,17 +61,14 @@ def normalise(caption: str, cased: bool = False) -> list[str]:
 def sentence(caption: str, cased: bool = False, protocol: str = "ours") -> Sentence:
     """
     >>> sentence("A dog, a dog").ngrams[1]
-    {'a dog': 2, 'dog a': 1}
+    Counter({'a dog': 2, 'dog a': 1})
     """
     caption = plain(caption)
     words = treebank_words(caption, cased) if protocol == "coco" else normalise(caption, cased)
     ngrams = []
     for n in range(1, ORDERS + 1):
-        counts: dict[str, int] = {}
-        for i in range(len(words) - n + 1):
-            gram = " ".join(words[i : i + n])
-            counts[gram] = counts.get(gram, 0) + 1
-        ngrams.append(counts)
+        starts = range(len(words) - n + 1)
+        ngrams.append(Counter(" ".join(words[i : i + n]) for i in starts))
     return Sentence(words, ngrams)
 
 
@@ -91,7 +88,7 @@ def pair_up(
 
 def _in_any(references: list[Sentence], n: int) -> dict[str, int]:
     """The references' n-grams, each as often as any one reference has it."""
-    most = dict(references[0].ngrams[n - 1])
+    most = dict(references[0].ngrams[n - 1])  # Counter's `|` would take quadratic time here
     for reference in references[1:]:
         for gram, count in reference.ngrams[n - 1].items():
             most[gram] = max(count, most.get(gram, 0))
@@ -483,8 +480,7 @@ def mentions_of(
     for reference in references:  # several references want each entity as often as any one has it
         most: Counter[Mention] = Counter()
         for _ in _several(reference):
-            for mention, count in Counter(next(each)).items():
-                most[mention] = max(count, most[mention])
+            most |= Counter(next(each))
         wanted.append(list(most.elements()))
     return wanted, written
 

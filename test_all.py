@@ -37,8 +37,6 @@ from support.decoding.names import close_holes, with_full_names, without_repeats
 from support.decoding.repeats import block_repeats
 
 SCRATCH = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-SUPPORT = Path(__file__).with_name("support")
-BEAMS = [1, 3] if SUPPORT.exists() else [1]  # beam search is in support/
 both_models = pytest.mark.parametrize("paper", [goodnews, visualnews], ids=lambda m: m.__name__)
 
 
@@ -925,7 +923,7 @@ def test_learning_rate_warms_up_to_the_papers():
 
 
 @both_models
-@pytest.mark.parametrize("beam", BEAMS)
+@pytest.mark.parametrize("beam", [1, 3])
 def test_a_caption_does_not_depend_on_its_batch_or_padding(paper, beam):
     (model, batch), corpus = build(paper, max_length=10), news_corpus()
     alone = [one_batch(model, corpus, [i]) for i in range(6)]
@@ -954,7 +952,7 @@ def test_a_word_cannot_come_twice_in_a_row_but_a_tag_can():
 def test_a_model_that_never_ends_a_caption_still_returns_one(paper):
     model, batch = build(paper, max_length=7)
     model.output.bias.data[[EOS, UNK, PAD, BOS]] = tensor([-1e4, 20, 20, 20])
-    for beam in BEAMS:
+    for beam in [1, 3]:
         for ids in model.generate(batch, beam):
             assert len(ids) == 7 and min(ids) >= FIRST_TAG
     assert not {"<", "_"} & set(paper.predict(model, news_corpus(), np.arange(1))[0].caption)
@@ -983,7 +981,7 @@ def test_no_nan_with_no_entities_or_a_one_word_article(paper, bfloat16):
     for model, batch in (build(paper, corpus, min_count=1), build(paper)):
         with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
             loss = model.train()(batch)
-            captions = model.eval().generate(batch, BEAMS[-1])
+            captions = model.eval().generate(batch, 3)
         loss.backward()
         assert loss.isfinite() and all(p.grad.isfinite().all() for p in model.parameters())
         assert len(captions) in (3, 6) and loss.item() == approx(model(batch).item(), rel=0.2)
@@ -1004,7 +1002,7 @@ def works_as_a_whole(paper, **changes):
         optimizer.step()
     assert 0 < model(batch).item() < 0.9 * first
     model.output.bias.data[FIRST_TAG] += 30
-    for beam in BEAMS:
+    for beam in [1, 3]:
         results = paper.predict(model, corpus, np.arange(6), paper.Decoding(beam=beam))
         assert any(r.entities for r in results) and not any("_" in r.caption for r in results)
 
@@ -1129,6 +1127,5 @@ def test_partial_matching_does_not_depend_on_order():
 if __name__ == "__main__":
     arguments = [argument for argument in sys.argv[1:] if argument != "--slow"]
     quick = [] if "--slow" in sys.argv else ["-m", "not slow"]
-    places = [Path(__file__).with_name(name) for name in ("test_all.py", "support", "experiments")]
-    places = [str(place) for place in places if place.exists()]
+    places = [__file__, *map(str, sorted(Path(__file__).parent.glob("*/tests")))]
     sys.exit(pytest.main([*places, "-q", *quick, *arguments]))

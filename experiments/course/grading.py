@@ -1,11 +1,9 @@
 """Marks for a submission's top-level modules. Nothing else in it is run or believed."""
 
-import ast
 import json
 import re
 import shutil
 import tempfile
-import textwrap
 import zipfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -72,55 +70,6 @@ def _run(sources: Sequence[str], tests: list[str], timeout: float) -> TextFields
         return check.run_tests(folder, tests, timeout)
 
 
-def _definitions(source: str) -> TextFields:
-    """Each name at the top level of a module, with the code that defines it."""
-    found = {}
-    for node in tasks.parsed(source).body:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            for alias in node.names:
-                module = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
-                found[alias.asname or alias.name] = f"{module}import {ast.unparse(alias)}"
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-            found[node.name] = ast.unparse(node)
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            found[re.split(r"\W", ast.unparse(node))[0]] = ast.unparse(node)
-    return found
-
-
-def _helpers(code: str, unmoved: TextFields) -> str:
-    """Take out of `unmoved` the definitions that this code needs, directly or through others."""
-    needed = ""
-    for node in ast.walk(ast.parse(code)):
-        if isinstance(node, ast.Name) and node.id in unmoved:
-            definition = unmoved.pop(node.id)
-            needed += f"{_helpers(definition, unmoved)}{definition}\n"
-    return needed
-
-
-def _moved_over(theirs: TextFields) -> TextFields:
-    """Today's modules, with the answers and helpers from a handout of an earlier release."""
-    sources = {file: tasks.read(ROOT / file) for file in MODULES}
-    unmoved = {file: _definitions(source) for file, source in theirs.items()}
-    for file, definitions in unmoved.items():
-        for name in _definitions(sources[file]):
-            definitions.pop(name, None)
-    for file, function in _FUNCTIONS:
-        try:
-            answer = ast.unparse(tasks.find(theirs[file], function))
-        except KeyError:
-            raise UserError(
-                f"{file} is of an earlier release, and has no {function}. Grade it with the "
-                "release that made its handout, or paste its answers into a new handout."
-            ) from None
-        indent = " " * tasks.find(sources[file], function).col_offset
-        moved = tasks.replaced(sources[file], function, textwrap.indent(answer, indent))
-        start = re.search(rf"^(def|class) {function.partition('.')[0]}\b", moved, re.M)
-        assert start
-        helpers = _helpers(answer, unmoved[file])
-        sources[file] = moved[: start.start()] + helpers + moved[start.start() :]
-    return sources
-
-
 def _compiling(source: str, file: str) -> str:
     """The module, in which each function that has a syntax error raises it when it is called."""
     for _ in range(30):
@@ -140,13 +89,12 @@ def _compiling(source: str, file: str) -> str:
 
 
 def _modules(folder: Path) -> TextFields:
-    is_earlier = not (folder / "training.py").exists()  # earlier releases had no such file
     sources = {}
-    for file in _TASK_FILES if is_earlier else MODULES:
+    for file in MODULES:
         if not (folder / file).is_file() or (folder / file).is_symlink():
             raise UserError(f"{folder} has no {file}. Give a folder that `make` wrote, unzipped.")
         sources[file] = _compiling(tasks.read(folder / file), file)
-    return _moved_over(sources) if is_earlier else sources
+    return sources
 
 
 def grade(folder: Path, names: Sequence[str], timeout: float) -> Marks:

@@ -45,12 +45,8 @@ from support.reading.stats import summary
 from support.runs.comparing import Table
 from support.runs.contract import count_parameters
 
-_HEADINGS = (
-    metrics.SCORE_NAMES
-    | metrics.ENTITY_SCORE_NAMES
-    | {"gain": "CIDEr gain", "spice_spacy": "spice_spacy"}
-)
-_TEXT = "bleu1", "bleu4", "meteor", "rouge_l", "cider", "spice_spacy"
+_HEADINGS = metrics.SCORE_NAMES | metrics.ENTITY_SCORE_NAMES | {"gain": "CIDEr gain"}
+_TEXT = "bleu1", "bleu4", "meteor", "rouge_l", "cider"
 _ENCODINGS = "avg", "wavg", "tbb"
 _VISUAL = {"Att2in2": "att2in2", "Up-Down": "up-down", "Adaptive": "adaptive"}
 _PLAIN = "Show, Attend and Tell"
@@ -126,8 +122,6 @@ def _table(
         notes.append("This corpus has no images, so the rows that need them are left out.")
         if any(name.startswith(_PLAIN) for name in rows):
             notes.append(f"{_PLAIN} is then a language model with no input.")
-    if "spice_spacy" in ours:
-        notes.append("spice_spacy is not comparable with SPICE.")
     return Table(f"{title}: {_where(how)}", header, cells, " ".join(notes))
 
 
@@ -228,7 +222,7 @@ def visualnews_ladder(number: int, how: Study) -> Table:
         if switch != "visual_selective" or how.corpus.parts["resnet"]:
             below[name] = list(rows)[-1]
             rows[name] = Row(visualnews.CAPTIONER, switches)
-    keys = "bleu4", "meteor", "rouge_l", "cider", "gain", "spice_spacy", "ne_precision", "ne_recall"
+    keys = "bleu4", "meteor", "rouge_l", "cider", "gain", "ne_precision", "ne_recall"
     title = f"Visual News Table {number}"
     if number == 4:
         return _table(title, how, rows, keys, published.VISUALNEWS_4, "Visual News", below)
@@ -272,7 +266,7 @@ def plus_ideas(how: Study) -> Table:
             rows[f"`{label}`"] = Row(plus.CAPTIONER, changes={name: value})
         else:
             rows[f"`{label}`"] = Row(plus.CAPTIONER, decoding={name: value})
-    keys = "bleu4", "rouge_l", "cider", "gain", "spice_spacy", "ne_precision", "ne_recall"
+    keys = "bleu4", "rouge_l", "cider", "gain", "ne_precision", "ne_recall"
     below = dict.fromkeys(list(rows)[2:], "plus")
     return _table("Beyond the papers", how, rows, keys, {}, gains_over=below)
 
@@ -339,7 +333,6 @@ def _parser() -> Parser:
     add("--no-repeat-ngram", type=int, metavar="N", help="overrides that field of --decoding")
     add("--cased", action=argparse.BooleanOptionalAction, help=theirs)
     add("--protocol", choices=metrics.PROTOCOLS, help=theirs)
-    add("--spice", action="store_true", help="add spice_spacy, which is not comparable with SPICE")
     parser.add_path("--votes", "FILE", "a row for each vote: 'image' and 'choice'")
     parser.add_json()
     add_preparation_flags(parser)
@@ -372,7 +365,6 @@ def _trained_table(args: argparse.Namespace, preset: str, settings: Fields) -> T
         split=args.split or ("val" if args.name == "plus" else "test"),
         device=args.device,
         features=args.features or "auto",
-        spice=args.spice,
         cased=paper == "goodnews" if args.cased is None else args.cased,
         protocol=args.protocol or ("coco" if paper == "visualnews" else "ours"),
         decoding=decoding,

@@ -15,7 +15,7 @@ import data
 import metrics
 import training
 from data import Caption, Corpus, Indices
-from experiments import baselines, spice
+from experiments import baselines
 from support.base.aliases import Fields, Numbers
 from support.base.digests import digest
 from support.base.files import stored_json, write_json
@@ -84,7 +84,6 @@ class Study:
     split: str = "test"
     device: str = "auto"
     features: str = "auto"
-    spice: bool = False
     cased: bool = False
     protocol: str = "ours"
     decoding: Fields = field(default_factory=dict)  # the flags, for validation too
@@ -158,11 +157,7 @@ class Study:
         spacy = self.corpus.parts["spacy"]
         has_names = row.decoding.get("insertion") != "none"
         recogniser = spacy if has_names else None
-        counts = metrics.sample_counts(references, written, self.cased, recogniser, self.protocol)
-        if self.spice:
-            each = spice.spice_each(references, written, spacy)
-            counts["spice_spacy"] = np.array([(value, 1) for value in each])
-        return counts
+        return metrics.sample_counts(references, written, self.cased, recogniser, self.protocol)
 
 
 def _seconds_for_a_sample(

@@ -532,21 +532,6 @@ def test_hand_ins_are_marked_as_course_sites_deliver_them(capsys, in_this_proces
     assert "0 copies" in table()["empty"]["notes"]
 
 
-def test_a_handout_of_an_earlier_release_is_marked_on_todays_code(capsys, in_this_process):
-    handouts.make(Path("old"), ["lstm", "row-55"])
-    Path("old/training.py").unlink()
-    answer("old", "lstm", lambda text: text.replace("c.tanh()", "squash(c)"))
-    start = (
-        "from metrics import from_support\nfrom torch import sigmoid as logistic, no_such_name\n"
-    )
-    end = "TWO = 2\ndef squash(x, a=TWO): return a * logistic(a * x) - 1\n"
-    source = start + tasks.read(Path("old/goodnews.py")) + end
-    Path("old/goodnews.py").write_text(source, "utf-8")
-    assert run_json(capsys, exercises, "grade", "old")["solved"] == ["lstm"]
-    Path("old/goodnews.py").write_text(source.replace("def insert(", "def older("), "utf-8")
-    assert "release that made its handout" in refusal(capsys, exercises, "grade", "old")
-
-
 # ---- The table of marks ---------------------------------------------------------------------
 
 MARKS = Path("marks.csv")

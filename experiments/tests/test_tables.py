@@ -1,4 +1,4 @@
-"""The tables: their scores and spreads, the reuse of runs, SPICE's tuples and the votes."""
+"""The tables: their scores and spreads, the reuse of runs and the votes."""
 
 import json
 import random
@@ -16,11 +16,10 @@ import goodnews
 import metrics
 import visualnews
 from data import prepare
-from experiments import baselines, plus, spice, surnames, tables, tell
+from experiments import baselines, plus, surnames, tables, tell
 from experiments.tables import consensus, published, study
 from experiments.tests.test_tell import SMALL, tiny_roberta
 from support.base.files import write_json
-from support.base.spacy_pipelines import load_parser
 from support.tests.helpers import (
     demo_corpus,
     in_scratch_folder,  # noqa: F401
@@ -86,8 +85,7 @@ def test_every_table_has_the_papers_rows_with_its_figures_apart(capsys, monkeypa
     folder = Path(shutil.copytree(demo_corpus().folder, "as-if-real"))
     write_json(folder / "corpus.json", demo_corpus().info | {"synthetic": False})
     for name in ("goodnews-2", "goodnews-3", "goodnews-4", "visualnews-3", "visualnews-4"):
-        more = ["--spice"] * (name == "visualnews-4")
-        rows = table(capsys, name, *more, corpus=prepare(folder))
+        rows = table(capsys, name, corpus=prepare(folder))
         for row, figures in getattr(published, name.upper().replace("-", "_")).items():
             key, column = ("cider", "CIDEr") if "cider" in figures else ("ne_recall", "recall")
             assert rows[row][f"*paper: {column}*"] == f"*{figures[key]}*"
@@ -104,7 +102,6 @@ def test_every_table_has_the_papers_rows_with_its_figures_apart(capsys, monkeypa
         which = flags if module is baselines else []  # the others score their latest run
         cider = run_json(capsys, module, "eval", *which, "--protocol", "coco")["cider"]
         assert rows[row]["CIDEr"]["value"] == pytest.approx(cider) and cider > 0
-    assert rows["TextRank"]["spice_spacy"]["value"] > 0
     assert len(list(Path("runs").glob("visualnews-*"))) == 6
     assert len(table(capsys, "visualnews-2", corpus=demo_corpus(400))) == 3
 
@@ -146,22 +143,6 @@ def test_the_position_lstms_have_the_papers_4m_parameters(monkeypatch):
     whole, without, *_ = tables.visualnews_5("paper").cells
     counts = [int(row[1].replace(",", "")) for row in (whole, without)]
     assert counts[0] - counts[1] == 2 * 4 * 512 * (2 * 512 + 2)
-
-
-@pytest.mark.slow
-def test_spice_tuples_and_f_score_match_a_worked_example(capsys):
-    parse = load_parser()
-    assert spice.tuples(parse("A young girl rides a horse in the field.")) == {
-        ("girl",),
-        ("horse",),
-        ("field",),
-        ("girl", "young"),
-        ("girl", "ride", "horse"),
-        ("girl", "in", "field"),
-    }
-    rows = [{"caption": "A young girl rides a horse.", "generation": "The girl feeds a horse."}]
-    score = run_json(capsys, spice, write_rows("p.jsonl", rows))["spice_spacy"]
-    assert score == pytest.approx(100 * 2 * 2 / (3 + 4))
 
 
 def test_unknown_surnames_are_counted_as_whole_words(capsys):

@@ -18,7 +18,6 @@ from support.base.text_files import read_text
 
 MAX_CAPTION = 5_000  # characters
 MAX_RECORD = 16 * 2**20  # characters in one JSON Lines or CSV record
-MAX_DEPTH = 100  # levels of JSON nesting
 _HEADER_WITHIN = 50  # lines
 # How R, pandas, databases and spreadsheets write a missing value.
 _MISSING = r"N/?A|<NA>|NaN|nan|None|NULL|null|\\N|#(N/A|NAME\?|(DIV/0|REF|VALUE|NUM|NULL|SPILL)!)"
@@ -69,33 +68,22 @@ def _lines(text: str, path: Path) -> Iterator[str]:
         yield line[0]
 
 
-def _parse_json(text: str) -> Any:
-    """Raises RecursionError if the value is nested too deep."""
-    level = [value := json.loads(text, strict=False)]
-    for _ in range(MAX_DEPTH + 1):
-        level = [item for item in level if isinstance(item, dict | list)]
-        if not level:
-            return value
-        level = [v for item in level for v in (item.values() if isinstance(item, dict) else item)]
-    raise RecursionError
-
-
 def _json_lines(text: str, path: Path) -> Iterator[Row]:
     for number, line in enumerate(_lines(text, path), 1):
         try:
             if line.strip():
-                yield _row(f"line {number}", _parse_json(line))
+                yield _row(f"line {number}", json.loads(line, strict=False))
         except RecursionError:
-            yield Row(f"line {number}", {}, f"JSON nested over {MAX_DEPTH} deep")
+            yield Row(f"line {number}", {}, "JSON nested too deep")
         except ValueError:
             yield Row(f"line {number}", {}, "broken line")
 
 
 def json_document(text: str, path: Path) -> Any:
     try:
-        return _parse_json(text)
+        return json.loads(text, strict=False)
     except RecursionError:
-        raise UserError(f"{path}: JSON nested over {MAX_DEPTH} deep. Flatten it.") from None
+        raise UserError(f"{path}: JSON nested too deep. Flatten it.") from None
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Mend it there.") from None
 

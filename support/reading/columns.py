@@ -28,10 +28,10 @@ _PICTURE_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|hei[cf]|avif)(\?\S*
 
 def _is_picture(value: Any) -> bool:
     value = listed(value)
-    if isinstance(value, list):
-        return bool(value) and _is_picture(value[0])
-    if isinstance(value, dict):  # Hugging Face's: bytes and path
-        return isinstance(value.get("bytes"), bytes) or _is_picture(value.get("path"))
+    if isinstance(value, list) and value:
+        value = value[0]
+    if isinstance(value, dict):  # Hugging Face's
+        value = value.get("bytes") or value.get("path")
     if isinstance(value, str):
         return bool(_PICTURE_FILE.search(value[-500:])) and not is_address(value)
     return isinstance(value, bytes)

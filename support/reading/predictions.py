@@ -17,8 +17,8 @@ _SPECIAL = r"<[/|]?\w+\|?>|\[(?:CLS|SEP|PAD|UNK|[BSE]OS)]|\b(?:start|end)seq\b" 
 def _first_cell(row: Row, columns: str) -> str:
     """The first value in a column whose name matches this pattern, or ''."""
     values = [value for name, value in row.fields.items() if re.fullmatch(columns, name)]
-    given = [str(value).strip() for value in values if value not in (None, "")]
-    return given[0].removesuffix(".0") if given else ""
+    given = [str(value).strip() for value in values if isinstance(value, str | int | float)]
+    return next(filter(None, given), "").removesuffix(".0")
 
 
 def _id(row: Row) -> str:

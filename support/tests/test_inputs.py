@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import random
+import re
 import shutil
 import struct
 import unicodedata
@@ -18,6 +19,7 @@ from PIL import Image, PngImagePlugin
 
 import data
 import goodnews
+import metrics
 from support.base.digests import digest
 from support.base.messages import UserError
 from support.base.text_files import decode
@@ -508,9 +510,9 @@ def test_each_bad_record_is_skipped_counted_and_listed(capsys):
     }
     rows = [good | {"id": n} | change for n, change in enumerate([{}, *bad.values()])]
     Path("a.jsonl").write_text(
-        lines(rows) + '{"caption": "cut sh\n' + '{"a":' * 101 + "1" + "}" * 101
+        lines(rows) + '{"caption": "cut sh\n' + '{"a":' * 10**5 + "1" + "}" * 10**5
     )
-    reasons = [*bad, "broken line", "JSON nested over 100 deep"]
+    reasons = [*bad, "broken line", "JSON nested too deep"]
     result = prepare(capsys, "a.jsonl")
     assert (result["kept"], result["skipped"]) == (1, dict.fromkeys(reasons, 1))
     listed = map(json.loads, Path(result["out"], "skipped.jsonl").read_text().splitlines())
@@ -549,10 +551,13 @@ def test_a_record_past_the_limit_is_refused(name, start, piece):
         read(name, start + piece * (17 * 2**20 // len(piece)) + '"')
 
 
-@pytest.mark.parametrize("depth", [101, 1_000_000])
-def test_json_past_the_nesting_limit_is_refused(capsys, depth):
-    Path("a.json").write_text("[" * depth + "]" * depth)
-    assert "nested over 100 deep" in refusal(capsys, data, "prepare", "a.json")
+@pytest.mark.parametrize("depth", [*range(900, 1001, 10), 1_000_000])
+def test_deeply_nested_json_is_refused_in_one_line(capsys, depth):
+    nested = "[" * depth + "]" * depth
+    Path("a.json").write_text(f'[{{"caption": {nested}, "article": "A", "image": {nested}}}]')
+    assert re.search("too deep|wrong type", refusal(capsys, data, "prepare", "a.json"))
+    assert refusal(capsys, metrics, "a.json")
+    assert refusal(capsys, metrics, "a.json", "--references", "a.json")
 
 
 @pytest.mark.slow
