@@ -35,6 +35,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
+from support import collecting
 from support.base.aliases import Argv, Fields, StrPath, TextFields
 from support.base.devices import autocast, cores, device_of, full_precision, pick_device, to_device  # noqa: F401
 from support.base.digests import digest, fingerprint, story_key
@@ -47,7 +48,6 @@ from support.base.resnets import load_resnet
 from support.base.spacing import detokenize
 from support.base.spacy_pipelines import SPACY, load_spacy
 from support.base.workers import Job, data_loader
-from support.collecting import pages
 from support.reading import stats
 from support.reading.cleaning import clean, clean_caption
 from support.reading.data_flags import data_parser
@@ -434,6 +434,8 @@ def entity_set(text: Text, ids: np.ndarray) -> np.ndarray:
 def pad(rows: Sequence[np.ndarray]) -> Tensor:
     """Rows of ids or of vectors as one tensor (B, longest, ...), filled with PAD, which is 0."""
     padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+    if not padded.shape[1]:  # every entity set may be empty, but attention needs one position
+        padded = padded.new_zeros(len(rows), 1)
     return padded if padded.is_floating_point() else padded.long()
 
 
@@ -868,8 +870,8 @@ def main(argv: Argv = None) -> None:
         write_demo(args.out, args.size, args.seed)
         return print(f"Wrote {args.size:,} synthetic articles to {args.out}")
     if args.command == "collect":
-        result = pages.collect(args.source, args.out, args.delay, args.nyt)
-        return print(json.dumps(result) if args.json else pages.as_text(result))
+        result = collecting.collect(args.source, args.out, args.delay, args.nyt)
+        return print(json.dumps(result) if args.json else collecting.as_text(result))
     if args.command == "prepare":
         corpus = prepare(args.data, args.out, args.device, **options)
         result = {"out": str(corpus.folder), "kept": len(corpus.samples)}

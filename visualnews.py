@@ -243,7 +243,7 @@ class Collate:
             ids = self.ids(text)
             opening, names = self.places(text, ids)
             articles.append(ids[opening])
-            entities.append(ids[names] if len(names) else np.array([PAD]))  # see `visible`
+            entities.append(ids[names])
             target = self.ids(self.corpus.text(index, "caption"))
             target = target[target != PAD][: self.config.max_length]
             captions.append(np.hstack([BOS, target, EOS]))

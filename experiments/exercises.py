@@ -2,7 +2,7 @@
 
 python -m experiments.exercises list
 python -m experiments.exercises make homework                 # every function to write
-python -m experiments.exercises make week2 aoa pointer bugs   # bugs, lab1 and lab2 are groups
+python -m experiments.exercises make week2 aoa pointer bugs   # bugs and lab1 to lab3 are groups
 python -m experiments.exercises grade class --tasks week2 --csv marks.csv   # runs students' code
 """
 
@@ -75,7 +75,8 @@ def main(argv: Argv = None) -> None:
             print(f"{name:<20}{one.file:<15}{one.task if one.fault else one.functions}")
     elif args.command == "make":
         names = handouts.make(args.folder, args.names)
-        print(f"Wrote {', '.join(names)}. The tasks are in {args.folder / 'EXERCISES.md'}")
+        start = args.folder / ("EXERCISES.md" if names else "docs/lab3.md")
+        print(f"Wrote {', '.join(names) or 'lab3'}. Students start at {start}")
     else:
         _grade(args)
 

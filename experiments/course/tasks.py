@@ -160,6 +160,7 @@ GROUPS = {
     "bugs": [name for name, one in EXERCISES.items() if one.fault],
     "lab1": ["sif", "component", "insertion"],
     "lab2": ["aoa", "pointer", "bug-1", "bug-2", "bug-5"],
+    "lab3": [],
 }
 
 _ENCODER = ["attention", "bug-4", "aoa", "visual-gate"]

@@ -26,6 +26,8 @@ from experiments.course.tasks import EXERCISES, MODULES
 from support.base.messages import UserError
 from support.tests.helpers import (
     ROOT,
+    dead_links,
+    demo_corpus,
     finish,
     in_scratch_folder,  # noqa: F401
     refusal,
@@ -33,7 +35,6 @@ from support.tests.helpers import (
     run_json,
     start,
 )
-from support.tests.test_docs import dead_links
 
 TO_WRITE = [name for name, one in EXERCISES.items() if not one.fault]
 BUGS = [name for name, one in EXERCISES.items() if one.fault]
@@ -151,18 +152,38 @@ def test_no_file_of_a_handout_gives_its_task_away(name):
     assert [str(path) for path, text in texts_in(Path("copy")) if gives_away(text, name)] == []
 
 
-def test_a_file_or_a_cell_is_left_out_only_of_the_handouts_that_it_would_spoil():
+def test_a_cell_is_left_out_only_of_the_handouts_that_it_would_spoil():
     handouts.make(Path("other"), ["sif"])
     handouts.make(Path("spoilt"), ["lstm", "aoa"])
-    other, spoilt = (dict(texts_in(Path(name))) for name in ("other", "spoilt"))
-    baselines, tour = (
-        other[Path("other", f)] for f in ("experiments/baselines.py", "docs/tour.ipynb")
+    other, spoilt = (
+        dict(texts_in(Path(n)))[Path(n, "docs/tour.ipynb")] for n in ("other", "spoilt")
     )
-    assert gives_away(baselines, "lstm") and gives_away(tour, "aoa") and "σ(keep)" in tour
-    assert "σ(keep)" not in spoilt[Path("spoilt/docs/tour.ipynb")]
-    assert "no `baselines.py`" in spoilt[Path("spoilt/README.md")]
+    assert gives_away(other, "aoa") and "σ(keep)" in other and "σ(keep)" not in spoilt
     ours = tasks.text_of(tasks.read(ROOT / "goodnews.py"), "lstm_step")
     assert gives_away(re.sub(r"\b(write|keep|candidate|show|c)\b", r"my_\1", ours), "lstm")
+
+
+def test_a_handout_has_no_other_model_no_collector_and_only_its_own_lab():
+    def pages(folder):
+        return {path.stem for path in Path(folder, "docs").iterdir()}
+
+    handouts.make(Path("homework"), ["lstm", "attention", "cider"])
+    assert pages("homework") == {"goodnews", "visualnews", "problems", "tour"}
+    assert not [*Path("homework").glob("experiments"), *Path("homework").rglob("visiting.py")]
+    handouts.make(Path("week1"), ["lab1"])
+    assert pages("week1") - pages("homework") == {"lab1", "data"}
+
+
+@pytest.mark.slow
+def test_the_copy_for_lab_3_runs_its_baseline_and_has_no_answers(capsys):
+    assert "lab3 alone" in refusal(capsys, exercises, "make", "week3", "lab3", "sif")
+    run(exercises, "make", "week3", "lab3")
+    assert "**Answer" not in Path("week3/docs/lab3.md").read_text("utf-8")
+    inside = dict(cwd="week3", env={"PYTHONPATH": ""})
+    lead = "eval", "--model", "lead", "--data", demo_corpus().folder
+    assert "CIDEr" in finish(start("-m", "experiments.baselines", *lead, **inside))[0]
+    _, err = finish(start("data.py", "collect", "pages", "--out", "news", **inside), status=2)
+    assert "no collector" in err
 
 
 # ---- Each task's own tests, in this process -------------------------------------------------
@@ -223,8 +244,8 @@ WRONG = {  # plausible answers, as changes to ours
         ("(1, 2)", "(0, 2)"),
     ],
     "bug-5": [
-        ('count_words(corpus, "article")', 'np.bincount(corpus.tokens["word"]).clip(max=99)'),
-        ('count_words(corpus, "article")', "np.ones(len(corpus.lexicon))"),
+        ('data.count_words(corpus, "article")', 'np.bincount(corpus.tokens["word"]).clip(max=99)'),
+        ('data.count_words(corpus, "article")', "np.ones(len(corpus.lexicon))"),
     ],
     "bug-6": [(".mean(0,", ".sum(0,"), ("[rows - 1 :].mean", ".mean")],
 }
@@ -376,6 +397,11 @@ def answer(folder, name, change=lambda text: text):
         path.write_text(tasks.replaced(tasks.read(path), function, ours), "utf-8")
 
 
+ABOVE_METRICS = (
+    r"test_all|goodnews|visualnews|training|data|metrics|support\.(runs|showing|decoding).*"
+)
+
+
 @pytest.fixture
 def in_this_process(monkeypatch):
     """The grader imports each submission here, as starting Python with PyTorch takes seconds."""
@@ -383,13 +409,12 @@ def in_this_process(monkeypatch):
     def run_tests(folder, tests, timeout):
         with monkeypatch.context() as patch:
             patch.syspath_prepend(folder)
-            for file in (*MODULES, "test_all.py"):
-                patch.delitem(sys.modules, file.removesuffix(".py"))
+            for name in [name for name in sys.modules if re.fullmatch(ABOVE_METRICS, name)]:
+                patch.delitem(sys.modules, name)
             theirs = importlib.import_module("test_all")
             assert Path(theirs.goodnews.__file__).parent == folder
             return {test: failure(getattr(theirs, test)) for test in tests}
 
-    importlib.import_module("support.beam")  # now, so that it does not keep a submission's data.py
     monkeypatch.setattr(check, "run_tests", cache_by_code(run_tests))
     monkeypatch.setattr(grading, "cores", lambda: 1)
 

@@ -28,7 +28,10 @@ def test_the_notebook_keeps_the_outputs_of_one_whole_run_and_no_path():
     assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
     assert text.count('"image/png"') >= 4 and len(text) < 10**6
     assert not re.search(r"[ '(]/(home|root|tmp|work|Users)/", text)
-    assert {tag for cell in cells for tag in cell["metadata"].get("tags", [])} <= set(EXERCISES)
+    assert {tag for cell in cells for tag in cell["metadata"].get("tags", [])} <= {
+        *EXERCISES,
+        "experiments",
+    }
 
 
 @pytest.mark.slow
@@ -37,6 +40,7 @@ def test_the_notebook_runs_in_a_students_copy(monkeypatch):
     handouts.make(Path("copy"))
     for file in MODULES:  # its tasks are done
         shutil.copy(ROOT / file, "copy")
+    shutil.copytree(ROOT / "experiments", "copy/experiments")  # for the last cells
     notebook, whole = (needs("nbformat").read(path, 4) for path in ("copy/docs/tour.ipynb", TOUR))
     notebook.cells += [cell for cell in whole.cells if cell.metadata.get("tags")]
     notebook.cells[2].source += SMALL.format(folder=str(demo_corpus().folder))

@@ -18,7 +18,7 @@ from support.base.digests import digest
 from support.base.files import is_taken, json_line, locked, replacing, write_json
 from support.base.messages import UserError, extra, printable, progress, say
 from support.base.text_files import decode, read_text
-from support.collecting import addresses
+from support.collecting.addresses import from_nyt, listed_in
 from support.collecting.visiting import MAX_BYTES, Later, Skip, Visitor, as_declared, joined
 from support.reading import web_pages
 from support.reading.photos import decode_image
@@ -107,7 +107,7 @@ def _visit(url: str, known: TextFields, site: Visitor | Saved, out: Path) -> Fie
     try:
         place, content = site.get(url)
         text = decode(content, url, MAX_BYTES).lstrip()
-        if text.startswith("<") and (listed := addresses.listed_in(text)):
+        if text.startswith("<") and (listed := listed_in(text)):
             return {"listed": [joined(place, address) for address in listed]}
         page = web_pages.read_page(text[: web_pages.MAX_PAGE], url, isinstance(site, Saved))
         if page.problem or not page.figures:
@@ -170,13 +170,13 @@ def _write_table(out: Path) -> Fields:
 def _plan(source: str, nyt: str, out: Path, delay: float) -> tuple[Visitor | Saved, Fields]:
     """Where the pages come from, and what is already known of each."""
     if nyt:
-        return Visitor(delay), addresses.from_nyt(nyt, out / _STATE / "months")
+        return Visitor(delay), from_nyt(nyt, out / _STATE / "months")
     if not _is_address(source) and Path(source).is_dir():
         saved = Saved(Path(source))
         return saved, {url: {} for url in saved.pages()}
     listed = [source]
     if not _is_address(source):
-        listed = addresses.listed_in(read_text(Path(source)))
+        listed = listed_in(read_text(Path(source)))
     return Visitor(delay, listed), {url.partition("#")[0]: {} for url in listed}
 
 
