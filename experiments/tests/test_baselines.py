@@ -8,10 +8,12 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import data
 import goodnews
 from data import one_batch, prepare
 from experiments import baselines
 from support.tests.helpers import (
+    BOATS,
     TINY,
     demo_corpus,
     in_scratch_folder,  # noqa: F401
@@ -19,6 +21,7 @@ from support.tests.helpers import (
     refusal,
     run,
     run_json,
+    table,
     text_corpus,
     write_rows,
 )
@@ -194,3 +197,11 @@ def test_a_baseline_without_its_input_is_refused(capsys):
 def test_extracts_on_the_guardian_corpus(capsys, name, cider):
     scores = run_json(capsys, baselines, "eval", "--model", name, "--data", real_data("guardian"))
     assert scores["cider"] == pytest.approx(cider, abs=0.15)
+
+
+def test_an_extract_loads_no_resnet(capsys, monkeypatch):
+    photo = demo_corpus().record(0)["image"]
+    monkeypatch.setattr(data, "load_resnet", None)
+    table("news.jsonl", [row | {"image": photo} for row in BOATS])
+    flags = "--model", "lead", "--data", "news.jsonl", "--split", "all"
+    assert run_json(capsys, baselines, "eval", *flags)["n"] == 3

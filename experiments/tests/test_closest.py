@@ -13,7 +13,6 @@ from PIL import Image
 from torch.testing import assert_close
 
 import data
-import training
 from data import prepare
 from experiments import baselines, closest
 from experiments.closest import matching, ship
@@ -26,6 +25,7 @@ from support.tests.helpers import (
     demo_source,
     in_scratch_folder,  # noqa: F401
     needs,
+    patch_everywhere,
     real_data,
     run,
     run_json,
@@ -213,7 +213,7 @@ def test_an_edit_to_the_words_that_allow_a_cut_starts_a_new_run(capsys, monkeypa
     how = "train", "--model", "closest", "--data", demo_corpus().folder
     run(baselines, *how)
     digests = code_digests
-    monkeypatch.setattr(training, "code_digests", lambda *a: digests(*a) | {"passages.py": "new"})
+    patch_everywhere(monkeypatch, "code_digests", lambda *a: digests(*a) | {"passages.py": "new"})
     run(baselines, *how)
     assert "passages.py changed since" in capsys.readouterr().err
     assert len(list(Path("runs").glob("closest-*"))) == 2

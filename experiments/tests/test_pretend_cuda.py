@@ -25,6 +25,7 @@ from support.tests.helpers import (
     edited,
     in_scratch_folder,  # noqa: F401
     needs,
+    patch_everywhere,
     run_json,
 )
 
@@ -77,11 +78,11 @@ def unpinned(*dataset, **options):
 def cuda(monkeypatch):
     demo_corpus()
     chosen = lambda name="auto": CPU if name == "cpu" else CUDA  # noqa: E731
-    monkeypatch.setattr(data, "pick_device", chosen)
+    patch_everywhere(monkeypatch, "pick_device", chosen)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "pretend")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 0))  # with no autocast
     monkeypatch.setattr(data, "full_precision", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr(data, "DataLoader", unpinned)
+    patch_everywhere(monkeypatch, "DataLoader", unpinned)
     for kind in (torch.optim.Adam, torch.optim.AdamW):  # whose step is PyTorch's own business
         monkeypatch.setattr(kind, "step", lambda _: None)
     with PretendCuda():

@@ -18,15 +18,16 @@ import visualnews
 from data import prepare
 from experiments import baselines, plus, surnames, tables, tell
 from experiments.tables import consensus, published, study
-from experiments.tests.test_tell import SMALL, tiny_roberta
 from support.base.files import write_json
 from support.tests.helpers import (
+    SMALL_TELL,
     demo_corpus,
     in_scratch_folder,  # noqa: F401
     refusal,
     run,
     run_json,
     text_corpus,
+    tiny_roberta,
     write_rows,
 )
 
@@ -80,7 +81,7 @@ def test_a_table_trains_each_seed_once_and_shares_runs_with_train(capsys, monkey
 
 @pytest.mark.slow
 def test_every_table_has_the_papers_rows_with_its_figures_apart(capsys, monkeypatch):
-    monkeypatch.setitem(tell.PRESETS, "demo", replace(SMALL, roberta=tiny_roberta()))
+    monkeypatch.setitem(tell.PRESETS, "demo", replace(SMALL_TELL, roberta=tiny_roberta()))
     assert not [column for column in table(capsys, "goodnews-4")["tbb + att"] if "paper" in column]
     folder = Path(shutil.copytree(demo_corpus().folder, "as-if-real"))
     write_json(folder / "corpus.json", demo_corpus().info | {"synthetic": False})

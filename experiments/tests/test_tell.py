@@ -3,7 +3,6 @@
 import shutil
 import sys
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -18,32 +17,18 @@ from experiments.tell import roberta
 from support.base.files import cache_folder
 from support.base.messages import UserError
 from support.tests.helpers import (
-    SCRATCH,
+    SMALL_TELL,
     demo_corpus,
     in_scratch_folder,  # noqa: F401
-    needs,
     refusal,
     run_json,
+    tiny_roberta,
 )
-
-SMALL = tell.Config(hidden=8, heads=2, feed_forward=8, layers=2, dropout=0.0, max_length=30)
-
-
-@cache
-def tiny_roberta(width=8):
-    library = needs("transformers")
-    folder = str(SCRATCH / f"roberta-{width}")
-    tokeniser = roberta.tokeniser(tell.PRESETS["demo"].roberta)
-    tokeniser.save_pretrained(folder)
-    sizes = dict(hidden_size=width, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
-    config = library.RobertaConfig(vocab_size=len(tokeniser), max_position_embeddings=514, **sizes)
-    library.RobertaModel(config).save_pretrained(folder)
-    return folder
 
 
 def build(**changes):
     torch.manual_seed(0)
-    model = tell.build(replace(SMALL, roberta=tiny_roberta(), **changes), demo_corpus()).eval()
+    model = tell.build(replace(SMALL_TELL, roberta=tiny_roberta(), **changes), demo_corpus()).eval()
     return model, one_batch(model, demo_corpus(), range(4))
 
 
@@ -56,7 +41,7 @@ def test_layers_are_mixed_by_a_softmax():
 
 @pytest.mark.parametrize("size", [3, 7, 31])
 def test_the_convolution_equals_a_slow_loop_and_never_sees_the_future(size):
-    convolution, x = tell.DynamicConvolution(SMALL, size), torch.randn(2, 9, 8)
+    convolution, x = tell.DynamicConvolution(SMALL_TELL, size), torch.randn(2, 9, 8)
     expected = torch.zeros_like(x)
     for b, t, unit in np.ndindex(2, 9, 8):
         kernel = convolution.kernel(x[b, t]).view(2, size)[unit // 4].softmax(0)

@@ -1,6 +1,5 @@
 """What earlier releases stored still opens, scores the same, and trains on."""
 
-import json
 import shutil
 from dataclasses import replace
 from itertools import pairwise
@@ -24,9 +23,11 @@ from support.tests.helpers import (
     ROOT,
     both_models,
     in_scratch_folder,  # noqa: F401
+    patch_everywhere,
     refusal,
     run,
     run_json,
+    stored,
 )
 
 FIXTURES = ROOT / "support" / "tests" / "fixtures"
@@ -37,10 +38,6 @@ CAPTIONERS = {m.CAPTIONER.name: m.CAPTIONER for m in (goodnews, visualnews, plus
 CAPTIONERS |= baselines.CAPTIONERS
 COMMANDS = dict(goodnews=goodnews, visualnews=visualnews, plus=plus, closest=baselines)
 EVERY = np.arange(13)
-
-
-def stored(*path):
-    return json.loads(Path(*path).read_text())
 
 
 SECOND_RUNS = stored(SECOND, "expected.json")
@@ -103,8 +100,8 @@ def test_a_first_checkpoint_gives_the_loss_gradient_and_captions_that_it_gave(co
 def test_a_first_run_stopped_in_mid_epoch_resumes_in_its_folder(corpus):
     shutil.copytree(FIXTURES / "v1-models" / "runs", "runs")
     expected = stored(FIXTURES, "v1-models", "resumed.json")
-    run(goodnews, *expected["arguments"].split())
     [folder] = Path("runs").glob("goodnews-*")
+    run(goodnews, *expected["arguments"].split(), "--out", folder)
     losses = [epoch["loss"] for epoch in stored(folder, "history.json")]
     assert losses == pytest.approx(expected["losses"], rel=1e-4)
 
@@ -119,7 +116,9 @@ def test_a_run_of_eeb0ae2_writes_what_it_wrote(corpus, name):
     model = captioner.load(SECOND / "runs" / name, "cpu")
     with pytest.MonkeyPatch.context() as patch:  # as then, any word may stand twice in a row
         block = block_repeats
-        patch.setattr(data, "block_repeats", lambda p, words, n, *_: block(p, words, n, range(999)))
+        patch_everywhere(
+            patch, "block_repeats", lambda p, words, n, *_: block(p, words, n, range(999))
+        )
         results = write_captions(captioner, model, corpus, EVERY, captioner.decoding)
     assert [result.template for result in results] == expected["templates"]
     if expected["model"] in ("plus", "closest"):  # the papers' models now choose names better
@@ -128,10 +127,17 @@ def test_a_run_of_eeb0ae2_writes_what_it_wrote(corpus, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SECOND_RUNS)
-def test_a_command_of_eeb0ae2_trains_in_the_same_folder_to_the_same_losses(corpus, name):
+def test_a_command_of_eeb0ae2_trains_to_the_same_losses(monkeypatch, corpus, name):
+    def cased(corpus):  # as they were counted then
+        counts = data.count_words(corpus, "article")
+        return dict(zip(corpus.lexicon, (counts / counts.sum()).tolist(), strict=True))
+
+    frequencies = goodnews._frequencies
+    monkeypatch.setattr(goodnews, "word_frequencies", cased)
+    monkeypatch.setattr(goodnews, "_frequencies", lambda *given: frequencies(*given[:2], False))
     expected = SECOND_RUNS[name]
-    run(COMMANDS[expected["model"]], *expected["arguments"].split())
-    then, now = (stored(root, "runs", name, "history.json") for root in (SECOND, "."))
+    run(COMMANDS[expected["model"]], *expected["arguments"].split(), "--out", "run")
+    then, now = stored(SECOND, "runs", name, "history.json"), stored("run/history.json")
     for old, new in zip(then, now, strict=True):
         for key in {"loss", "val_loss"} & set(old):
             assert new[key] == pytest.approx(old[key], rel=1e-4)

@@ -1,33 +1,28 @@
-"""metrics.py beside pycocoevalcap, on random captions and on files."""
+"""metrics.py beside pycocoevalcap, on random captions and on real ones."""
 
-import csv
 import gzip
 import json
 import random
-import shutil
 import time
 import unicodedata
-from pathlib import Path
 
 import numpy as np
 import pytest
 from pytest import approx
 
 import metrics
-from support.base.stems import stem
-from support.base.treebank import treebank_words
-from support.reading.predictions import read_predictions
 from support.tests.helpers import (
     in_scratch_folder,  # noqa: F401
     needs,
+    output,
     real_data,
-    refusal,
-    run,
     run_json,
     write_rows,
 )
 
 WORDS = "the a Dog dog dogs José ran, running in on Rome. Rome 3 well-known ’s — fast".split()
+
+
 KEYS = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l", "cider")
 
 
@@ -89,82 +84,6 @@ def test_entity_matches_are_bounded_and_partial_includes_exact(seed):
         assert exact <= partial <= min(len(generated), len(wanted))
 
 
-def test_stems_follow_the_snowball_rules():
-    words = "caresses ties cries gas gaps agreed hopping hoped happy national conspiracy skies fall"
-    stems = "caress tie cri gas gap agre hop hope happi nation conspiraci sky fall"
-    assert [stem(word) for word in words.split()] == stems.split()
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_the_command_scores_a_prediction_file_in_any_encoding(capsys, encoding):
-    rows = [
-        {
-            "id": 1,
-            "caption": ["José García in Paris.", "José García smiles."],
-            "generation": "José García in Rome.",
-        },
-        {"id": 2, "caption": "A quiet street.", "generation": ""},
-    ]
-    text = "\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
-    Path("p.jsonl").write_bytes(text.encode(encoding))
-    scores = run_json(capsys, metrics, "p.jsonl")
-    assert scores == run_json(capsys, metrics, write_rows("clean.jsonl", rows))
-    assert (scores["n"], scores["ne_precision"], scores["ne_recall"]) == (2, 50, 50)
-    assert (
-        list(scores)
-        == (
-            "n bleu1 bleu2 bleu3 bleu4 meteor rouge_l cider ne_precision ne_recall "
-            "ne_partial_precision ne_partial_recall ne_recall_by_tag ne_count_by_tag"
-        ).split()
-    )
-
-
-@pytest.mark.parametrize(
-    "line", ['{"caption": "a"}', '{"caption": [], "generation": "a"}', '{"cap']
-)
-def test_a_bad_prediction_stops_the_scoring_and_is_named(capsys, line):
-    Path("p.jsonl").write_text('{"caption": "a", "generation": "a"}\n' + line)
-    assert "p.jsonl, line 2" in refusal(capsys, metrics, "p.jsonl")
-
-
-SEVERAL = [
-    (["Ann Lee sails to Oslo today.", "A boat, at sea."], "Ann Lee sails to Oslo today."),
-    (["Bo's red kite.", "Bo Lind flies a kite in Lima."], "Bo Lind flies a kite in Lima."),
-]
-
-
-def test_several_references_count_as_several_in_every_form(capsys):
-    rows = [{"caption": wanted, "generation": text} for wanted, text in SEVERAL]
-    expected = run_json(capsys, metrics, write_rows("lists.jsonl", rows))
-    assert expected["bleu4"] == approx(100)
-    for spell in (json.dumps, repr):
-        with open("cells.csv", "w", newline="") as file:
-            cells = [(spell(wanted), text) for wanted, text in SEVERAL]
-            csv.writer(file).writerows([("caption", "generation"), *cells])
-        assert run_json(capsys, metrics, "cells.csv") == expected
-    rows = [
-        {"id": n, "caption": one, "generation": text}
-        for n, (wanted, text) in enumerate(SEVERAL)
-        for one in wanted
-    ]
-    assert run_json(capsys, metrics, write_rows("rows.jsonl", rows)) == expected
-    for photo in ("image", "Image Name", "img_id"):  # with or without an id for each row
-        for own in ("id", "number"):
-            by_photo = [row | {"id": None, own: n, photo: row["id"]} for n, row in enumerate(rows)]
-            assert run_json(capsys, metrics, write_rows("photos.jsonl", by_photo)) == expected
-    notes = [{"id": n, "image_id": r["id"], "caption": r["caption"]} for n, r in enumerate(rows)]
-    Path("coco.json").write_text(json.dumps({"images": [], "annotations": notes}))
-    results = [{"image_id": n, "caption": text} for n, (_, text) in enumerate(SEVERAL)]
-    Path("results.json").write_text(json.dumps(results))
-    assert run_json(capsys, metrics, "results.json", "--references", "coco.json") == expected
-    assert "give --references" in refusal(capsys, metrics, "results.json")
-
-
-def test_one_photo_in_two_stories_is_two_samples():
-    rows = [{"id": n, "image": "a.jpg", "caption": "A", "generation": f"B {n}"} for n in range(2)]
-    assert list(read_predictions(write_rows("p.jsonl", rows))) == ["0", "1"]
-
-
 def test_the_function_and_the_command_score_untidy_text_as_they_do_tidy_text(capsys):
     tidy = ["José García won in Málaga today.", "Zoë sails to Oslo at last."]
     untidy = [unicodedata.normalize("NFD", text).replace(" ", "\xa0 ") + "\ud83d" for text in tidy]
@@ -198,15 +117,6 @@ def test_score_refuses_what_it_would_misread(references, generations, error):
         metrics.score(references, generations, spacy=None)
 
 
-@pytest.mark.parametrize(
-    "text, warning", [("Ann 's boat , in Oslo .", "tokenised"), ("ann’s boat.", "lower case")]
-)
-def test_generations_in_another_form_get_a_warning(capsys, text, warning):
-    run(metrics, write_rows("p.jsonl", [{"caption": "Ann’s boat.", "generation": text}] * 2))
-    [line] = capsys.readouterr().err.splitlines()
-    assert warning in line and "generations" in line
-
-
 def test_curly_and_straight_apostrophes_make_one_name():
     assert metrics.match_entities(["Ann O'Neill"], ["Ann O’Neill"], partial=False) == {0}
 
@@ -222,20 +132,6 @@ def test_tell_counts_repeats_and_wants_the_same_tag(monkeypatch):
         assert (scores["ne_precision"] / 100, scores["ne_recall"] / 100) == approx(expected)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("java"), reason="COCO's tokeniser needs Java")
-def test_the_coco_protocol_splits_words_as_cocos_tokeniser_does():
-    needs("pycocoevalcap")
-    from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
-
-    texts = [
-        "Dr. Lee’s well-earned £3.5m win (U.S. Open), in the 1990s.",
-        "“We don’t know,” said R&B star Bo Lind – and they cannot: 1,000 fans/friends left!",
-    ]
-    theirs = PTBTokenizer().tokenize({n: [{"caption": text}] for n, text in enumerate(texts)})
-    assert [[" ".join(treebank_words(text))] for text in texts] == list(theirs.values())
-
-
 def test_the_longest_pair_allowed_is_scored_in_seconds():
     started = time.process_time()
     scores = metrics.score(["a b " * 1250], ["b a " * 1250], spacy=None)
@@ -244,33 +140,12 @@ def test_the_longest_pair_allowed_is_scored_in_seconds():
     assert time.process_time() - started < 5
 
 
-# ---- Comparing two outputs ------------------------------------------------------------------
-
-
-def output(name, generations, ids=None):
-    """Sample n's reference is "Ann Lee sails boat n to Oslo."."""
-    rows = [
-        {"id": n, "caption": f"Ann Lee sails boat {n} to Oslo.", "generation": generations[n]}
-        for n in ids or range(len(generations))
-    ]
-    return write_rows(name, rows)
-
-
 def test_a_file_against_itself_in_another_order_differs_by_exactly_0(capsys):
     generations = ["Ann Lee sails boat 0.", "Bo sails to Oslo.", "A boat.", "Ann Lee in Rome."]
     files = output("a.jsonl", generations), output("b.jsonl", generations, ids=[2, 0, 3, 1])
     against = run_json(capsys, metrics, files[0], "--against", files[1])["against"]
     assert against == dict.fromkeys(against, {"difference": 0, "low": 0, "high": 0})
     assert {"bleu4", "meteor", "cider", "ne_recall"} < set(against)
-
-
-def test_other_ids_or_other_references_are_refused(capsys):
-    command = output("a.jsonl", "ABC"), "--against", "b.jsonl"
-    for ids in ([0, 1], [0, 1, 3], [0, 1, 2, 3]):
-        output("b.jsonl", "ABCD", ids)
-        assert "other ids" in refusal(capsys, metrics, *command)
-    Path("b.jsonl").write_text(Path("a.jsonl").read_text().replace("boat 1", "ship 1"))
-    assert "another reference for '1'" in refusal(capsys, metrics, *command)
 
 
 def test_the_interval_is_that_of_a_paired_mean(capsys):
@@ -295,9 +170,6 @@ def test_the_bootstrap_resamples_the_same_scores_that_are_printed(protocol):
     summed = metrics.scores_of(metrics.sample_counts(*pairs, protocol=protocol))
     for name in metrics.SCORE_NAMES | metrics.ENTITY_SCORE_NAMES:
         assert summed[name] == approx(printed[name])
-
-
-# ---- Real captions --------------------------------------------------------------------------
 
 
 def known(scores):

@@ -1,53 +1,47 @@
-"""The gallery and the attention pages in Chromium, at a phone's width and a laptop's."""
+"""`caption --explain`, as a file and in Chromium."""
 
-import html
 import json
-import re
 import shutil
-from dataclasses import replace
+import sys
+from html.parser import HTMLParser
 from pathlib import Path
 
-import numpy as np
 import pytest
+from PIL import Image
 
 import goodnews
 import visualnews
 from data import Caption, Tag
 from experiments import closest
-from support.showing import attention_page, gallery
+from support.base.messages import UserError
+from support.showing import attention_page, figures
 from support.showing.explaining import Explanation, Step
 from support.tests.helpers import (
+    ARTICLE,
+    TAGGED,
+    at_both_widths,
+    both_models,
+    by_hand,
     demo_corpus,
-    in_chromium,
+    explained,
     in_scratch_folder,  # noqa: F401
+    needs,
+    needs_chromium,
+    refusal,
+    run,
     trained,
 )
-from support.tests.test_explain import WORDS, explained
 
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-STORY = " ".join(f"It rained on day {n} of the fair." for n in range(40))
-STORY += f" The nurse José O’Neill sailed a boat in Oslo, as {'W' * 80} reports."
+LONG_STORY = " ".join(f"It rained on day {n} of the fair." for n in range(40))
+LONG_STORY += f" The nurse José O’Neill sailed a boat in Oslo, as {'W' * 80} reports."
 
 
-def at_both_widths(page, script):
-    """What the script returns inside the page, 390 and 1280 pixels wide."""
-    text = html.escape(Path(page).read_text("utf-8"))
-    frames = [f'<iframe width={w} height=700 srcdoc="{text}"></iframe>' for w in (390, 1280)]
-    probe = f"""(() => {{ const one = q => document.querySelector(q), root = one("html");
-        const all = q => [...document.querySelectorAll(q)];
-        const sideways = root.scrollWidth > root.clientWidth;
-        return {{sideways, ...(() => {{ {script} }})()}} }})()"""
-    report = f"""<script>onload = () => document.body.textContent =
-        JSON.stringify([0, 1].map(n => frames[n].eval({json.dumps(probe)})))</script>"""
-    Path("frames.html").write_text(f"<meta charset=utf-8>{report}{''.join(frames)}", "utf-8")
-    return json.loads(re.search("<body>(.*)</body>", in_chromium("frames.html"), re.S)[1])
-
-
+@needs_chromium
 @pytest.mark.slow
 @pytest.mark.parametrize("module", [goodnews, visualnews, closest], ids=lambda m: m.__name__)
 def test_an_attention_page_fits_scrolls_to_the_text_and_holds_a_word(module):
     model = closest.load() if module is closest else module.load(trained(module))
-    module.caption(model, STORY, demo_corpus().photo(0), explain="page.html")
+    module.caption(model, LONG_STORY, demo_corpus().photo(0), explain="page.html")
     script = """
         const first = one("button"), last = all("button").at(-1), text = one(".text");
         last.click(); first.dispatchEvent(new Event("mouseenter"));
@@ -63,9 +57,10 @@ def test_an_attention_page_fits_scrolls_to_the_text_and_holds_a_word(module):
         assert ("beats the runner-up" in found["note"]) == (module is closest)
 
 
+@needs_chromium
 @pytest.mark.slow
 def test_a_word_shows_its_own_attention_and_a_dropped_tag_says_why():
-    explanation, *_ = explained(goodnews, WORDS)
+    explanation, *_ = explained(goodnews, TAGGED)
     Path("page.html").write_bytes(attention_page.render(explanation))
     script = """
         const read = () => ({pressed: all("button").map(b => b.getAttribute("aria-pressed")),
@@ -82,6 +77,7 @@ def test_a_word_shows_its_own_attention_and_a_dropped_tag_says_why():
         assert found["last"] == "(dropped)LAW_" and "no name of this type" in found["3"]["note"]
 
 
+@needs_chromium
 def test_a_long_caption_without_a_photo_fits_and_only_the_source_of_a_word_is_lit():
     texts = [["Ann ", "Lee ", "left ", "Oslo"], ["Ann ", "Lee\n", "Oslo\n"]]
     copied = Step("Oslo", None, [], [[1, 0, 0, 0], [0, 0, 1]], [0, 0, 1])
@@ -112,48 +108,66 @@ def test_a_long_caption_without_a_photo_fits_and_only_the_source_of_a_word_is_li
     assert at_both_widths("page.html", script) == [expected] * 2
 
 
-def test_the_gallery_finds_filters_sorts_and_opens():
-    captions = [Caption(f"Boat {n} sails", "", [], f"Boat {n} sails far") for n in range(30)]
-    captions[7] = Caption("José O’Neill", "PERSON_", [], "Nothing alike")
-    captions[8] = captions[8]._replace(caption="Boat 8 sails " + f"{'W' * 90} " * 55)
-    captions[9] = captions[9]._replace(caption=captions[9].reference)
-    causes = [[] for _ in captions]
-    causes[3] = [{"text": "Oslo", "tag": "GPE", "cause": "no_slot"}]
-    causes[4] = [{"text": "Oslo", "tag": "GPE", "cause": "another_name"}]
-    corpus = replace(demo_corpus())
-    corpus.photo = lambda index: "moved.jpg" if index == 5 else demo_corpus().photo(index)
-    gallery.write(
-        Path("a.html"), "W" * 80, corpus, np.arange(30), captions, "en_core_web_lg", causes
-    )
-    script = """
-        const number = card => +card.dataset.id.slice(5, 10), scrolls = [];
-        const shown = (id, value) => {
-            scrollTo(0, 900);
-            one(id).value = value;
-            one(id).dispatchEvent(new Event("input", {bubbles: true}));
-            scrolls.push(scrollY);
-            return all("article").filter(card => card.offsetHeight).map(number) };
-        const card = all("article")[7], inside = card.querySelector("details > p");
-        const open = [inside.checkVisibility()];
-        card.querySelector("summary").click();
-        open.push(inside.checkVisibility());
-        const typed = ["jose o'neill", "alike", "story00002_0", "story", "ails", "cider", "news"];
-        return {open, inside: card.querySelector("details").textContent,
-                found: typed.map(words => shown("#find", words)), all: shown("#find", "").length,
-                best: shown("#order", "-1")[0], worst: shown("#order", "1").slice(0, 2).sort(),
-                cause: shown("#having", ".no_slot"), scrolls: [...new Set(scrolls)],
-                photoless: all("article:has(.no-photo)").map(number)}"""
-    for found in at_both_widths("a.html", script):
-        inside = found.pop("inside")
-        assert "PERSON_" in inside and corpus.spelt(7, "article") in inside
-        assert found == {
-            "sideways": False,
-            "open": [False, True],
-            "found": [[7], [7], [2], [], [], [], []],
-            "all": 30,
-            "best": 9,
-            "worst": [7, 8],
-            "cause": [3],
-            "scrolls": [0],
-            "photoless": [5],
-        }
+class Contents(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.text += text
+
+
+@pytest.mark.slow
+@both_models
+def test_the_command_writes_a_page_that_keeps_markup_as_text_and_a_picture(capsys, paper):
+    needs("matplotlib")
+    Path("story.txt").write_text(ARTICLE)
+    shutil.copy(demo_corpus().record(0)["image"], "photo.png")
+    how = "caption", "--run", trained(paper), "--article", "story.txt", "--image", "photo.png"
+    run(paper, *how, "--explain", "out.html")
+    contents = Contents(Path("out.html").read_text("utf-8"))
+    assert '</script><img src=x onerror="alert(1)">' in contents.text
+    [source] = [at[key] for _, at in contents.tags for key in ("src", "href") if key in at]
+    assert source.startswith("data:image/jpeg")
+    run(paper, *how, "--explain", "out.png")
+    assert Image.open("out.png").width >= 1000
+    assert ".html" in refusal(capsys, paper, *how, "--explain", "page.txt")
+    assert "the photo itself" in refusal(capsys, paper, *how, "--explain", "photo.png")
+    assert Path("story.txt").read_text() == ARTICLE
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("word", ["</script><b>" + "x" * 5000, r"$\nothing{$ 北京"], ids=len)
+def test_markup_formulas_and_empty_captions_break_neither_drawing(word):
+    needs("matplotlib")
+    for one in (by_hand(word), by_hand("")._replace(steps=[])):
+        tags = [tag for tag, _ in Contents(attention_page.render(one).decode()).tags]
+        assert "b" not in tags and tags.count("script") == 2
+        assert tags.count("button") == len(one.steps)
+        assert figures.draw(one).startswith(b"\x89PNG")
+
+
+def test_without_matplotlib_a_picture_is_refused_and_a_page_is_written(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(UserError, match="pip install matplotlib"):
+        attention_page.write_explanation(Path("a.png"), by_hand(), None)
+    attention_page.write_explanation(Path("a.html"), by_hand(), None)
+    assert [path.name for path in Path().iterdir()] == ["a.html"]
+
+
+@pytest.mark.parametrize("name", ["a.html", "a.png"])
+def test_only_a_file_of_our_own_is_replaced(name):
+    needs("matplotlib")
+    path = Path(name)
+    for word in ("first", "second"):
+        before = path.exists() and path.read_bytes()
+        attention_page.write_explanation(path, by_hand(word), None)
+        assert path.read_bytes() != before
+    Image.new("RGB", (4, 4)).save(path, "PNG")
+    with pytest.raises(UserError, match="holds something else"):
+        attention_page.write_explanation(path, by_hand(), None)
+    assert Image.open(path).size == (4, 4)

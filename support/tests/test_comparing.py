@@ -1,4 +1,4 @@
-"""From an idea to a table: named terms, `runs --compare`, and what a run keeps of its making."""
+"""`runs`: listing runs, and comparing variants over seeds."""
 
 import csv
 import json
@@ -9,90 +9,24 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
+from PIL import Image
 
 import goodnews
 import metrics
 import visualnews
 from support.tests.helpers import (
     ROOT,
-    edited,
+    TINY,
+    demo_corpus,
     in_scratch_folder,  # noqa: F401
     needs,
     refusal,
     run,
     run_json,
-    train_arguments,
+    stored,
     trained,
     write_rows,
 )
-
-LOSS = 'return F.cross_entropy(logits.float(), targets, ignore_index=PAD, reduction="sum")'
-
-
-def stored(path):
-    return json.loads(Path(path).read_text())
-
-
-def test_named_terms_are_logged_and_do_not_change_training(capsys):
-    returned = LOSS + ', {"two": torch.tensor(2.0 * len(batch.caption))}'
-    run(edited(goodnews, (LOSS, returned)), *train_arguments("run"))
-    assert "two 2.00" in capsys.readouterr().err
-    ours, plain = stored("run/history.json")[-1], stored(trained(goodnews) / "history.json")[-1]
-    assert (ours["two"], ours["val_two"], ours["loss"]) == (2, 2, plain["loss"])
-
-
-@pytest.mark.parametrize("returned", [f"{LOSS}, logits.sum()", "return logits", "return None"])
-def test_a_wrong_return_value_is_refused_at_the_first_step(capsys, returned):
-    wrong = edited(goodnews, (LOSS, returned))
-    assert "forward must return" in refusal(capsys, wrong, *train_arguments("run"))
-    assert not list(Path("run").glob("*.pt"))
-
-
-def test_a_run_keeps_its_code_its_command_and_the_versions():
-    folder = trained(goodnews)
-    for name in ("goodnews.py", "training.py", "data.py", "metrics.py"):
-        assert (folder / name).read_bytes() == (ROOT / name).read_bytes()
-    about = stored(folder / "run.json")
-    assert about["versions"]["torch"] in torch.__version__ and "python" in about["command"]
-
-
-@pytest.mark.slow
-def test_validation_takes_the_decoding_flags_and_eval_then_does_too(capsys, monkeypatch):
-    used, generate = set(), goodnews.GoodNews.generate
-
-    def noting(model, batch, *how):
-        used.add(how)
-        return generate(model, batch, *how)
-
-    monkeypatch.setattr(goodnews.GoodNews, "generate", noting)
-    run(goodnews, *train_arguments("run", "--no-repeat-ngram", 0, "--beam", 2, epochs=1))
-    scores = run_json(capsys, goodnews, "eval", "--protocol", "coco", "--predictions", "p.jsonl")
-    assert used == {(2, 0)}
-    assert scores == run_json(capsys, metrics, "p.jsonl", "--protocol", "coco")
-    assert "--beam was 2" in refusal(capsys, goodnews, *train_arguments("run"))
-
-
-@pytest.mark.slow
-def test_out_of_memory_is_one_line_before_the_first_epoch_and_costs_no_step(capsys, monkeypatch):
-    def failing(after):
-        calls, generate = iter(range(after)), goodnews.GoodNews.generate
-
-        def fail(*arguments):
-            if next(calls, None) is None:
-                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-            return generate(*arguments)
-
-        return fail
-
-    for after, size in ((0, 16), (1, 8)):  # in the trial batch, and then after an epoch
-        with monkeypatch.context() as patch:
-            patch.setattr(goodnews.GoodNews, "generate", failing(after))
-            arguments = train_arguments("run", "--batch-size", size)
-            assert "a lower --batch-size" in refusal(capsys, goodnews, *arguments)
-        assert Path("run/last.pt").exists() == bool(after)
-    run(goodnews, *arguments)
-    assert "Resuming at step 6" in capsys.readouterr().err
 
 
 def with_captions(name, seed, hidden, generations, split="test"):
@@ -215,3 +149,22 @@ def test_runs_of_eeb0ae2_are_compared(capsys):
     folders = sorted((ROOT / "support/tests/fixtures/v1-eeb0ae2/runs").glob("*/"))
     groups = run_json(capsys, goodnews, "runs", *folders, "--compare")["groups"]
     assert len(groups) > 1 and "low" in groups[1]["scores"]["cider"]
+
+
+@pytest.mark.slow
+def test_runs_shows_what_differs_and_overlays_the_curves(capsys):
+    needs("matplotlib")
+    assert "no goodnews run" in refusal(capsys, goodnews, "runs")
+    how = "train", "--data", demo_corpus().folder, *TINY, "--epochs", 1, "--encoding"
+    scores = {name: run_json(capsys, goodnews, *how, name) for name in ("avg", "tbb")}
+    found = run_json(capsys, goodnews, "runs", "--plot", "both.png")["runs"]
+    assert {one["settings"].pop("encoding"): one["test"] for one in found} == scores
+    assert [one["settings"] for one in found] == [{}, {}]
+    run(goodnews, "runs", found[0]["run"], "--plot", "one.png")
+    assert f"{found[0]['test']['cider']:.1f}" in capsys.readouterr().out
+
+    def has_a_second_colour(name):
+        return (np.array(Image.open(name).convert("RGB")) == (0xFF, 0x7F, 0x0E)).all(-1).any()
+
+    assert has_a_second_colour("both.png") and not has_a_second_colour("one.png")
+    assert "no run folder" in refusal(capsys, goodnews, "runs", "nowhere")

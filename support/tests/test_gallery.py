@@ -1,0 +1,132 @@
+"""The gallery, as a file and in Chromium."""
+
+import re
+from dataclasses import replace
+from html import unescape
+from pathlib import Path
+
+import numpy as np
+
+import goodnews
+from data import Caption
+from support.showing import gallery
+from support.tests.helpers import (
+    at_both_widths,
+    demo_corpus,
+    in_scratch_folder,  # noqa: F401
+    needs_chromium,
+    refusal,
+    run,
+    run_json,
+    trained,
+)
+
+MARKUP = '</script><img src=x onerror="alert(1)"> & more'
+
+
+def cards_of(*captions):
+    """A gallery's page, and the marked names on each of its cards."""
+    indices = np.arange(len(captions))
+    gallery.write(Path("a.html"), MARKUP, demo_corpus(), indices, list(captions), "en_core_web_lg")
+    page = Path("a.html").read_text("utf-8")
+    cards = page.split("<article")[1:]
+    return page, [re.findall('<mark class="(.*?)">(.*?)<', card) for card in cards]
+
+
+def test_the_gallery_marks_names_and_keeps_text_as_text():
+    page, [marks, _] = cards_of(
+        Caption("Albert Einstein in Berlin.", "", [], "Albert Einstein in Paris."),
+        Caption(MARKUP, MARKUP, [], "Some more snow."),
+    )
+    assert marks == [
+        ("right", "Albert Einstein"),
+        ("wrong", "Berlin"),
+        ("right", "Albert Einstein"),
+        ("missed", "Paris"),
+    ]
+    assert MARKUP not in page and MARKUP in unescape(page)
+    assert set(re.findall('src="(.{10})', page)) == {"data:image"} and page.count("<img") == 2
+
+
+def test_a_name_written_twice_is_not_both_right_and_wrong():
+    _, [marks] = cards_of(Caption("Rain in Paris, and snow in Paris.", "", [], "Sun in Paris."))
+    assert marks == [("right", "Paris"), ("repeated", "Paris"), ("right", "Paris")]
+
+
+def test_a_bounded_gallery_keeps_the_worst_and_the_best_and_says_so(monkeypatch):
+    monkeypatch.setattr(gallery, "MOST_CARDS", 4)
+    captions = [Caption(f"Boat {n} sails", "", [], f"Boat {n} sails far") for n in range(60)]
+    captions[7] = captions[7]._replace(caption="Nothing alike")
+    captions[9] = captions[9]._replace(caption=captions[9].reference)
+    page, _ = cards_of(*captions)
+    assert "story00007_0" in page and "story00009_0" in page and "the best 1 by CIDEr" in page
+
+
+def test_the_gallery_shows_the_photos_that_the_model_saw_and_no_path():
+    photos = []
+    for flags in ([], ["--shuffle-images"]):
+        run(goodnews, "eval", "--run", trained(goodnews), "--gallery", "a.html", *flags)
+        page = Path("a.html").read_text("utf-8")
+        photos.append(re.findall('base64,(.*?)"', page))
+        assert str(trained(goodnews).parent) not in page
+    assert sorted(photos[0]) == sorted(photos[1])
+    assert all(own != other for own, other in zip(*photos, strict=True))
+
+
+def test_eval_scores_every_split_and_shows_a_bounded_gallery(capsys, monkeypatch):
+    monkeypatch.setattr(gallery, "MOST_CARDS", 7)
+    how = "eval", "--run", trained(goodnews), "--split", "all", "--gallery"
+    assert run_json(capsys, goodnews, *how, "a.html", "--errors")["n"] == 60
+    page = Path("a.html").read_text("utf-8")
+    assert page.count("<article") == 7 and '<option value=".no_slot">' in page
+    Path("mine.html").write_text("<p>Notes")
+    assert "something else" in refusal(capsys, goodnews, *how, "mine.html")
+    assert ".html" in refusal(capsys, goodnews, *how, "a.csv")
+
+
+@needs_chromium
+def test_the_gallery_finds_filters_sorts_and_opens():
+    captions = [Caption(f"Boat {n} sails", "", [], f"Boat {n} sails far") for n in range(30)]
+    captions[7] = Caption("José O’Neill", "PERSON_", [], "Nothing alike")
+    captions[8] = captions[8]._replace(caption="Boat 8 sails " + f"{'W' * 90} " * 55)
+    captions[9] = captions[9]._replace(caption=captions[9].reference)
+    causes = [[] for _ in captions]
+    causes[3] = [{"text": "Oslo", "tag": "GPE", "cause": "no_slot"}]
+    causes[4] = [{"text": "Oslo", "tag": "GPE", "cause": "another_name"}]
+    corpus = replace(demo_corpus())
+    corpus.photo = lambda index: "moved.jpg" if index == 5 else demo_corpus().photo(index)
+    gallery.write(
+        Path("a.html"), "W" * 80, corpus, np.arange(30), captions, "en_core_web_lg", causes
+    )
+    script = """
+        const number = card => +card.dataset.id.slice(5, 10), scrolls = [];
+        const shown = (id, value) => {
+            scrollTo(0, 900);
+            one(id).value = value;
+            one(id).dispatchEvent(new Event("input", {bubbles: true}));
+            scrolls.push(scrollY);
+            return all("article").filter(card => card.offsetHeight).map(number) };
+        const card = all("article")[7], inside = card.querySelector("details > p");
+        const open = [inside.checkVisibility()];
+        card.querySelector("summary").click();
+        open.push(inside.checkVisibility());
+        const typed = ["jose o'neill", "alike", "story00002_0", "story", "ails", "cider", "news"];
+        return {open, inside: card.querySelector("details").textContent,
+                found: typed.map(words => shown("#find", words)), all: shown("#find", "").length,
+                best: shown("#order", "-1")[0], worst: shown("#order", "1").slice(0, 2).sort(),
+                cause: shown("#having", ".no_slot"), scrolls: [...new Set(scrolls)],
+                photoless: all("article:has(.no-photo)").map(number)}"""
+    for found in at_both_widths("a.html", script):
+        inside = found.pop("inside")
+        assert "PERSON_" in inside and corpus.spelt(7, "article") in inside
+        assert found == {
+            "sideways": False,
+            "open": [False, True],
+            "found": [[7], [7], [2], [], [], [], []],
+            "all": 30,
+            "best": 9,
+            "worst": [7, 8],
+            "cause": [3],
+            "scrolls": [0],
+            "photoless": [5],
+        }
