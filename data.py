@@ -607,8 +607,9 @@ def _write_prepared(out: Path, source: Source) -> None:
     folder = begin_folder(out)
     say(f"Preparing {source.size:,} records of {source.path} in {out}")
     parts = describe_parts(how.spacy, how.resnet, how.image_size)
-    records = (_cleaned(record, how) for record in source.records())
-    annotated = annotate_in_shards(records, source, folder, annotate, sampling_problem)
+    # Each record is read, goes through `_cleaned`, and then has its texts go through `annotate`.
+    cleaned = partial(_cleaned, how=how)
+    annotated = annotate_in_shards(source, folder, cleaned, annotate, sampling_problem)
 
     rows = annotated.rows  # a dictionary for each record
     info = source.info | {"gives_splits": any(row["split"] for row in rows), "parts": parts}

@@ -235,7 +235,7 @@ class Run:
         self.corpus = folder.begin(model)
         self.device = folder.job.device
         self.decoding: Any = folder.job.decoding  # for validation
-        self.validation = np.array_split(self.corpus.split("val"), world_size())[rank()]
+        self.validation = np.array_split(folder.validation, world_size())[rank()]
         progress = folder.progress  # empty for a new run
         self.history: list[Numbers] = progress.get("history", [])  # an entry for each epoch
         self.step: int = progress.get("step", 0)  # counted from the start of training

@@ -35,9 +35,14 @@ from support.reading.data_flags import add_preparation_flags
 from support.reading.stats import summary
 from support.reading.stored import is_prepared
 from support.runs.commands import check_outputs, print_evaluation
-from support.runs.evaluating import Evaluation, samples_to_score, score_captions
+from support.runs.evaluating import (
+    Evaluation,
+    default_split,
+    samples_to_score,
+    score_captions,
+    with_causes,
+)
 from support.runs.model_flags import add_scoring_flags
-from support.showing.errors import find_causes
 from training import option
 
 Step = tuple[Tensor, State, Attention]
@@ -274,25 +279,22 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
         say(f"{name} needs no training.")
 
     options = given(args, Preparation) | {"features": "live"}
-    is_raw = args.data and not is_prepared(args.data)
-    if is_raw:
+    if args.data and not is_prepared(args.data):
         options.setdefault("resnet", "")  # none, as no extract looks at the photo
     corpus = data.prepare(args.data, None, "cpu", **options)
     say(summary(corpus))
     # `train` scores the test split, as it does for the models that this is compared with.
-    is_test_set = args.command == "eval" and is_raw and not corpus.info.get("gives_splits")
-    split = args.split or ("all" if is_test_set else "test")
+    split = args.split or (default_split(args.data, corpus) if args.command == "eval" else "test")
     indices = samples_to_score(corpus, split)
 
     captions = extract(name, corpus, indices)
     spacy = args.spacy or corpus.parts["spacy"]
     scores = score_captions(corpus, indices, captions, spacy, args.cased, args.protocol)
-    result = Evaluation(corpus, split, captions, scores)
+    result = Evaluation(corpus, split, indices, captions, scores)
     if args.errors:
         reads = [spell(_part_read(name, corpus, index), corpus.lexicon) for index in indices]
-        causes, totals = find_causes(corpus, indices, captions, spacy, reads, args.protocol)
-        result = result._replace(scores=scores | totals, causes=causes)
-    print_evaluation(args, result, trained_on=None)
+        result = with_causes(result, spacy, reads, args.protocol)
+    print_evaluation(args, result, own=None)
 
 
 def main(argv: Argv = None) -> None:

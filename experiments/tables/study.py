@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,6 +26,7 @@ from support.runs.checkpoints import find_checkpoint
 from support.runs.comparing import Table
 from support.runs.descriptions import code_digests
 from support.runs.evaluating import samples_to_score, write_captions
+from support.runs.fingerprints import of_training_split
 from support.runs.jobs import decoding_for, read_job
 from support.runs.resuming import find_run
 from support.runs.stopping import is_finished
@@ -91,6 +93,10 @@ class Study:
     rows: Sequence[str] = ()  # the names or numbers of the only rows to work out
     plan: Plan | None = None  # if there is one, runs are noted in it and not trained
 
+    @cached_property
+    def held_out(self) -> Indices:
+        return samples_to_score(self.corpus, self.split, of_training_split(self.corpus), at_least=2)
+
     def pick(self, rows: Mapping[str, T]) -> dict[str, T]:
         names = {str(number): name for number, name in enumerate(rows, 1)}
         wanted = [names.get(row, row) for row in self.rows or rows]
@@ -104,7 +110,7 @@ class Study:
     ) -> dict[str, Score]:
         """A row's scores, after training whichever of its seeds is missing."""
         test_on = test_on or self.corpus
-        indices = samples_to_score(test_on, self.split, at_least=2)
+        indices = np.intersect1d(samples_to_score(test_on, self.split, at_least=2), self.held_out)
         runs = [self._train(row, seed, train_on or self.corpus) for seed in range(self.seeds)]
         if self.plan is not None:
             return defaultdict(lambda: Score(0, np.zeros(2)))
@@ -114,7 +120,7 @@ class Study:
         seeds = []
         for folder, corpus in runs:
             view = replace(test_on, features=corpus.features)  # which training has cached
-            captions = self._captions(row.model, row.decoding, folder, view)
+            captions = self._captions(row.model, row.decoding, folder, view, indices)
             seeds.append(self._counts(row, captions))
         return summarise(seeds)
 
@@ -136,7 +142,12 @@ class Study:
         return run.path, run.corpus
 
     def _captions(
-        self, captioner: AnyCaptioner, decoding: Fields, folder: Path, corpus: Corpus
+        self,
+        captioner: AnyCaptioner,
+        decoding: Fields,
+        folder: Path,
+        corpus: Corpus,
+        indices: Indices,
     ) -> list[Caption]:
         """They are kept in the run's folder, under a digest of all that shapes them."""
         how = decoding_for(captioner, {}, **self.decoding | decoding)
@@ -147,7 +158,7 @@ class Study:
         if stored := stored_json(path):
             return [Caption(*caption) for caption in stored]
         model = captioner.load(folder, self.device)
-        captions = write_captions(captioner, model, corpus, corpus.split(self.split), how)
+        captions = write_captions(captioner, model, corpus, indices, how)
         write_json(path, [caption[:4] for caption in captions])
         return captions
 

@@ -61,6 +61,10 @@ def array_digest(array: np.ndarray) -> str:
     return digest(rows.shape, hashlib.sha256(rows.tobytes()).hexdigest())
 
 
+def letters(text: str) -> str:
+    """What is the same in copies of a text that differ only in spacing, case or punctuation."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold())
+
+
 def story_key(text: str) -> str:
-    """A hash that is the same for copies which differ only in spacing, case or punctuation."""
-    return digest(re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold()))
+    return digest(letters(text))

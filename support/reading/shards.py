@@ -20,7 +20,7 @@ from PIL import Image
 
 from support.base.aliases import Fields
 from support.base.devices import cores
-from support.base.digests import digest, story_key
+from support.base.digests import digest, letters, story_key
 from support.base.files import replacing
 from support.base.messages import UserError, progress
 from support.reading.photos import BadImage, open_image, photo_digest
@@ -42,7 +42,7 @@ class Annotated(NamedTuple):
     shards: list[Path]  # the files with those tokens
 
 
-def _shards(records: Iterable[Record]) -> Iterator[Shard]:
+def _shards(records: Iterable[Record], clean: Callable[[Record], Record]) -> Iterator[Shard]:
     """A row names its texts by number. An article with several photos is annotated only once."""
     articles: dict[str, int] = {}  # the number of each distinct article
     rows: list[Fields] = []
@@ -53,13 +53,15 @@ def _shards(records: Iterable[Record]) -> Iterator[Shard]:
         texts.append(text)
         return earlier + len(texts) - 1
 
-    for record in records:
+    for raw in records:
+        record = clean(raw)
         row = record._asdict() | {"article": digest(record.article), "headline": ""}
         if not record.problem:
             if row["article"] not in articles:
                 articles[row["article"]] = add(record.article)
             row["texts"] = add(record.caption), articles[row["article"]], add(record.headline)
             row["story"] = story_key(record.article)
+            row["uncleaned"] = digest(letters(raw.caption), letters(raw.article))
             row["photo"] = photo_digest(record.image)
         rows.append(row)
         if len(rows) == SHARD or sum(map(len, texts)) > 1_000_000:
@@ -108,9 +110,9 @@ def _start_worker() -> None:
 
 
 def annotate_in_shards(
-    records: Iterable[Record],
     source: Source,
     folder: Path,
+    clean: Callable[[Record], Record],
     annotate: Annotate,
     sampling_problem: Sampling,
 ) -> Annotated:
@@ -124,7 +126,8 @@ def annotate_in_shards(
     pending: deque[Future[None]] = deque()
     pool = ProcessPoolExecutor(workers, context, _start_worker)
     try:
-        for shard in _shards(progress(records, "Annotating", total=source.size, unit=" records")):
+        records = progress(source.records(), "Annotating", total=source.size, unit=" records")
+        for shard in _shards(records, clean):
             # A shard is named for its content, so one left by an earlier attempt cannot be stale.
             paths.append(path := folder / "shards" / f"{digest(made_by, shard)}.npz")
             if workers == 1 and not path.exists():

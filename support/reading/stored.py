@@ -70,7 +70,7 @@ def write_samples(folder: Path, annotated: Annotated, sample: np.dtype, source: 
     with replacing(folder / "records.jsonl") as file:
         for index, row in enumerate(kept):
             start = file.tell()
-            names = "id", "caption", "image", "article_id", "source", "story"
+            names = "id", "caption", "image", "article_id", "source", "story", "uncleaned"
             file.write(json_line({name: row[name] for name in names}))
             spans = [ends[number : number + 2] for number in row["texts"]]
             outlet = sources.setdefault(row["source"], len(sources))

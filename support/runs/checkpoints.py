@@ -14,10 +14,10 @@ from support.base.files import replacing
 from support.base.flags import Options
 from support.base.messages import UserError
 from support.runs.contract import Captioner, Model, config_class
-from support.runs.earlier_releases import from_format_1, origin_in
-from support.runs.origins import origin_of
+from support.runs.earlier_releases import upgraded
+from support.runs.origins import Origin, origin_of
 
-FORMAT = 2
+FORMAT = 3
 RUNS = Path("runs")
 
 
@@ -65,7 +65,7 @@ def read_checkpoint(path: Path, captioner: Captioner) -> Fields:
         raise UserError(
             f"{path} is a {theirs} checkpoint, not {captioner.name}. Use that model's command."
         )
-    return from_format_1(checkpoint, path, captioner) if version == 1 else checkpoint
+    return checkpoint if version == FORMAT else upgraded(checkpoint, path, captioner.decoding)
 
 
 def find_checkpoint(run: StrPath | None, captioner: Captioner) -> Path:
@@ -104,6 +104,10 @@ def restore_model(captioner: Captioner, checkpoint: Fields, path: Path) -> Model
         model.load_state_dict(checkpoint["weights"])
     model.origin = origin_in(checkpoint)
     return model
+
+
+def origin_in(checkpoint: Fields) -> Origin:
+    return Origin(*(checkpoint[name] for name in Origin._fields))
 
 
 def last_checkpoint(captioner: Captioner, folder: Path, needed: bool) -> Fields:

@@ -83,36 +83,37 @@ def write_outputs(
         gallery.write(args.gallery, title, corpus, indices, captions, spacy, causes)
 
 
-def heading(corpus: Corpus, split: str, trained_on: Corpus | None) -> str:
+def _heading(result: Evaluation, own: Corpus | None) -> str:
     """A report's first line. Given splits may put one article on both sides, so it counts those."""
-    indices = corpus.split(split)
+    corpus, split, indices, *_ = result
     which = "every sample" if split == "all" else f"{split} split"
+    if len(indices) < len(corpus.split(split)):
+        which += " less those trained on"
     noun = "caption" if len(indices) == 1 else "captions"
     line = f"{printable(corpus.title)}, {which}, {len(indices):,} {noun}"
-    if trained_on and split != "train":
-        seen = set(trained_on.stories(trained_on.split("train")))
+    if own and split != "train":
+        seen = set(own.stories(own.split("train")))
         if shared := sum(story in seen for story in corpus.stories(indices)):
             line += f", of which {shared:,} share their article with a training sample"
     return line
 
 
-def print_report(first_line: str, scores: Fields, captions: list[Caption], as_json: bool) -> None:
+def print_report(result: Evaluation, own: Corpus | None, as_json: bool) -> None:
+    """`own` is the corpus that the model was trained on, if that is at hand."""
     if as_json:
-        say(first_line)
-        return print(json.dumps(scores))
-    print(first_line, metrics.format_scores(scores), sep="\n")
-    for caption in captions[:3]:
+        say(_heading(result, own))
+        return print(json.dumps(result.scores))
+    print(_heading(result, own), metrics.format_scores(result.scores), sep="\n")
+    for caption in result.captions[:3]:
         print(f"\nreference  {caption.reference}\ngenerated  {caption.caption}")
+    if result.causes:
+        print(f"\n{format_causes(result.scores)}")
 
 
-def print_evaluation(
-    args: argparse.Namespace, result: Evaluation, trained_on: Corpus | None
-) -> None:
-    corpus, split, captions, scores, causes = result
-    write_outputs(args, corpus, corpus.split(split), captions, split, causes)
-    print_report(heading(corpus, split, trained_on), scores, captions, args.json)
-    if args.errors and not args.json:
-        print(f"\n{format_causes(scores)}")
+def print_evaluation(args: argparse.Namespace, result: Evaluation, own: Corpus | None) -> None:
+    corpus, split, indices, captions, _, causes = result
+    write_outputs(args, corpus, indices, captions, split, causes)
+    print_report(result, own, args.json)
 
 
 def print_results(
@@ -123,8 +124,9 @@ def print_results(
     if not len(corpus.split("test")):
         say("The test split is empty, so nothing is scored. Try `eval --split val`.")
         return print(json.dumps({"n": 0}) if args.json else folder)
-    scores, captions = stored_results(captioner, folder, corpus, args.device or "auto")
-    print_report(heading(corpus, "test", trained_on=corpus), scores, captions, args.json)
+    print_report(
+        stored_results(captioner, folder, corpus, args.device or "auto"), corpus, args.json
+    )
 
 
 def _caption_fields(result: Caption) -> Fields:

@@ -16,7 +16,7 @@ from support.reading.stored import is_prepared
 from support.runs.cautions import warn_about_text
 from support.runs.contract import Captioner, Model
 from support.runs.descriptions import with_stored_features
-from support.runs.origins import Origin, held_out_digest, origin_of
+from support.runs.origins import Origin, origin_of
 
 
 def without_features(source: object, options: Fields, with_images: bool) -> Fields:
@@ -42,35 +42,6 @@ def own_folder(origin: Origin) -> Path:
     return Path(origin.data or demo_source())  # shipped weights have no corpus
 
 
-def is_own(origin: Origin, corpus: Corpus) -> bool:
-    """Whether this corpus was prepared from the source that the model was trained on."""
-    if origin.source in (corpus.info.get("source"), corpus.info["digest"]):
-        return True
-    own = data.open_prepared(origin.folder) if origin.folder else None
-    if not own or "source" in own.info or corpus.parts["resnet"]:
-        return False
-    # An earlier release's hash also covers the ResNet, which a text-only model no longer loads.
-    return own.captions(own.split("all")) == corpus.captions(corpus.split("all"))
-
-
-def with_own_splits(origin: Origin, corpus: Corpus) -> Corpus:
-    """Newer code may split the model's own source differently, which would move samples that it
-    was trained on into the test split. So such a corpus gives way to the run's prepared folder."""
-    is_as_old = not origin.held_out and "source" not in corpus.info  # both predate these hashes
-    if is_as_old or origin.held_out == held_out_digest(corpus) or not is_own(origin, corpus):
-        return corpus
-    own = data.open_prepared(origin.folder) if origin.folder else None
-    if own and is_own(origin, own) and origin.held_out in ("", held_out_digest(own)):
-        say(f"To keep the splits that this run was trained with, it reads {own.folder}")
-        return open_corpus(own.folder, {}, corpus.parts["vectors"], with_images=True)
-    if not origin.held_out and corpus.info["gives_splits"]:
-        return corpus
-    raise UserError(
-        f"{corpus.title} is no longer split as it was for this run, which may have trained on its "
-        f"test samples. Give --data a copy of {origin.data} as it was, or train with --fresh."
-    )
-
-
 def parts_of(model: Model, moved: TextFields | None) -> Parts:
     return cast(Parts, origin_of(model).parts | (moved or {}))
 
@@ -81,7 +52,6 @@ def corpus_for(
     source: StrPath | None,
     preparation: Fields,
     moved: TextFields | None = None,
-    keep_splits: bool = False,
 ) -> Corpus:
     """The corpus to caption. A raw source is prepared with the model's own pretrained parts."""
     parts = parts_of(model, moved)
@@ -100,8 +70,6 @@ def corpus_for(
     corpus = open_corpus(source, options, vectors, with_images)
     if skipped := summary(corpus).partition("\n")[2]:  # its splits may not be the ones used
         say(skipped)
-    if keep_splits:
-        corpus = with_own_splits(origin_of(model), corpus)
     features = preparation.get("features", "auto") if with_images else "live"
     if features == "auto":  # one split needs few of them, so no cache is made for it
         return with_stored_features(corpus)

@@ -19,8 +19,8 @@ import data
 from data import Corpus
 from support.base.aliases import Fields, TextFields
 from support.base.digests import ROOT, code_digest
+from support.base.files import stored_json
 from support.base.flags import Options
-from support.base.messages import UserError
 from support.reading.features import features_digest
 from support.runs.contract import Captioner, Config
 
@@ -42,7 +42,8 @@ def run_settings(config: Config, decoding: Options, corpus: Corpus, features: st
 RUNNING_FILES = """training.py data.py metrics.py support/decoding/*.py support/base/devices.py
     support/base/digests.py support/base/ranks.py support/base/resnets.py support/base/spacing.py
     support/base/spacy_pipelines.py support/base/stems.py support/base/treebank.py
-    support/reading/photos.py support/runs/evaluating.py support/runs/stopping.py""".split()
+    support/reading/photos.py support/runs/evaluating.py support/runs/fingerprints.py
+    support/runs/stopping.py""".split()
 
 
 def code_files(captioner: Captioner, patterns: Sequence[str]) -> dict[str, Path]:
@@ -86,16 +87,18 @@ def with_stored_features(corpus: Corpus) -> Corpus:
     return data.with_cached_features(corpus, torch.device("cpu")) if is_cached else corpus
 
 
+def our_description(folder: Path) -> Fields:
+    """Its run.json, or nothing if `train` did not write one. Other programs use that name too."""
+    match stored := stored_json(folder / "run.json"):
+        case {"format": int(), "model": str(), "settings": {"data": str(), "features": str()}}:
+            return stored
+    return {}
+
+
 def describe_run(folder: Path) -> Fields:
     """Its run.json, or nothing if no training has been saved there."""
-    path = folder / "run.json"
-    if not path.is_file() or not (any(folder.glob("*.pt")) or (folder / "history.json").exists()):
-        return {}
-    try:
-        stored: Fields = json.loads(path.read_bytes())
-        return stored | {"model": str(stored["model"]), "settings": dict(stored["settings"])}
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged. Restore it, or change --out.") from None
+    has_begun = any(folder.glob("*.pt")) or (folder / "history.json").exists()
+    return our_description(folder) if has_begun else {}
 
 
 def changed(folder: Path, digests: TextFields) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 import data
 import metrics
@@ -21,16 +22,18 @@ from support.reading.stored import is_prepared
 from support.runs.cautions import some_articles, warn_about_scores
 from support.runs.checkpoints import find_checkpoint
 from support.runs.contract import Captioner, Model
-from support.runs.corpora import check_parts, corpus_for, is_own, parts_of
+from support.runs.corpora import check_parts, corpus_for, parts_of
 from support.runs.descriptions import code_digests, corpus_digests
+from support.runs.fingerprints import new_samples
 from support.runs.jobs import decoding_for
-from support.runs.origins import origin_of
+from support.runs.origins import origin_of, trained_on
 from support.showing.errors import find_causes
 
 
 class Evaluation(NamedTuple):
     corpus: Corpus
     split: str
+    indices: Indices  # the samples of that split which were scored
     captions: list[Caption]
     scores: Fields
     causes: Sequence[Any] = ()  # for each sample, what became of its reference's entities
@@ -56,28 +59,52 @@ def evaluate_source(
     how = decoding_for(captioner, origin_of(model).decoding, decoding, **changes)
     if shuffle_images and not model.fitted.image_dim:
         raise UserError("This model sees no images, so there are none to shuffle. Drop the flag.")
-    corpus = corpus_for(captioner, model, source, preparation, moved, keep_splits=split != "all")
-    if not split:  # a file with no splits of its own is a test set, unless the run trained on it
-        is_raw = source and not is_prepared(Path(source))
-        has_no_splits = is_raw and not corpus.info.get("gives_splits", True)
-        split = "all" if has_no_splits and not is_own(origin_of(model), corpus) else "test"
-    indices = samples_to_score(corpus, split, at_least=1 + shuffle_images)
+    corpus = corpus_for(captioner, model, source, preparation, moved)
+    known = None if split in ("train", "all") else trained_on(model, corpus)
+    split = split or default_split(source, corpus)
+    indices = samples_to_score(corpus, split, known, at_least=1 + shuffle_images)
     if shuffle_images:
         corpus = corpus.with_shuffled_images(indices)
     captions = write_captions(captioner, model, corpus, indices, how, workers)
     spacy = preparation.get("spacy") or parts_of(model, moved)["spacy"]
     scores = score_captions(corpus, indices, captions, spacy, cased, protocol)
+    if left_out := len(corpus.split(split)) - len(indices):
+        scores["n_trained_on"] = left_out
+    result = Evaluation(corpus, split, indices, captions, scores)
     if not errors:
-        return Evaluation(corpus, split, captions, scores)
+        return result
     reads = captioner.reads(model, corpus, indices) if captioner.reads else None
+    return with_causes(result, spacy, reads, protocol)
+
+
+def with_causes(
+    result: Evaluation, spacy: str, reads: Sequence[str] | None, protocol: str
+) -> Evaluation:
+    corpus, _, indices, captions, scores, _ = result
     causes, totals = find_causes(corpus, indices, captions, spacy, reads, protocol)
-    return Evaluation(corpus, split, captions, scores | totals, causes)
+    return result._replace(scores=scores | totals, causes=causes)
 
 
-def samples_to_score(corpus: Corpus, split: str, at_least: int = 1) -> Indices:
+def default_split(source: StrPath | None, corpus: Corpus) -> str:
+    """A file that gives no splits is a test set."""
+    is_raw = source and not is_prepared(Path(source))
+    return "all" if is_raw and not corpus.info["gives_splits"] else "test"
+
+
+def samples_to_score(
+    corpus: Corpus, split: str, known: Tensor | None = None, at_least: int = 1
+) -> Indices:
+    """The split's samples, less those with the `known` fingerprints of training samples."""
     if split not in (*SPLITS, "all"):
         raise UserError(f"There is no split {split}. Choose from {', '.join(SPLITS)}, all.")
-    if len(indices := corpus.split(split)) < at_least:
+    every = corpus.split(split)
+    indices = every if known is None else new_samples(corpus, every, known)
+    if len(indices) < at_least <= len(every):
+        raise UserError(
+            f"Too few of these samples of {corpus.title} are new to the model ({len(indices)}). "
+            "Give other --data, or --split all to score those that it was trained on."
+        )
+    if len(indices) < at_least:
         raise UserError(
             f"The {split} split of {corpus.title} is too small to score ({len(indices)}). "
             "Choose another --split."
@@ -139,7 +166,7 @@ def write_predictions(
 
 def stored_results(
     captioner: Captioner, folder: Path, corpus: Corpus, device: str = "auto"
-) -> tuple[Fields, list[Caption]]:
+) -> Evaluation:
     """A finished run's test scores and its first few captions. They are stored, and used again
     until the best weights, the code or the corpus change."""
     best = find_checkpoint(folder, captioner).stat()
@@ -148,13 +175,14 @@ def stored_results(
     with_features = model.config.image and corpus.features is not None
     digests = code_digests(captioner) | corpus_digests(corpus, with_features)
     stamp = [best.st_size, best.st_mtime_ns, digests]
+    indices = samples_to_score(corpus, "test", trained_on(model, corpus))
     stored = stored_json(folder / "results.json")
     if isinstance(stored, dict) and stored.get("checkpoint") == stamp:
-        return stored["scores"], [Caption(*example) for example in stored["examples"]]
-    indices = corpus.split("test")
+        examples = [Caption(*example) for example in stored["examples"]]
+        return Evaluation(corpus, "test", indices, examples, stored["scores"])
     captions = write_captions(captioner, model, corpus, indices, decoding)
     scores = score_captions(corpus, indices, captions, corpus.parts["spacy"])
     write_predictions(folder / "test.jsonl", corpus, indices, captions)
     results = {"checkpoint": stamp, "scores": scores, "examples": [c[:4] for c in captions[:3]]}
     write_json(folder / "results.json", results)
-    return scores, captions[:3]
+    return Evaluation(corpus, "test", indices, captions[:3], scores)

@@ -11,6 +11,8 @@ from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 
+import torch
+
 import data
 from data import Caption, Corpus
 from support.base.aliases import Fields
@@ -24,8 +26,9 @@ from support.runs.contract import Captioner, Model, count_parameters
 from support.runs.corpora import check_parts
 from support.runs.descriptions import changed, code_files, describe_run
 from support.runs.evaluating import write_predictions
+from support.runs.fingerprints import new_samples
 from support.runs.jobs import Job
-from support.runs.origins import made_from
+from support.runs.origins import made_from, origin_of, trained_on
 from support.runs.stopping import is_finished, stopping_rule
 
 _PROGRAM = """goodnews.py visualnews.py training.py data.py metrics.py support/*.py
@@ -64,18 +67,23 @@ class RunFolder:
         checkpoint = self.checkpoint | {"config": asdict(self.job.config)}  # its epochs may differ
         model = restore_model(self.job.captioner, checkpoint, self.path)
         check_parts(self.job.captioner, model, self.corpus)
+        before = trained_on(model, self.corpus)  # the corpus may have been split anew since
+        origin = origin_of(made_from(model, self.corpus))
+        model.origin = origin._replace(trained_on=torch.cat([before, origin.trained_on]).unique())
         return model
 
     def begin(self, model: Model) -> Corpus:
         """Move the model to its device and try it. Returns the corpus to train it on."""
         job, corpus = self.job, self.corpus
-        made_from(model, corpus).to(job.device).eval()
+        if not hasattr(model, "origin"):
+            made_from(model, corpus)
+        model.to(job.device).eval()
         step = self.progress.get("step", 0)
         verb = f"Resuming at step {step:,}" if step else "Training"
         size = count_parameters(model) / 1e6
         say(f"{verb} in {self.path}: {size:.1f}M parameters, on {job.device}")
-        validation = corpus.split("val")
-        if (samples := len(validation)) < 2:
+        self.validation = new_samples(corpus, corpus.split("val"), trained_on(model, corpus))
+        if (samples := len(self.validation)) < 2:
             say(
                 f"The val split is too small to validate on ({samples}), so the last epoch is kept."
             )
@@ -84,7 +92,8 @@ class RunFolder:
         if hint := self.slow_hint():
             say(f"The paper preset is meant for a GPU. {hint}")
         if samples:  # so that any failure in decoding comes now, and not after an epoch
-            job.captioner.predict(model, corpus, validation[: job.config.batch_size], job.decoding)
+            trial = self.validation[: job.config.batch_size]
+            job.captioner.predict(model, corpus, trial, job.decoding)
         return replace(corpus, loader=data.loader_for(model, corpus, job.execution.workers))
 
     def slow_hint(self) -> str:
@@ -107,7 +116,7 @@ class RunFolder:
     def save_validation(self, captions: list[Caption]) -> None:
         """For new best weights. The test scores of the earlier ones go."""
         (self.path / "results.json").unlink(missing_ok=True)
-        write_predictions(self.path / "val.jsonl", self.corpus, self.corpus.split("val"), captions)
+        write_predictions(self.path / "val.jsonl", self.corpus, self.validation, captions)
 
     def make_latest(self) -> None:
         """A run below the working directory is noted by a relative path, so both can be moved."""

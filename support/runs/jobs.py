@@ -12,10 +12,9 @@ from support.base.devices import pick_device
 from support.base.flags import Options, option, share_out
 from support.base.messages import UserError, say
 from support.reading.preparation import Preparation
-from support.runs.checkpoints import fitting_the_code, last_checkpoint
+from support.runs.checkpoints import fitting_the_code, last_checkpoint, origin_in
 from support.runs.contract import Captioner, Config, config_class
 from support.runs.corpora import own_folder, without_features
-from support.runs.earlier_releases import origin_in
 from support.runs.origins import Origin
 
 

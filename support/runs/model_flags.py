@@ -19,7 +19,7 @@ def add_scoring_flags(parser: Parser) -> None:
     parser.add_argument(
         "--split",
         choices=[*SPLITS, "all"],
-        help="(default: test, or all of another file that gives no splits)",
+        help="(default: test, or all of a file that gives no splits, less what was trained on)",
     )
     parser.add_switch("--cased", help="keep the case when scoring")
     parser.add_argument(

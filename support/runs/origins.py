@@ -1,13 +1,17 @@
 """What a model was trained from."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from torch import Tensor
+
+import data
 from data import Corpus, Parts
 from support.base.aliases import Fields
-from support.base.digests import digest
 from support.reading.stored import is_prepared
 from support.runs.contract import Model
+from support.runs.earlier_releases import recover_fingerprints
+from support.runs.fingerprints import of_training_split
 
 
 class Origin(NamedTuple):
@@ -15,10 +19,9 @@ class Origin(NamedTuple):
 
     parts: Parts  # another corpus must be prepared with the same ones
     data: str  # the prepared folder, if any
-    source: str  # a hash of that folder's raw source
-    held_out: str  # a hash of which samples were for validation and test
     synthetic: bool
     decoding: Fields  # the fields of the Decoding that it was validated with
+    trained_on: Any  # its training samples' fingerprints, which `trained_on` below gives
 
     @property
     def folder(self) -> Path | None:
@@ -27,22 +30,26 @@ class Origin(NamedTuple):
 
 
 def made_from(model: Model, corpus: Corpus) -> Model:
-    """Note a new model's Origin, so that it can caption without a checkpoint."""
+    """Note a model's Origin, so that it can caption without a checkpoint."""
     model.origin = Origin(
         parts=corpus.parts,
         data=str(corpus.folder or ""),
-        source=corpus.info.get("source") or corpus.info.get("digest", ""),
-        held_out=held_out_digest(corpus),
         synthetic=corpus.info["synthetic"],
         decoding={},
+        trained_on=of_training_split(corpus),
     )
     return model
-
-
-def held_out_digest(corpus: Corpus) -> str:
-    return digest(corpus.split("val").tolist(), corpus.split("test").tolist())
 
 
 def origin_of(model: Model) -> Origin:
     origin: Origin = model.origin
     return origin
+
+
+def trained_on(model: Model, corpus: Corpus) -> Tensor:
+    """The fingerprints of the samples that a model was trained on, to be looked for in a corpus."""
+    origin = origin_of(model)
+    if isinstance(origin.trained_on, Tensor):
+        return origin.trained_on
+    own = data.open_prepared(origin.folder) if origin.folder else None
+    return recover_fingerprints(origin.trained_on, own, corpus)

@@ -19,15 +19,14 @@ from support.reading.stats import summary
 from support.runs.cautions import warn_about_text
 from support.runs.checkpoints import RUNS, last_checkpoint
 from support.runs.contract import Captioner
-from support.runs.corpora import with_own_splits
 from support.runs.descriptions import (
     changed,
     code_digests,
     corpus_digests,
     describe_run,
+    our_description,
     run_settings,
 )
-from support.runs.earlier_releases import origin_in
 from support.runs.folders import RunFolder
 from support.runs.jobs import Job, default_settings
 from support.runs.stopping import stopping_rule, went_too_far
@@ -72,9 +71,6 @@ def find_run(job: Job, corpus: Corpus) -> Found:
     about = _describe(job, corpus, features)
     path = Path(job.out) if job.out else _default_folder(job, corpus, about)
     checkpoint = _checkpoint_in(path, job)
-    if checkpoint and (job.resume or "digests" not in describe_run(path)):
-        corpus = with_own_splits(origin_in(checkpoint), corpus)
-        about = _describe(job, corpus, features)
     if checkpoint:
         _refuse_another_run(job, path, corpus, about, checkpoint)
     return Found(path, corpus.with_train_size(job.config.train_size), about, checkpoint)
@@ -135,8 +131,10 @@ def _default_folder(job: Job, corpus: Corpus, about: Fields) -> Path:
 
 def _checkpoint_in(path: Path, job: Job) -> Fields:
     """The checkpoint to go on from, or nothing for a new run."""
-    if not (path / "run.json").is_file() and is_taken(path):
-        raise UserError(f"{path} exists and is no run folder. Choose another --out.")
+    if is_taken(path) and not our_description(path):
+        raise UserError(
+            f"{path} is no run folder, or its run.json is damaged. Choose another --out."
+        )
     if job.fresh:
         return {}
     name = job.captioner.name

@@ -87,8 +87,8 @@ def test_opening_a_checkpoint_or_a_prepared_folder_runs_no_code(capsys):
 
 
 def test_a_later_format_version_is_refused(capsys):
-    torch.save({"format": 3}, "later.pt")
-    assert "format version 3" in refusal(capsys, goodnews, "eval", "--run", "later.pt")
+    torch.save({"format": 4}, "later.pt")
+    assert "format version 4" in refusal(capsys, goodnews, "eval", "--run", "later.pt")
     shutil.copytree(demo_corpus().folder, "copy")
     Path("copy/corpus.json").write_text('{"format": 2}')
     assert "format version 2" in refusal(capsys, goodnews, "train", "--data", "copy")

@@ -17,8 +17,9 @@ from experiments import baselines, closest, plus
 from support.decoding.repeats import block_repeats
 from support.runs.checkpoints import read_checkpoint
 from support.runs.evaluating import write_captions
+from support.runs.fingerprints import new_samples
 from support.runs.jobs import decoding_for
-from support.runs.origins import origin_of
+from support.runs.origins import origin_of, trained_on
 from support.tests.helpers import (
     ROOT,
     both_models,
@@ -28,6 +29,7 @@ from support.tests.helpers import (
     run,
     run_json,
     stored,
+    write_rows,
 )
 
 FIXTURES = ROOT / "support" / "tests" / "fixtures"
@@ -199,7 +201,7 @@ def test_a_run_of_e5b49e7_scores_the_same_and_resumes_to_the_same_loss(capsys, c
     run(module, "train", "--out", "run", "--epochs", 7, "--resume")
     assert stored("run/history.json")[-1]["loss"] == pytest.approx(expected["next_loss"], rel=1e-4)
     last = read_checkpoint(Path("run/last.pt"), module.CAPTIONER)
-    assert last["format"] == 2 and before.items() <= last["decoding"].items()
+    assert last["format"] == 3 and before.items() <= last["decoding"].items()
 
 
 # ---- 659303a --------------------------------------------------------------------------------
@@ -219,3 +221,20 @@ def test_a_run_of_659303a_writes_and_scores_the_same_and_resumes(capsys, corpus,
         assert scores[key] == pytest.approx(old)
     run(paper, "train", "--data", source, "--out", "run", "--epochs", 7, "--resume")
     assert stored("run/history.json")[-1]["loss"] == pytest.approx(expected["next_loss"], rel=1e-3)
+
+
+def test_a_run_of_659303a_takes_its_fingerprints_from_its_prepared_folder(corpus):
+    rows = [corpus.record(i) | {"article": corpus.spelt(i, "article")} for i in EVERY[::-1]]
+    copy = data.prepare(write_rows("a.jsonl", rows), resnet="")
+    known = trained_on(goodnews.load(FOURTH / "runs/goodnews"), copy)
+    held_out = corpus.captions([*corpus.split("val"), *corpus.split("test")])
+    assert set(copy.captions(new_samples(copy, EVERY, known))) == set(held_out)
+
+
+def test_without_that_folder_it_still_knows_its_own_file(capsys, monkeypatch):
+    command = "eval", "--run", FOURTH / "runs/visualnews", "--data", FOURTH / "news.jsonl"
+    assert run_json(capsys, visualnews, *command)["n_trained_on"] == 17
+    assign = data.assign_splits
+    monkeypatch.setattr(data, "assign_splits", lambda *given: assign(*given)[::-1])
+    patch_everywhere(monkeypatch, "preparing_code", lambda: "split anew")
+    assert "no longer split as it was" in refusal(capsys, visualnews, *command)

@@ -235,3 +235,14 @@ def test_the_same_command_goes_on_in_the_same_run_on_another_device(monkeypatch,
     [folder] = Path("runs").glob("goodnews-*")
     assert len(json.loads((folder / "history.json").read_text())) == 2
     assert Path("copy/features.npy").exists() == (first == "cpu")
+
+
+@pytest.mark.parametrize("description", ['{"my": "notes"}', '{"model": "a", "settings": {}}', "[]"])
+def test_another_programs_run_json_does_not_make_a_folder_ours(capsys, description):
+    Path("runs/mine").mkdir(parents=True)
+    for name in ("run.json", "results.json", "test.jsonl"):
+        Path("runs/mine", name).write_text(description)
+    before = snapshot("runs/mine")
+    for more in ([], ["--fresh"]):
+        assert "no run folder" in refusal(capsys, goodnews, *train_arguments("runs/mine", *more))
+    assert snapshot("runs/mine") == before
