@@ -1,13 +1,13 @@
 """Bytes as text, in the encodings that people save in."""
 
 import gzip
+import tracemalloc
 
 import pytest
 
 from support.base.messages import UserError
 from support.base.text_files import decode
 from support.tests.helpers import (
-    FORMS,
     RECORDS,
     as_csv,
     in_scratch_folder,  # noqa: F401
@@ -15,11 +15,23 @@ from support.tests.helpers import (
 )
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
-def test_a_file_in_two_encodings_is_refused(name):
-    first = FORMS[name]([RECORDS[0] | {"article": "Zoë Muñoz met André in Malmö."}])
-    with pytest.raises(UserError, match="not a text file in one encoding"):
-        records_in(name, first.encode() + FORMS[name](RECORDS[1:]).encode("cp1252"))
+def test_a_line_says_when_a_file_is_read_as_windows_1252(capsys):
+    assert decode("Zoë".encode(), "clean.csv") == "Zoë" and not capsys.readouterr().err
+    decode("Zoë, ".encode() + "José met Ann.".encode("cp1252"), "mixed.csv")
+    assert "mixed.csv is not UTF-8, so all of it is read as Windows-1252" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("text", ["£3", "“Hi”", "“It’s €5–€10,” said O’Neill… “Zoë’s won’t.”"])
+def test_windows_1252_is_read_however_many_marks_it_has(text):
+    assert decode(text.encode("cp1252"), "a.txt") == text
+
+
+def test_a_gzipped_file_takes_only_the_memory_of_its_content():
+    tracemalloc.start()
+    assert decode(gzip.compress(b"Ann left."), "a.txt.gz") == "Ann left."
+    _, most = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert most < 2**25
 
 
 @pytest.mark.parametrize(
@@ -30,6 +42,8 @@ def test_a_file_in_two_encodings_is_refused(name):
         "The town sold its old ferry for €40m, and bought a smaller one",
         "Ann in 北京 😀",
         "é",
+        "€5",
+        "©",
         "£3",
         "{}",
     ],
