@@ -340,15 +340,16 @@ Mention = tuple[str, str]  # an entity's text and its tag
 
 
 def find_entities(captions: Sequence[str], spacy: str = SPACY) -> list[list[Mention]]:
-    """The entities of each caption as printed: case and punctuation are the recogniser's clues."""
-    docs = load_spacy(spacy).pipe(map(plain, captions), batch_size=128)
+    """The entities of each caption as printed: case and punctuation are the recogniser's clues.
+    The style of quotation marks is none, so they are all made straight first."""
+    docs = load_spacy(spacy).pipe((_straight(plain(text)) for text in captions), batch_size=128)
     docs = iter(progress(docs, "Finding entities", total=len(captions)))
     return [[(entity.text, entity.label_) for entity in doc.ents] for doc in docs]
 
 
-def _straight(name: str) -> str:
+def _straight(text: str) -> str:
     """O’Neill and O'Neill are one name."""
-    return name.replace("’", "'").replace("‘", "'")
+    return text.translate(str.maketrans("‘’“”", "''\"\""))
 
 
 def _telling_tokens(name: str) -> set[str]:
@@ -474,7 +475,7 @@ def mentions_of(
     except NoSpacy as error:
         say(f"Entity scores are left out: {error}")
         return None
-    each = ([(_straight(text), tag) for text, tag in one] for one in found)
+    each = iter(found)
     written = [next(each) for _ in generations]
     wanted = []
     for reference in references:  # several references want each entity as often as any one has it

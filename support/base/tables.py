@@ -88,7 +88,7 @@ def json_document(text: str, path: Path) -> Any:
         raise UserError(f"{path} is not valid JSON ({error}). Mend it there.") from None
 
 
-def _records_in(document: Fields, path: Path, fits: Fits) -> list[Any] | None:
+def _records_in(document: Fields, path: Path, fits: Fits, needed: str) -> list[Any] | None:
     """The list of records that a JSON object holds. None if each of its values is a record."""
     values = list(document.values())
     lists = [value for value in values if isinstance(value, list)]
@@ -105,13 +105,20 @@ def _records_in(document: Fields, path: Path, fits: Fits) -> list[Any] | None:
         names = list(map(str, document["columns"]))
         rows = [row if isinstance(row, list) else [] for row in document["data"]]
         return [dict(zip(names, row, strict=False)) for row in rows]
+    are_records = len(lists) == 1 and not all(isinstance(item, str) for item in lists[0])
+    if fits(["caption"]) and len(lists) == len(values) and not are_records:  # pycocoevalcap's
+        return [
+            {"image_id": key} | (item if isinstance(item, dict) else {"caption": item})
+            for key, items in document.items()
+            for item in items
+        ]
     if len(lists) > 1:
-        raise UserError(f"{path} is ambiguous: it has {len(lists)} lists of records. Keep one.")
+        raise UserError(f"{path} is ambiguous: it has {len(lists)} lists. Keep one. {needed}")
     return lists[0] if lists else None
 
 
-def _json_rows(document: Any, path: Path, fits: Fits) -> Iterator[Row]:
-    records = _records_in(document, path, fits) if isinstance(document, dict) else document
+def _json_rows(document: Any, path: Path, fits: Fits, needed: str) -> Iterator[Row]:
+    records = _records_in(document, path, fits, needed) if isinstance(document, dict) else document
     if isinstance(records, list):
         return (_row(f"item {number}", record) for number, record in enumerate(records, 1))
     if isinstance(document, dict):
@@ -257,5 +264,5 @@ def read_rows(path: Path, fits: Fits, needed: str) -> Iterator[Row]:
     if suffix in (".jsonl", ".ndjson") and not re.match(r"\s*(\[|{\s*\n)", text):
         return _json_lines(text, path)
     if suffix == ".json" or re.match(r"\s*({|\[\s*[{\]])", text):
-        return _json_rows(json_document(text, path), path, fits)
+        return _json_rows(json_document(text, path), path, fits, needed)
     return _delimited(text, path, fits, needed)

@@ -26,7 +26,7 @@ _COLUMNS = {  # each of our fields, with the names that tables give it, the like
 _PICTURE_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|hei[cf]|avif)(\?\S*)?\s*$", re.I)
 
 
-def _is_picture(value: Any) -> bool:
+def is_picture(value: Any) -> bool:
     value = listed(value)
     if isinstance(value, list) and value:
         value = value[0]
@@ -86,7 +86,7 @@ class Columns:
         return "parsed_section" in theirs or self.suffice(self._choose(theirs))  # NYTimes800k's
 
     def __call__(self, row: Fields) -> Fields:
-        pictures = [name for name, value in row.items() if _is_picture(value)]
+        pictures = [name for name, value in row.items() if is_picture(value)]
         chosen = self._choose(row, pictures)
         self._seen.update(dict.fromkeys(row))
         self._used.update({theirs: ours for ours, theirs in chosen.items()})

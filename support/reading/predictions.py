@@ -8,9 +8,10 @@ from typing import Any
 from support.base.messages import UserError, say
 from support.base.spacing import plain
 from support.base.tables import MAX_CAPTION, Row, listed, read_rows
+from support.reading.columns import is_picture
 
 Predictions = dict[str, tuple[list[str], str]]  # for each id, the references and the generation
-_PICTURE_COLUMN = "(image|img|photo|picture|pic|file|coco)_?(id|name|file|filename|path|url)?|url"
+_PICTURE_COLUMN = "(image|img|photo|picture|pic|coco)_?(id|name|file|filename|path|url)?"
 _SPECIAL = r"<[/|]?\w+\|?>|\[(?:CLS|SEP|PAD|UNK|[BSE]OS)]|\b(?:start|end)seq\b"  # a model's tokens
 
 
@@ -21,10 +22,15 @@ def _first_cell(row: Row, columns: str) -> str:
     return next(filter(None, given), "").removesuffix(".0")
 
 
+def _photo(row: Row) -> str:
+    """From a column that is named for one, or else that holds a picture file."""
+    files = [value for value in row.fields.values() if isinstance(value, str) and is_picture(value)]
+    return _first_cell(row, _PICTURE_COLUMN) or "".join(files[:1])
+
+
 def _id(row: Row) -> str:
     """In COCO's annotations, `id` is only that of one caption."""
-    ids = (_first_cell(row, columns) for columns in ("image_id", "id", _PICTURE_COLUMN))
-    return next(filter(None, ids), row.key)
+    return _first_cell(row, "image_id") or _first_cell(row, "id") or _photo(row) or row.key
 
 
 def _texts(path: Path, row: Row, name: str, cure: str) -> list[str]:
@@ -68,7 +74,7 @@ def _from_one_file(path: Path) -> Predictions:
         references = _references(path, row, cure)
         generation = _generation(path, row, "generation", cure)
         key = _id(row) or f"row {number}"
-        if photo := _first_cell(row, _PICTURE_COLUMN):
+        if photo := _photo(row):
             key = first_id.setdefault((photo, generation), key)
         earlier, first = samples.setdefault(key, ([], generation))
         if generation != first:

@@ -22,8 +22,8 @@ CAUSES = {  # an entity gets the first of these that applies to it
 
 
 def name_pattern(name: str) -> re.Pattern[str]:
-    """Finds a name as whole words, with either kind of apostrophe, as the scorer compares names."""
-    spelling = re.sub("['‘’]", "['‘’]", re.escape(name))
+    """Finds a name as whole words, with either kind of quotation mark, as the scorer does."""
+    spelling = re.sub('["“”]', '["“”]', re.sub("['‘’]", "['‘’]", re.escape(name)))
     return re.compile(rf"(?<!\w){spelling}(?!\w)")
 
 

@@ -200,3 +200,10 @@ def test_pycocoevalcaps_values_on_the_guardian_corpus():
     assert known(headline) == approx([11.046856, 1.589876, 12.940720, 28.981874], abs=1e-6)
     coco = metrics.score(references, [row["headline"] for row in rows], spacy=None, protocol="coco")
     assert coco["cider"] == approx(30.86, abs=0.01)
+
+
+def test_the_style_of_quotation_marks_changes_no_entity():
+    curly = ["Petra D’Arcy holds the children’s prize.", "Ann Farrant’s fans sing “Hey Jude”."]
+    straight = [text.replace("’", "'").replace("“", '"').replace("”", '"') for text in curly]
+    assert metrics.find_entities(curly) == metrics.find_entities(straight)
+    assert metrics.score(curly, straight)["ne_recall"] == 100

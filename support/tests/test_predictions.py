@@ -134,3 +134,20 @@ def test_other_ids_or_other_references_are_refused(capsys):
         assert "other ids" in refusal(capsys, metrics, *command)
     Path("b.jsonl").write_text(Path("a.jsonl").read_text().replace("boat 1", "ship 1"))
     assert "another reference for '1'" in refusal(capsys, metrics, *command)
+
+
+@pytest.mark.parametrize("column, value", [("url", "https://post.test/a"), ("file", "story.txt")])
+def test_the_place_of_an_article_is_no_photo(column, value):
+    rows = [{"id": n, column: value, "caption": f"Boat {n}", "generation": "Boat"} for n in (1, 2)]
+    assert list(read_predictions(write_rows("p.jsonl", rows))) == ["1", "2"]
+    rows = [row | {column: "a.jpg"} for row in rows]
+    assert list(read_predictions(write_rows("p.jsonl", rows))) == ["1"]
+
+
+@pytest.mark.parametrize("count, as_item", [(1, str), (2, str), (2, lambda t: {"caption": t})])
+def test_pycocoevalcaps_dictionaries_are_read(count, as_item):
+    samples = {str(n): pair for n, pair in enumerate(SEVERAL[:count])}
+    gts = {key: list(map(as_item, wanted)) for key, (wanted, _) in samples.items()}
+    Path("gts.json").write_text(json.dumps(gts))
+    Path("res.json").write_text(json.dumps({k: [as_item(t)] for k, (_, t) in samples.items()}))
+    assert read_predictions(Path("res.json"), Path("gts.json")) == samples
