@@ -63,6 +63,7 @@ from support.reading.stats import summary
 from support.reading.stored import (
     begin_folder,
     finish_folder,
+    give_ids,
     is_prepared,
     map_file,
     read_folder,
@@ -542,6 +543,8 @@ def _split_rows(rows: list[Fields]) -> None:
 
 
 def _balance_rows(rows: list[Fields]) -> None:
+    if len({row["source"] for row in usable(rows)}) == 1:
+        say("Warning: this source has one outlet, where the Visual News paper has four.")
     for split in SPLITS:
         members = [row for row in usable(rows) if row["split"] == split]
         by_source: dict[str, list[str]] = {}
@@ -613,8 +616,10 @@ def _write_prepared(out: Path, source: Source) -> None:
 
     rows = annotated.rows  # a dictionary for each record
     info = source.info | {"gives_splits": any(row["split"] for row in rows), "parts": parts}
-    skip_repeats(rows)
-    _split_rows(rows)
+    if how.captioned:  # a table that is only to be captioned keeps every row
+        skip_repeats(rows)
+        _split_rows(rows)
+    give_ids(rows)
     if how.sampling == "visualnews":
         _balance_rows(rows)
 
@@ -629,7 +634,6 @@ def _write_prepared(out: Path, source: Source) -> None:
 
 def _cleaned(record: Record, how: Preparation) -> Record:
     record = record._replace(
-        id=record.id or record.where,
         caption=clean_caption(record.caption),
         article=clean(record.article),
         headline=clean(record.headline),

@@ -19,7 +19,15 @@ from support.base.files import is_taken, json_line, locked, replacing, write_jso
 from support.base.messages import UserError, extra, printable, progress, say
 from support.base.text_files import decode, read_text
 from support.collecting.addresses import from_nyt, listed_in
-from support.collecting.visiting import MAX_BYTES, Later, Skip, Visitor, as_declared, joined
+from support.collecting.visiting import (
+    MAX_BYTES,
+    PACKAGES,
+    Later,
+    Skip,
+    Visitor,
+    as_declared,
+    joined,
+)
 from support.reading import web_pages
 from support.reading.photos import decode_image
 from support.reading.scraping import Figure
@@ -182,7 +190,7 @@ def _plan(source: str, nyt: str, out: Path, delay: float) -> tuple[Visitor | Sav
 
 def collect(source: str, out: Path, delay: float, nyt: str) -> Fields:
     """Go on from wherever an earlier run into `out` stopped. Returns counts of all so far."""
-    extra("trafilatura", "trafilatura protego", "Collecting")
+    extra("trafilatura", PACKAGES, "Collecting")
     out = out.resolve()
     if not 0 <= delay < 1e6:
         raise UserError(f"--delay is {delay}. Give a number of seconds.")

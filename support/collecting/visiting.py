@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 import socket
+import string
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -17,6 +18,7 @@ AGENT = "news-captioning/0.1 (collects captions for research and teaching)"
 _NAME = "news-captioning"
 # A robots.txt group is ours only if it has our whole name. Protego would also take "news" for it.
 _ANOTHERS = re.compile(rf"(user-agent[ \t]*:)(?![ \t]*(\*|{_NAME}(?![\w-])))[^\r\n]*", re.I)
+PACKAGES = 'trafilatura protego "urllib3>=2.6"'  # for the line that says what to install
 MAX_BYTES = 50 * 2**20
 TIMEOUT = 30  # seconds for an answer, and again for its body
 _LONGEST_WAIT = 120  # seconds; a host that asks for more is left for another run
@@ -47,7 +49,7 @@ class Visitor:
     """Only the hosts of the `listed` addresses may be private ones."""
 
     def __init__(self, delay: float, listed: Iterable[str] = ()) -> None:
-        needed = "trafilatura protego", "Collecting from the web"
+        needed = PACKAGES, "Collecting from the web"
         self._http = extra("urllib3", *needed)
         self._protego = extra("protego", *needed).Protego
         self._pools = self._http.PoolManager(ca_certs=extra("certifi", *needed).where())
@@ -143,8 +145,8 @@ class Visitor:
                 return url, as_declared(body, response.headers.get("Content-Type", ""))
             if response.status in (401, 402, 403):
                 raise Refused("refused: a paywall, a login or a challenge")
-            if response.get_redirect_location():
-                url = joined(url, response.get_redirect_location())
+            if place := response.get_redirect_location():  # a header's bytes arrive as Latin-1
+                url = joined(url, quote(place, string.punctuation, "latin-1"))
             elif response.status in (429, 503):
                 refusals += 1
                 wait = delay * 2**refusals

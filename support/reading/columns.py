@@ -15,8 +15,7 @@ _COLUMNS = {  # each of our fields, with the names that tables give it, the like
     "article": "article article_text article_body body body_text content story maintext full_text "
     "paragraphs context",
     "article_path": "article_path article_file",
-    "image": "image image_path file_name filename img images image_file image_name image_filename "
-    "img_path photo picture photo_path file path",
+    "image": "image image_path",  # or any column that holds picture files
     "headline": "headline title heading",
     "id": "id _id",
     "article_id": "article_id",
@@ -24,6 +23,7 @@ _COLUMNS = {  # each of our fields, with the names that tables give it, the like
     "split": "split",
 }
 _PICTURE_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|hei[cf]|avif)(\?\S*)?\s*$", re.I)
+_PICTURE_BYTES = re.compile(rb"(?s)\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*|....ftyp")
 
 
 def is_picture(value: Any) -> bool:
@@ -34,14 +34,21 @@ def is_picture(value: Any) -> bool:
         value = value.get("bytes") or value.get("path")
     if isinstance(value, str):
         return bool(_PICTURE_FILE.search(value[-500:])) and not is_address(value)
-    return isinstance(value, bytes)
+    return isinstance(value, bytes) and bool(_PICTURE_BYTES.match(value))
+
+
+def _unclear(ours: str, found: list[str]) -> UserError:
+    return UserError(
+        f"The {ours} could be in the column {' or '.join(found)}. "
+        f"Say which, as in --columns {ours}={found[-1]}."
+    )
 
 
 class Columns:
     """Renames each row's fields to ours, and remembers what it did. `given` are OURS=THEIRS."""
 
     def __init__(self, given: Sequence[str] = (), captioned: bool = True) -> None:
-        self._captioned = captioned
+        self.captioned = captioned
         self._given = {}
         for pair in given:
             ours, equals, theirs = pair.partition("=")
@@ -53,25 +60,20 @@ class Columns:
             self._given[ours] = column(theirs)
         self._used: TextFields = {}  # theirs -> ours
         self._seen: dict[str, None] = {}
+        self._pictures = ""  # the column that has held picture files so far
 
-    def _choose(self, names: Collection[str], pictures: Collection[str] = ()) -> TextFields:
+    def _choose(self, names: Collection[str]) -> TextFields:
         """For each of our fields, the column that holds it."""
         chosen = {ours: theirs for ours, theirs in self._given.items() if theirs in names}
         free = set(names) - set(self._given.values())
         for ours, usual in _COLUMNS.items():
-            wants_caption = self._captioned and "caption" not in chosen
+            wants_caption = self.captioned and "caption" not in chosen
             found = [name for name in usual.split() if name in free]
-            if ours == "image":  # `file_name` or `photo` may be anything, so its value must tell
-                own = [name for name in found if name in ("image", "image_path")]
-                found = [name for name in found if name in pictures] + own
             if ours == "article" and found and "text" in free and not wants_caption:
                 found.append("text")
             if found and ours not in self._given:
                 if ours in ("caption", "article") and found[1:] and ours not in found:
-                    raise UserError(
-                        f"The {ours} could be in the column {' or '.join(found)}. "
-                        f"Say which, as in --columns {ours}={found[-1]}."
-                    )
+                    raise _unclear(ours, found)
                 chosen[ours] = found[0]
         if "text" in free and "text" not in chosen.values():  # whichever is still wanted
             has_article = {"article", "article_path"} & {*chosen, *self._given}
@@ -80,14 +82,27 @@ class Columns:
 
     def suffice(self, ours: Collection[str]) -> bool:
         has_article = "article" in ours or "article_path" in ours
-        return has_article and ("caption" in ours or not self._captioned)
+        return has_article and ("caption" in ours or not self.captioned)
 
     def fits(self, theirs: list[str]) -> bool:
         return "parsed_section" in theirs or self.suffice(self._choose(theirs))  # NYTimes800k's
 
+    def _picture_column(self, row: Fields, chosen: TextFields) -> str:
+        """The one column that holds picture files, in this row or an earlier one. Among several,
+        only the name `image` decides."""
+        others = {theirs for ours, theirs in chosen.items() if ours != "image"}
+        found = [name for name in row if name not in others and is_picture(row[name])]
+        if "image" in row and "image" in (*found, self._pictures):
+            found = ["image"]
+        if len(found := list(dict.fromkeys(filter(None, [self._pictures, *found])))) > 1:
+            raise _unclear("image", found)
+        self._pictures = "".join(found)
+        return self._pictures if self._pictures in row else ""
+
     def __call__(self, row: Fields) -> Fields:
-        pictures = [name for name, value in row.items() if is_picture(value)]
-        chosen = self._choose(row, pictures)
+        chosen = self._choose(row)
+        if "image" not in self._given and (image := self._picture_column(row, chosen)):
+            chosen["image"] = image
         self._seen.update(dict.fromkeys(row))
         self._used.update({theirs: ours for ours, theirs in chosen.items()})
         return {ours: row[theirs] for ours, theirs in chosen.items()}

@@ -67,7 +67,7 @@ def find_tables(source: Path) -> dict[Path, str]:
 
 
 def _choose_tables(folder: Path, tables: list[Path]) -> dict[Path, str]:
-    """A release's own file, a table for each split, or the shards of one split. Else nothing."""
+    """A release's own file, a table for each split, or numbered shards. Else nothing."""
     names = [path.name.removesuffix(".gz") for path in tables]
     if len(set(names)) < len(names):
         return {}
@@ -75,7 +75,8 @@ def _choose_tables(folder: Path, tables: list[Path]) -> dict[Path, str]:
         if name in names:
             return {tables[names.index(name)]: ""}
     by_split = all(map(_split_of, tables)) and len({Path(name).suffix for name in names}) == 1
-    shards = _split_of(folder) and len({re.sub(r"\d+", "0", name) for name in names}) == 1
+    are_numbered = len({re.sub(r"\d+", "0", name) for name in names}) == 1
+    shards = are_numbered and (_split_of(folder) or re.match(r"(part|shard)[-_]?\d", names[0]))
     if len(tables) == 1 or by_split or shards:
         return {path: _split_of(path) for path in tables}
     return {}

@@ -110,7 +110,7 @@ def _record(row: Row, columns: Columns, home: Path, folders: list[Path]) -> Reco
             caption=as_text(caption),
             article=as_text(listed(values.get("article"))),
             image=_image(values.get("image"), folders),
-            split=split_name(as_text(values.get("split"))),
+            split=split_name(as_text(values.get("split"))) if columns.captioned else "",
         )
         record = _with_article(record, as_text(values.get("article_path")), home)
     except TypeError as error:
@@ -131,7 +131,7 @@ def _record(row: Row, columns: Columns, home: Path, folders: list[Path]) -> Reco
 def _read_table(path: Path, images: str, columns: Columns) -> Iterator[Record]:
     home = path.parent
     usual = [home / n for n in ("images", "resized", "images_processed") if (home / n).is_dir()]
-    splits = read_splits(home / "img_splits.json")
+    splits = read_splits(home / "img_splits.json") if columns.captioned else None
     needed = "Name the columns caption and article, or give yours as in --columns article=text."
     for row in read_rows(path, columns.fits, needed):
         has_id = row.key or row.fields.get("id") or row.fields.get("_id")

@@ -22,20 +22,25 @@ def usable(rows: list[Fields]) -> list[Fields]:
 
 
 def skip_repeats(rows: list[Fields]) -> None:
-    """Give each row an id of its own, or the `problem` that it repeats another."""
-    ids, samples = set(), set()
+    samples = set()
     for row in usable(rows):
         sample = row["id"], row["caption"], row["article"], row["image"], row["split"]
-        if sample in samples:
-            row["problem"] = "repeated record"
-        elif row["id"] in ids:  # each photo of a story may carry the story's id
-            row["id"] += f" ({row['where']})"
-        ids.add(row["id"])
+        row["problem"] = "repeated record" if sample in samples else ""
         samples.add(sample)
 
 
+def give_ids(rows: list[Fields]) -> None:
+    """Each row gets one of its own, as each photo of a story may carry the story's id."""
+    ids = set()
+    for row in rows:
+        row["id"] = row["id"] or row["where"]
+        if not row["problem"]:
+            row["id"] += f" ({row['where']})" * (row["id"] in ids)
+            ids.add(row["id"])
+
+
 _CURES = {
-    "missing image": "Point --images at the folder that holds the pictures.",
+    "missing image": "Point --images at the pictures, or go without them by `--columns image=`.",
     "missing article": "Unpack the articles beside the source file.",
     "no caption or article field": "Name yours, as in --columns caption=alt article=body.",
     "image is a web address, and nothing is fetched": "Download the pictures first.",
@@ -50,7 +55,7 @@ _CURES = {
 def write_samples(folder: Path, annotated: Annotated, sample: np.dtype, source: Path) -> Fields:
     """Write samples.npy, records.jsonl and skipped.jsonl, and return their counts."""
     rows, ends, _ = annotated
-    kept = usable(rows)
+    kept = [row | {"split": row["split"] or "test"} for row in usable(rows)]
     skipped = Counter(row["problem"] for row in rows if row["problem"])
     if not kept:
         [(reason, count)] = skipped.most_common(1)

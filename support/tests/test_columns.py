@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 
 import data
+from support.base.messages import UserError
 from support.tests.helpers import (
     RESNET,
+    ROW,
     as_csv,
     fields_in,
     here,
@@ -44,3 +46,19 @@ def test_columns_are_reported_and_can_be_named(capsys):
 def test_two_columns_that_could_be_the_article_are_refused(capsys, names):
     table("news.jsonl", [{"caption": "A boat."} | dict.fromkeys(names, "A boat left.")])
     assert "--columns article=" in refusal(capsys, data, "prepare", "news.jsonl")
+
+
+def test_the_one_column_of_picture_files_is_the_image_whatever_its_name():
+    rows = [ROW | {"id": "a.png", "Snap": name} for name in ("", photo("a.jpg"), "no-suffix")]
+    assert fields_in(write_rows("a.jsonl", rows), "image")[:2] == [("",), (here("a.jpg"),)]
+    rows = [ROW | {"image": name, "thumb": "small.jpg"} for name in ("a.jpg", "")]
+    assert fields_in(write_rows("a.jsonl", rows), "image") == [(here("a.jpg"),), ("",)]
+
+
+@pytest.mark.parametrize("cells", [[("a.jpg", "b.jpg")], [("a.jpg", ""), ("", "b.jpg")]])
+def test_two_columns_of_picture_files_are_refused_until_one_is_named(cells):
+    source = write_rows("a.jsonl", [ROW | {"photo": a, "thumb": b} for a, b in cells])
+    with pytest.raises(UserError, match="photo or thumb"):
+        fields_in(source)
+    assert fields_in(source, "image", columns=["image=photo"])[0] == (here("a.jpg"),)
+    assert fields_in(source, "image", columns=["image="])[0] == ("",)

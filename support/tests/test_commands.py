@@ -191,3 +191,10 @@ def test_a_table_without_captions_gets_those_of_its_rows_one_by_one(capsys, pape
     assert "Reference:" not in Path("a.html").read_text("utf-8")
     assert "something else" in refusal(capsys, paper, *how, "--predictions", "new.jsonl")
     assert "caption" in refusal(capsys, paper, "eval", *how[1:])
+
+
+def test_every_row_of_a_table_is_captioned_whatever_its_split(capsys):
+    row = {"article": LEAD, "image": demo_corpus().photo(0)}
+    rows = [row | {"split": split} for split in ("train", "test", "new", "new")]
+    how = "caption", "--run", trained(goodnews), "--data", write_rows("new.jsonl", rows)
+    assert len(run_json(capsys, goodnews, *how)["captions"]) == 4

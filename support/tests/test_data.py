@@ -8,6 +8,7 @@ import pytest
 import data
 import goodnews
 import metrics
+from data import prepare
 from support.base.digests import digest
 from support.tests.helpers import (
     LEAD,
@@ -19,6 +20,7 @@ from support.tests.helpers import (
     photo,
     refusal,
     run,
+    stories,
     table,
     text_corpus,
     write_rows,
@@ -134,7 +136,7 @@ def test_shuffling_gives_every_sample_another_image_of_its_split():
 
 def test_show_follows_a_sample_to_its_ids(capsys):
     rows = [("Albert Einstein lived in Paris. It rained.", "Albert Einstein in snow", "test")]
-    corpus = text_corpus(*rows, *[("Rain.", "in", "train")] * 4)
+    corpus = text_corpus(*rows, *[(f"Rain {n}.", "in", "train") for n in range(4)])
     run(data, "show", "--data", corpus.folder)
     shown = dict(re.findall(r"^ *(\w+(?: \w+)?)  +(.*)", capsys.readouterr().out, re.M))
     assert shown["sentence 2"] == "It rained." and shown["template"] == "PERSON_ in snow"
@@ -142,3 +144,8 @@ def test_show_follows_a_sample_to_its_ids(capsys):
         str([data.BOS, data.FIRST_TAG, data.FIRST_WORD, data.UNK, data.EOS])
     )
     assert "no sample 'x'" in refusal(capsys, data, "show", "x", "--data", corpus.folder)
+
+
+def test_sampling_warns_of_a_copy_with_one_outlet(capsys):
+    prepare(write_rows("a.jsonl", stories(3, source="post")), sampling="visualnews")
+    assert "one outlet" in capsys.readouterr().err

@@ -151,3 +151,11 @@ def test_parquet_shards_with_bytes_for_text_and_an_unreadable_unused_column():
         parquet.write_table(arrow.table(columns), table(f"news/{name}"))
     found = [(record.caption, record.split) for record in all_records("news")]
     assert found == [("José 2", "test"), ("José 0", "train"), ("José 1", "train")]
+
+
+def test_numbered_parts_are_one_table_and_other_numbered_files_are_not():
+    table("news/part-0.jsonl"), table("news/part-1.jsonl")
+    assert [record.split for record in all_records("news")] == [""] * 6
+    table("drafts/news-v1.jsonl"), table("drafts/news-v2.jsonl")
+    with pytest.raises(UserError, match="ambiguous"):
+        all_records("drafts")

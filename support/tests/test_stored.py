@@ -11,10 +11,12 @@ from PIL import Image
 
 import data
 import goodnews
+from data import prepare
 from support.tests.helpers import (
     LEAD,
     RECORDS,
     RESNET,
+    ROW,
     demo_corpus,
     demo_source,
     in_scratch_folder,  # noqa: F401
@@ -107,3 +109,9 @@ def test_a_damaged_prepared_folder_is_refused(capsys, name):
     shutil.copytree(demo_corpus().folder, "copy")
     os.truncate(f"copy/{name}", 200)
     assert f"{name} is missing or damaged" in refusal(capsys, goodnews, "train", "--data", "copy")
+
+
+def test_identical_rows_without_ids_are_kept_once():
+    corpus = prepare(write_rows("a.jsonl", [ROW, ROW | {"caption": "Another"}, ROW]))
+    assert [corpus.record(index)["id"] for index in corpus.split("all")] == ["line 1", "line 2"]
+    assert corpus.info["skipped"] == {"repeated record": 1}
