@@ -63,11 +63,19 @@ def solved(marks: Marks) -> list[str]:
     return [name for name, tests in marks.items() if not any(tests.values())]
 
 
+def counts(tests: dict[str, str]) -> tuple[int, int]:
+    """How many of a task's own tests passed, and how many it has. The grader also tries the whole
+    model, which can fail a task but earns it nothing."""
+    own = [reason for test, reason in tests.items() if not test.endswith("_as_a_whole")]
+    reasons = own or list(tests.values())  # `together` has no others
+    return reasons.count(""), len(reasons)
+
+
 def rows(marks: Marks) -> list[str]:
     lines = []
     for name, tests in marks.items():
         failures = [reason for reason in tests.values() if reason]
-        passed = f"{len(tests) - len(failures)}/{len(tests)}"
+        passed = "{}/{}".format(*counts(tests))
         lines.append(
             f"{name:<20}" + (f"FAIL  {passed}  {failures[0]}" if failures else f"pass  {passed}")
         )

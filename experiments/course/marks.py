@@ -3,9 +3,10 @@
 import csv
 import io
 import re
+from operator import truediv
 from pathlib import Path
 
-from experiments.course.check import Marks, solved
+from experiments.course.check import Marks, counts, solved
 from experiments.course.tasks import EXERCISES
 from support.base.aliases import Numbers, TextFields
 from support.base.files import replacing
@@ -17,8 +18,8 @@ _NOT_TEXT = re.compile(rf"\s*[=+\-@']|[\W\de]*\d\W*$|{_MONTH}\W?\d+$|(true|false
 
 
 def shares(marks: Marks) -> Numbers:
-    """For each task, the share of its tests that passed."""
-    return {name: list(tests.values()).count("") / len(tests) for name, tests in marks.items()}
+    """For each task, the share of its own tests that passed."""
+    return {name: truediv(*counts(tests)) for name, tests in marks.items()}
 
 
 def read_table(path: Path, names: list[str]) -> list[TextFields]:
@@ -47,7 +48,7 @@ def add_row(path: Path, student: str, marks: Marks) -> None:
     row |= {"submission": student, "solved": str(len(solved(marks))), "of": str(len(marks))}
     notes = []
     for name, share in shares(marks).items():
-        row |= {name: str(int(share == 1)), f"{name} share": f"{share:.2f}"}
+        row |= {name: str(int(name in solved(marks))), f"{name} share": f"{share:.2f}"}
         notes += [f"{name}: {reason}" for reason in marks[name].values() if reason][:1]
     row["notes"] = "; ".join(notes)
 

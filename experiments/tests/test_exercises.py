@@ -520,9 +520,9 @@ def test_a_class_is_marked_rightly_by_one_command(capsys, in_this_process):
     shutil.copytree("class/honest", "late/tardy")
     answer("late/tardy", "aoa", lambda text: text.replace("[v, q]", "[q, v]"))  # it still trains
     sheet = run_json(capsys, exercises, "grade", "late/tardy", *flags)
-    assert sheet["solved"] == ["visual-gate"] and sheet["shares"] == {"aoa": 0.5, "visual-gate": 1}
+    assert sheet["solved"] == ["visual-gate"] and sheet["shares"] == {"aoa": 0, "visual-gate": 1}
     after = table()
-    assert after.pop("tardy")["aoa share"] == "0.50" and after == before
+    assert after.pop("tardy")["aoa share"] == "0.00" and after == before
 
 
 @pytest.mark.slow
@@ -610,3 +610,11 @@ def test_any_other_table_is_refused_and_left_as_it_is(content):
     with pytest.raises(UserError, match="marks.csv"):
         marks.add_row(MARKS, "Bo", RIGHT)
     assert MARKS.read_bytes() == content
+
+
+@pytest.mark.parametrize("own, whole, count", [("no", "", 0), ("", "no", 1)])
+def test_the_whole_models_test_can_fail_a_task_but_is_not_counted(own, whole, count):
+    graded = {"lstm": {tasks.own_tests("lstm")[0]: own, tasks.whole_test("lstm"): whole}}
+    assert marks.shares(graded) == {"lstm": count} and f"FAIL  {count}/1" in check.rows(graded)[0]
+    marks.add_row(MARKS, "Ann", graded)
+    assert table()["Ann"]["lstm"] == "0"
