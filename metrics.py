@@ -588,6 +588,23 @@ def interval(difference: float, resampled: np.ndarray) -> Numbers:
     return {"difference": difference, "low": low, "high": high}
 
 
+def interval_over_seeds(ours: np.ndarray, theirs: np.ndarray, resampled: np.ndarray) -> Numbers:
+    """The difference of two methods, from each one's score with every seed. Other seeds would
+    change it as well as other samples, so this is Welch's 95% t-interval with both variances.
+    With one seed there is no telling how much, and so no interval."""
+    difference = float(ours.mean() - theirs.mean())
+    if min(len(ours), len(theirs)) < 2:
+        return {"difference": difference}
+    of_seeds = np.array([scores.var(ddof=1) / len(scores) for scores in (ours, theirs)])
+    variance = of_seeds.sum() + resampled.var()
+    # A few seeds give their variance only roughly: few degrees of freedom, and a wide interval.
+    roughness = of_seeds[0] ** 2 / (len(ours) - 1) + of_seeds[1] ** 2 / (len(theirs) - 1)
+    freedom = min(1000, variance**2 / roughness) if roughness else 1000
+    t = np.quantile(abs(np.random.default_rng(0).standard_t(freedom, 200_000)), 0.95)
+    margin = float(t * math.sqrt(variance))
+    return {"difference": difference, "low": difference - margin, "high": difference + margin}
+
+
 def compare(ours: Counts, theirs: Counts) -> dict[str, Numbers]:
     """Our scores minus theirs, on the same samples in the same order."""
     a, b = scores_of(ours), scores_of(theirs)

@@ -51,7 +51,8 @@ from support.runs.checkpoints import (
     read_checkpoint,
     restore_model,
 )
-from support.runs.commands import print_results, runs_command, train_settings, use_model
+from support.runs.commands import print_results, train_settings, use_model
+from support.runs.comparing import runs_command
 from support.runs.evaluating import evaluate_source, write_captions
 from support.runs.folders import RunFolder
 from support.runs.jobs import decoding_for, read_job
@@ -284,7 +285,7 @@ class Run:
                 raise UserError("The training loop must call run.validate once in each epoch.")
             is_due = time.monotonic() - self._drawn_at > 60  # seconds, as drawing is slow
             if rank() == 0 and (is_due or is_finished(self.folder.stopping, self.history)):
-                draw_curves(self.folder.path / "curves.png", self.history)
+                draw_curves(self.folder.path / "curves.png", {"": [self.history]})
                 self._drawn_at = time.monotonic()
             self._save("last.pt")  # after the curves, so that a finished run always has them
 

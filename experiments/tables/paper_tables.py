@@ -1,16 +1,18 @@
 """The papers' tables on any corpus, as Markdown. Missing runs are trained, finished ones reused.
 
-goodnews-2          templates against templates
-goodnews-3          captions
-goodnews-4          entity precision and recall
-goodnews-figure-4   recall by tag
-consensus           GoodNews §5.3, from a class's --votes
-visualnews-2        train on one source, test on another
-visualnews-3        the ablations, beside that paper's figures on the GoodNews data set
-visualnews-4        the same runs, beside its figures on the Visual News data set
-visualnews-5        parameters
-scaling             both models at 10,000, 30,000 and 100,000 captions
-plus                what each idea of experiments.plus adds
+goodnews-2            templates against templates
+goodnews-3            captions
+goodnews-4            entity precision and recall
+goodnews-figure-4     recall by tag
+goodnews-ablations    each encoding and insertion, with its gain beside the paper's
+consensus             GoodNews §5.3, from a class's --votes
+visualnews-2          train on one source, test on another
+visualnews-3          the ablations, beside that paper's figures on the GoodNews data set
+visualnews-4          the same runs, beside its figures on the Visual News data set
+visualnews-5          parameters
+visualnews-ablations  each addition, with its gain beside the paper's
+scaling               both models at 10,000, 30,000 and 100,000 captions
+plus                  what each idea of experiments.plus adds
 
   python -m experiments.tables goodnews-3 --seeds 3
   python -m experiments.tables visualnews-4 --data news.jsonl --preset small --dry-run
@@ -19,9 +21,10 @@ plus                what each idea of experiments.plus adds
 import argparse
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +37,7 @@ import visualnews
 from data import Corpus, Preparation
 from experiments import baselines, plus, tell
 from experiments.tables import consensus, published, study
-from experiments.tables.study import Row, Score, Study
+from experiments.tables.study import Row, Study
 from experiments.tell import roberta
 from support.base.aliases import Argv, Fields, TextFields
 from support.base.devices import pick_device
@@ -42,10 +45,10 @@ from support.base.flags import Parser, add_flags, flag, given
 from support.base.messages import UserError, say
 from support.reading.data_flags import add_preparation_flags
 from support.reading.stats import summary
-from support.runs.comparing import Table
 from support.runs.contract import count_parameters
+from support.runs.scores import ABOUT_INTERVALS, HEADINGS, Score, Table, as_gain
 
-_HEADINGS = metrics.SCORE_NAMES | metrics.ENTITY_SCORE_NAMES | {"gain": "CIDEr gain"}
+_HEADINGS = HEADINGS | {"gain": "CIDEr gain"}
 _TEXT = "bleu1", "bleu4", "meteor", "rouge_l", "cider"
 _ENCODINGS = "avg", "wavg", "tbb"
 _VISUAL = {"Att2in2": "att2in2", "Up-Down": "up-down", "Adaptive": "adaptive"}
@@ -88,6 +91,11 @@ def _protocol(how: Study) -> str:
     return f"Ours are with `{decoding} {scoring}`."
 
 
+def _gain(key: str, name: str, below: str, rows: Rows, scores: Mapping[str, Fields]) -> str:
+    same_runs = rows[name]._replace(decoding={}) == rows[below]._replace(decoding={})
+    return as_gain(scores[name][key].minus(scores[below][key], same_runs))
+
+
 def _table(
     title: str,
     how: Study,
@@ -97,10 +105,10 @@ def _table(
     paper_data: str = "GoodNews",
     gains_over: TextFields | None = None,
 ) -> Table:
-    rows = {name: how.scores(row) for name, row in how.pick(wanted).items()}
+    rows: dict[str, Fields] = {name: how.scores(row) for name, row in how.pick(wanted).items()}
     for name, below in (gains_over or {}).items():
         if name in rows and below in rows:
-            rows[name]["gain"] = rows[name]["cider"].minus(rows[below]["cider"])
+            rows[name]["gain"] = _gain("cider", name, below, wanted, rows)
     if how.corpus.info["synthetic"]:  # the papers' figures stand beside real data only
         paper = {}
     ours = [key for key in keys if any(key in row for row in rows.values())]
@@ -112,7 +120,7 @@ def _table(
         given = paper.get(name, {})
         printed = [f"*{given[key]}*" if key in given else "" for key in theirs]
         cells.append([name, *(row.get(key, "") for key in ours), *printed])
-    notes = []
+    notes = [ABOUT_INTERVALS] if "gain" in ours else []
     if paper:
         notes.append(f"*Paper* columns are its own figures, on the full {paper_data} data set.")
         notes.append(_protocol(how))
@@ -209,19 +217,84 @@ def _can_tell() -> bool:
     return True
 
 
+def _ladder(how: Study) -> Rows:
+    """The Transformer, and then each of Visual News's additions in turn."""
+    switches: Fields = dict.fromkeys(_LADDER.values(), False)
+    if "headline_length" not in how.settings:
+        switches["headline_length"] = 0  # as in the paper, whatever the preset reads
+    rows = {"Transformer": Row(visualnews.CAPTIONER, switches)}
+    for name, switch in _LADDER.items():
+        switches = switches | {switch: True}
+        if switch != "visual_selective" or how.corpus.parts["resnet"]:
+            rows[name] = Row(visualnews.CAPTIONER, switches)
+    return rows
+
+
+def _ablations(
+    title: str, how: Study, wanted: Rows, over: TextFields, paper: published.Figures, note: str = ""
+) -> Table:
+    """Each row's gains `over` another, with the paper's own gains for the same change."""
+    rows = {name: how.scores(row) for name, row in how.pick(wanted).items()}
+    paper = {} if how.corpus.info["synthetic"] else paper
+    keys = "cider", "ne_precision", "ne_recall"
+
+    def gain(name: str, key: str) -> str:
+        if over.get(name) not in rows or key not in rows[name]:  # entities need spaCy
+            return ""
+        ours = _gain(key, name, over[name], wanted, rows)
+        below = "+ visual selective" if name == "+ position LSTM" else over[name]  # in the paper
+        if key in paper.get(name, {}) and key in paper.get(below, {}):
+            return f"{ours} *{paper[name][key] - paper[below][key]:+.1f}*"
+        return ours
+
+    def gains(name: str) -> list[str]:
+        return [gain(name, "cider"), gain(name, "ne_recall")]
+
+    header = ["", *(_HEADINGS[key] for key in keys), "over", "CIDEr gain", "recall gain"]
+    cells = [
+        [name, *(row.get(key, "") for key in keys), over.get(name, ""), *gains(name)]
+        for name, row in rows.items()
+    ]
+    theirs = "*Gains in italics are the paper's own, on its full data set.*" if paper else ""
+    notes = ABOUT_INTERVALS, theirs, _protocol(how), note
+    return Table(f"{title}: {_where(how)}", header, cells, " ".join(filter(None, notes)))
+
+
+def goodnews_ablations(how: Study) -> Table:
+    rows = _filled(["none", *_ENCODINGS], ("rand", "ctx")) | _filled(
+        _ENCODINGS, ("att", "att-mean")
+    )
+    over = {"none + ctx": "none + rand"}
+    for encoding in _ENCODINGS:
+        simpler = "none" if encoding == "avg" else "avg"
+        over |= {f"{encoding} + {way}": f"{simpler} + {way}" for way in ("rand", "ctx")}
+        over[f"{encoding} + att"] = f"{encoding} + ctx"
+        over[f"{encoding} + att-mean"] = f"{encoding} + att"
+    paper = {
+        name.replace(_PLAIN, "none"): figures | published.GOODNEWS_4.get(name, {})
+        for name, figures in published.GOODNEWS_3.items()
+    }
+    return _ablations("GoodNews's encodings and insertions", how, rows, over, paper)
+
+
+def visualnews_ablations(how: Study) -> Table:
+    rows = _ladder(how)
+    rows["+ our decoding"] = ours = rows["+ tag-cleaning"]._replace(decoding={"decoding": "ours"})
+    if how.corpus.lengths("headline").any():
+        rows["+ headline"] = ours._replace(changes=ours.changes | {"headline_length": 24})
+    over = {name: lower for lower, name in pairwise(rows)}
+    note = "" if how.corpus.parts["resnet"] else "The visual gate cannot be tried without photos."
+    return _ablations("Visual News's additions", how, rows, over, published.VISUALNEWS_4, note)
+
+
 def visualnews_ladder(number: int, how: Study) -> Table:
     rows = {"TextRank": Row("textrank"), "first 18 words": Row("lead")}
     if how.corpus.lengths("headline")[how.corpus.split(how.split)].any():
         rows["headline"] = Row("headline")
     rows |= _filled([_PLAIN, "avg"], ["ctx"]) | _filled(["tbb"], ["att"])
-    switches = dict.fromkeys(_LADDER.values(), False)
-    rows["Transformer"] = Row(visualnews.CAPTIONER, switches)
-    below = {}
-    for name, switch in _LADDER.items():
-        switches = switches | {switch: True}
-        if switch != "visual_selective" or how.corpus.parts["resnet"]:
-            below[name] = list(rows)[-1]
-            rows[name] = Row(visualnews.CAPTIONER, switches)
+    ladder = _ladder(how)
+    rows |= ladder
+    below = {name: lower for lower, name in pairwise(ladder)}
     keys = "bleu4", "meteor", "rouge_l", "cider", "gain", "ne_precision", "ne_recall"
     title = f"Visual News Table {number}"
     if number == 4:
@@ -308,6 +381,8 @@ _TRAINED: dict[str, Callable[[Study], Table]] = {
     "goodnews-3": goodnews_3,
     "goodnews-4": goodnews_4,
     "goodnews-figure-4": goodnews_figure_4,
+    "goodnews-ablations": goodnews_ablations,
+    "visualnews-ablations": visualnews_ablations,
     "visualnews-2": visualnews_2,
     "visualnews-3": partial(visualnews_ladder, 3),
     "visualnews-4": partial(visualnews_ladder, 4),

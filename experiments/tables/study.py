@@ -23,39 +23,16 @@ from support.base.files import stored_json, write_json
 from support.base.flags import flag
 from support.base.messages import UserError
 from support.runs.checkpoints import find_checkpoint
-from support.runs.comparing import Table
 from support.runs.descriptions import code_digests
 from support.runs.evaluating import samples_to_score, write_captions
 from support.runs.fingerprints import of_training_split
 from support.runs.jobs import decoding_for, read_job
 from support.runs.resuming import find_run
+from support.runs.scores import Score, Table, over_seeds
 from support.runs.stopping import is_finished
 from training import AnyCaptioner
 
 T = TypeVar("T")
-
-
-class Score(NamedTuple):
-    value: float
-    draws: np.ndarray  # the value for each seed or, with one seed, for each bootstrap resample
-
-    @property
-    def spread(self) -> float:
-        return float(self.draws.std(ddof=1))
-
-    def __str__(self) -> str:
-        return f"{self.value:.1f} ± {self.spread:.1f}"
-
-    def minus(self, other: "Score") -> "Score":
-        """Rows share their seeds and resamples, so the difference is a paired one."""
-        return Score(self.value - other.value, self.draws - other.draws)
-
-
-def summarise(seeds: list[metrics.Counts]) -> dict[str, Score]:
-    each = [metrics.scores_of(counts) for counts in seeds]
-    values = {key: np.array([scores[key] for scores in each]) for key in each[0]}
-    draws = values if len(seeds) > 1 else metrics.bootstrap(seeds[0], resamples=200)
-    return {key: Score(float(values[key].mean()), draws[key]) for key in values}
 
 
 def only(corpus: Corpus, indices: Indices) -> Corpus:
@@ -113,16 +90,16 @@ class Study:
         indices = np.intersect1d(samples_to_score(test_on, self.split, at_least=2), self.held_out)
         runs = [self._train(row, seed, train_on or self.corpus) for seed in range(self.seeds)]
         if self.plan is not None:
-            return defaultdict(lambda: Score(0, np.zeros(2)))
+            return defaultdict(lambda: Score(np.zeros(1), np.zeros(2)))
         if isinstance(row.model, str):  # it is the same for every seed
             captions = baselines.extract(row.model, test_on, indices)
-            return summarise([self._counts(row, captions)] * self.seeds)
+            return over_seeds([self._counts(row, captions)] * self.seeds)
         seeds = []
         for folder, corpus in runs:
             view = replace(test_on, features=corpus.features)  # which training has cached
             captions = self._captions(row.model, row.decoding, folder, view, indices)
             seeds.append(self._counts(row, captions))
-        return summarise(seeds)
+        return over_seeds(seeds)
 
     def _train(self, row: Row, seed: int, corpus: Corpus) -> tuple[Path, Corpus]:
         if isinstance(row.model, str):

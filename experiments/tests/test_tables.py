@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -19,6 +20,7 @@ from data import prepare
 from experiments import baselines, plus, surnames, tables, tell
 from experiments.tables import consensus, published, study
 from support.base.files import write_json
+from support.runs.scores import over_seeds
 from support.tests.helpers import (
     SMALL_TELL,
     demo_corpus,
@@ -26,6 +28,7 @@ from support.tests.helpers import (
     refusal,
     run,
     run_json,
+    stories,
     text_corpus,
     tiny_roberta,
     write_rows,
@@ -49,14 +52,14 @@ def table(capsys, name, *more, corpus=None):
 def test_a_tables_scores_are_the_metrics_and_its_spread_the_standard_error():
     rng, words = random.Random(0), "Paris Rome Monday the dog runs ran home in on".split()
     references, generations = ([" ".join(rng.choices(words, k=7)) for _ in range(80)] for _ in "ab")
-    scores = study.summarise([metrics.sample_counts(references, generations)])
+    scores = over_seeds([metrics.sample_counts(references, generations)])
     expected = metrics.score(references, generations)
     expected |= expected.pop("ne_recall_by_tag")
     del expected["ne_count_by_tag"]
     assert {"n": 80} | {key: s.value for key, s in scores.items()} == pytest.approx(expected)
     each = 100 * np.array(metrics.cider_each(metrics.pair_up(references, generations)))
     assert scores["cider"].spread == pytest.approx(each.std() / 80**0.5, rel=0.15)
-    assert str(scores["cider"].minus(scores["cider"])) == "0.0 ± 0.0"
+    assert scores["cider"].minus(scores["cider"]) == {"difference": 0}  # one seed has no interval
 
 
 @pytest.mark.slow
@@ -223,3 +226,20 @@ def test_scaling_trains_at_each_size(capsys, monkeypatch):
     assert len(rows) == 4 and list(rows["GoodNews"]) == ["", "20", "48"]
     runs = [json.loads(path.read_text())["settings"] for path in Path("runs").glob("*/run.json")]
     assert sorted(run["train_size"] for run in runs) == [0, 0, 0, 20, 20, 20]
+
+
+@pytest.mark.slow
+def test_the_ablations_give_each_gain_beside_the_papers_on_a_text_only_corpus(capsys):
+    splits = ["train"] * 6 + ["val", "test"] * 2
+    rows = [row | {"split": s} for row, s in zip(stories(10, headline="Gone"), splits, strict=True)]
+    corpus = prepare(write_rows("news.jsonl", rows))
+    rows = table(capsys, "visualnews-ablations", "--hidden", 8, corpus=corpus)
+    assert list(rows)[2:] == [
+        *("+ pointer", "+ position LSTM", "+ tag-cleaning"),
+        *("+ our decoding", "+ headline"),
+    ]
+    assert re.fullmatch(r"\S+ \*\+0.6\*", rows["+ position LSTM"]["CIDEr gain"])  # 49.2 - 48.6
+    assert len(list(Path("runs").glob("visualnews-*"))) == 6
+    how = "--hidden", 8, "--seeds", 2, "--rows", "avg + ctx", "avg + att"
+    gain = table(capsys, "goodnews-ablations", *how, corpus=corpus)["avg + att"]["recall gain"]
+    assert re.fullmatch(r"\S+ \[.*\] \*\+1.0\*", gain)  # 8.21 - 7.23

@@ -14,15 +14,14 @@ import data
 import metrics
 from data import Caption, Corpus, Indices
 from support.base.aliases import Fields, TextFields
-from support.base.files import check_ours, stored_json
+from support.base.files import check_ours
 from support.base.flags import given
 from support.base.messages import UserError, printable, quoted, say
 from support.reading.preparation import OWN_FEATURES, Preparation
-from support.runs import comparing
-from support.runs.checkpoints import RUNS, find_checkpoint
+from support.runs.checkpoints import find_checkpoint
 from support.runs.contract import Captioner, Model, config_class
 from support.runs.corpora import corpus_for
-from support.runs.descriptions import changed, code_digests, corpus_digests, describe_run
+from support.runs.descriptions import changed, code_digests, corpus_digests
 from support.runs.evaluating import (
     Evaluation,
     evaluate_source,
@@ -30,7 +29,7 @@ from support.runs.evaluating import (
     write_captions,
     write_predictions,
 )
-from support.runs.jobs import Execution, decoding_for, default_settings
+from support.runs.jobs import Execution, decoding_for
 from support.runs.origins import origin_of
 from support.showing import gallery
 from support.showing.errors import format_causes
@@ -195,20 +194,3 @@ def use_model(captioner: Captioner, args: argparse.Namespace) -> None:
     settings |= given(args, Preparation) | _decoding_flags(captioner, args)
     result = evaluate_source(captioner, model, args.data, args.split, **settings)
     print_evaluation(args, result, own and own.with_train_size(model.config.train_size))
-
-
-def runs_command(captioner: Captioner, args: argparse.Namespace) -> None:
-    if args.csv and (args.json or not args.compare):
-        raise UserError("--csv goes with --compare, and in place of --json.")
-    found = [path.parent for path in sorted(RUNS.glob("*/run.json"), key=os.path.getmtime)]
-    runs = {folder: describe_run(folder) for folder in args.runs or found}
-    if not args.runs:
-        runs = {folder: run for folder, run in runs.items() if run.get("model") == captioner.name}
-    if not runs:
-        place = RUNS.resolve()
-        raise UserError(f"There is no {captioner.name} run in {place}. Train one, or name some.")
-    for folder, run in runs.items():
-        if not run:
-            raise UserError(f"{folder} is no run folder. Name ones that `train` wrote.")
-        run |= {name: stored_json(folder / f"{name}.json") for name in ("history", "results")}
-    print(comparing.report(runs, default_settings(captioner), args))

@@ -4,74 +4,113 @@ import argparse
 import csv
 import io
 import json
-from collections.abc import Callable, Sequence
+import os
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 import torch
 
 import metrics
 from support.base.aliases import Fields
-from support.base.files import check_ours, replacing
-from support.base.messages import UserError, extra, printable, quoted, say
+from support.base.files import stored_json
+from support.base.flags import flag
+from support.base.messages import UserError, printable, quoted, say
 from support.reading.predictions import Predictions, in_order_of, read_predictions, sides
+from support.runs.checkpoints import RUNS
+from support.runs.contract import Captioner
+from support.runs.descriptions import describe_run
+from support.runs.jobs import default_settings
+from support.runs.scores import ABOUT_INTERVALS, HEADINGS, Score, Table, as_gain, over_seeds
+from support.showing.curves import check_plot, draw_curves
 
-HEADINGS = metrics.SCORE_NAMES | metrics.ENTITY_SCORE_NAMES
 _SHOWN = "bleu4", "rouge_l", "cider", "ne_precision", "ne_recall"
-_MARK = "news-captioning"  # in each plot, so that we replace only our own
 
 
-class Table(NamedTuple):
-    """Its str() is Markdown."""
-
-    title: str
-    header: list[str]
-    cells: Sequence[Sequence[object]]
-    note: str = ""
-
-    def __str__(self) -> str:
-        rows: list[Sequence[object]] = [self.header, ["---"] * len(self.header), *self.cells]
-        cells = [[printable(cell).replace("|", "/") for cell in row] for row in rows]
-        body = "\n".join(f"| {' | '.join(row)} |" for row in cells)
-        return f"{self.title}\n\n{body}\n\n{self.note}".rstrip()
-
-
-def report(runs: dict[Path, Fields], defaults: Fields, args: argparse.Namespace) -> str:
-    """`runs` has each folder's run.json, with its other two JSON files as "history" and "results".
-    A run that does not record one of the `defaults` had that value."""
+def runs_command(captioner: Captioner, args: argparse.Namespace) -> None:
+    named = _named_groups(args.group or [])
+    compare = args.compare or bool(named)
+    if args.csv and (args.json or not compare):
+        raise UserError("--csv goes with --compare, and in place of --json.")
     if args.plot:
-        extra("matplotlib", "matplotlib", "--plot")
-        if args.plot.suffix.lower() != ".png":
-            raise UserError(f"Cannot draw in {args.plot}. Give --plot a .png file.")
-        check_ours(args.plot, "--plot", f"Software\0{_MARK}".encode())
-    summaries = [_summary(folder, about, defaults) for folder, about in runs.items()]
-    if not args.compare:
-        _keep_differences(summaries)
-        if args.plot:
-            _plot(args.plot, {f"{run['run']} {_flags(run)}": [run] for run in summaries})
-        return json.dumps({"runs": summaries}) if args.json else _as_list(summaries)
-    members = _grouped([run for run in summaries if _is_ready(run, args.split)])
-    groups = _compared(members, args.split)
+        check_plot(args.plot)
+    folders = [*named, *(folder for folder in args.runs if folder not in named)]
+    runs = [_summary(folder, captioner) for folder in folders or _own_runs(captioner.name)]
+    _label_digests(runs)
+    if compare:
+        members = _grouped([run for run in runs if _is_ready(run, args.split)], named)
+        groups = _compared(members, args.split)
+        text = _as_csv(groups) if args.csv else _as_markdown(groups, args.split)
+        result = {"groups": groups}
+    else:
+        _keep_differences(runs)
+        members = {f"{run['run']} {_flags(run)}": [run] for run in runs}
+        text = _as_list(runs)
+        result = {"runs": [{key: run[key] for key in run if key != "names"} for run in runs]}
     if args.plot:
-        _plot(args.plot, members)
-    if args.json:
-        return json.dumps({"groups": groups})
-    return _as_csv(groups) if args.csv else _as_markdown(groups, args.split)
+        histories = {name: [run["history"] for run in some] for name, some in members.items()}
+        draw_curves(args.plot, histories)
+    print(json.dumps(result) if args.json else text)
 
 
-def _summary(folder: Path, about: Fields, defaults: Fields) -> Fields:
+def _named_groups(groups: list[list[str]]) -> dict[Path, str]:
+    """For each folder after a --group, the name that comes first there."""
+    named: dict[Path, str] = {}
+    for name, *folders in groups:
+        if not folders or not name.strip() or (os.sep in name and os.path.isdir(name)):
+            raise UserError(f"--group {name} is unclear. Give a name, and then its runs.")
+        for folder in map(Path, folders):
+            if named.setdefault(folder, name) != name:
+                raise UserError(f"{folder} is in two groups. Give each run to one.")
+    return named
+
+
+def _own_runs(model: str) -> list[Path]:
+    found = [path.parent for path in sorted(RUNS.glob("*/run.json"), key=os.path.getmtime)]
+    if own := [folder for folder in found if describe_run(folder).get("model") == model]:
+        return own
+    raise UserError(f"There is no {model} run in {RUNS.resolve()}. Train one, or name some.")
+
+
+def _summary(folder: Path, captioner: Captioner) -> Fields:
+    if not (about := describe_run(folder)):
+        raise UserError(f"{folder} is no run folder. Name ones that `train` wrote.")
     digests = {name: value[:6] for name, value in about.get("digests", {}).items()}
-    history = about["history"] or []
+    history = stored_json(folder / "history.json") or []
+    settings = default_settings(captioner) | {"model": about["model"]} | about["settings"]
     return {
         "run": str(folder),
-        "settings": defaults | {"model": about["model"]} | about["settings"] | digests,
+        "settings": settings | digests,
         "epochs": len(history),
         "val_cider": max((epoch["cider"] for epoch in history), default=None),
-        "test": (about["results"] or {}).get("scores"),
+        "test": (stored_json(folder / "results.json") or {}).get("scores"),
         "history": history,
+        "names": about.get("names", {}),
     }
+
+
+def _is_digest(key: str) -> bool:
+    """Those of the code and the features are named for their file."""
+    return "." in key or key == "corpus"
+
+
+def _label_digests(runs: list[Fields]) -> None:
+    """A hash tells a reader nothing, so it is shown as its file's name. Where several hashes have
+    one name, they are numbered as v1, v2 and so on, in the order of the runs."""
+    versions: dict[tuple[str, str], list[str]] = {}
+    for run in runs:
+        code = sorted(item for item in run["settings"].items() if item[0].endswith(".py"))
+        for key, value in [*run["settings"].items(), ("code", str(code))]:
+            if _is_digest(key) or key in ("code", "data", "resnet", "vectors"):
+                name = run["names"].get(key, "")
+                seen = versions.setdefault((key, name), [])
+                seen += [value] * (value not in seen)
+                run["names"][key] = name, seen, value
+    for run in runs:
+        for key, (name, seen, value) in run["names"].items():
+            version = f"v{seen.index(value) + 1}" if len(seen) > 1 or not name else ""
+            run["names"][key] = f"{name} {version}".strip()
 
 
 def _keep_differences(runs: list[Fields]) -> None:
@@ -82,12 +121,15 @@ def _keep_differences(runs: list[Fields]) -> None:
 
 
 def _flags(run: Fields) -> str:
-    """A digest, which is named for a file or the corpus, is no flag."""
-    words = []
-    for name, value in run["settings"].items():
-        is_digest = "." in name or name == "corpus"
-        words.append(f"{name} {value}" if is_digest else f"--{name.replace('_', '-')} {value}")
-    return " ".join(words)
+    """What sets a run apart, once `_keep_differences` has left only that."""
+    keys = list(run["settings"])
+    if "data" in keys:  # which explains these too
+        keys = [key for key in keys if key not in ("corpus", "features.npy")]
+    if len(files := [key for key in keys if key.endswith(".py")]) > 2:
+        keys = [*(key for key in keys if key not in files), "code"]
+    words = [key if _is_digest(key) or key == "code" else flag(key) for key in keys]
+    values = [run["names"].get(key, run["settings"].get(key)) for key in keys]
+    return " ".join(f"{word} {value}" for word, value in zip(words, values, strict=True))
 
 
 def _as_list(runs: list[Fields]) -> str:
@@ -122,13 +164,36 @@ def _is_ready(run: Fields, split: str) -> bool:
     return captions.is_file()
 
 
-def _grouped(runs: list[Fields]) -> dict[str, list[Fields]]:
-    """Runs that differ only by seed form a group. It is named by its model, if there are several,
-    and by the flags that set it apart. A seed that comes twice starts another group."""
+def _grouped(runs: list[Fields], named: dict[Path, str]) -> dict[str, list[Fields]]:
     if not runs:
         raise UserError("No run is ready to be compared. Mend what the lines above say.")
     for run in runs:
-        run |= {key: run["settings"].pop(key) for key in ("model", "seed")}
+        run["seed"] = run["settings"].pop("seed")
+    groups = {
+        name: _pooled(name, [run for run in runs if named.get(Path(run["run"])) == name])
+        for name in dict.fromkeys(named.values())
+    }
+    others = _by_settings([run for run in runs if Path(run["run"]) not in named])
+    return groups | {name + ", again" * (name in groups): some for name, some in others.items()}
+
+
+def _pooled(name: str, runs: list[Fields]) -> list[Fields]:
+    """The runs that the user says belong together."""
+    if not runs:
+        raise UserError(f"No run of {name} is ready to be compared. Mend what the lines above say.")
+    if len({run["seed"] for run in runs}) < len(runs):
+        raise UserError(f"{name} has a seed twice, which hides its spread. Give each seed once.")
+    _keep_differences(runs)
+    if differences := [f"{run['run']} has {_flags(run)}" for run in runs if run["settings"]]:
+        say(f"The runs of {name} differ in more than their seed: {'; '.join(differences)}")
+    return runs
+
+
+def _by_settings(runs: list[Fields]) -> dict[str, list[Fields]]:
+    """Runs that differ only by seed form a group. It is named by its model, if there are several,
+    and by the flags that set it apart. A seed that comes twice starts another group."""
+    for run in runs:
+        run["model"] = run["settings"].pop("model")
     models = {run["model"] for run in runs}
     for model in models:
         _keep_differences([run for run in runs if run["model"] == model])
@@ -142,37 +207,25 @@ def _grouped(runs: list[Fields]) -> dict[str, list[Fields]]:
 
 
 def _compared(members: dict[str, list[Fields]], split: str) -> list[Fields]:
-    """Each group's scores, and their differences from the first group's on the same resamples."""
-    groups: list[Fields] = []
+    """Each group's scores, and their differences from the first group's."""
+    groups = []
     first: Predictions = {}
-    first_draws: dict[str, np.ndarray] = {}
+    first_scores: dict[str, Score] = {}
     for name, runs in members.items():
         samples = [read_predictions(Path(run["run"], f"{split}.jsonl")) for run in runs]
         first = first or samples[0]
-        is_paired = False
-        with suppress(UserError):  # a group with other samples than the first's gets no interval
-            samples = [in_order_of(first, one, name) for one in samples]
-            is_paired = True
+        order, baseline = samples[0], {}
+        with suppress(UserError):  # a group with other samples than the first's gets no difference
+            order, baseline = in_order_of(first, samples[0], name), first_scores
         counts = [
-            metrics.sample_counts(*sides(one), spacy=run["spacy"])
+            metrics.sample_counts(*sides(in_order_of(order, one, run["run"])), spacy=run["spacy"])
             for run, one in zip(runs, samples, strict=True)
         ]
-        by_seed = [metrics.scores_of(one) for one in counts]
-        resampled = [metrics.bootstrap(one) for one in counts]
-        scores = {}
-        for key in [key for key in HEADINGS if all(key in one for one in by_seed)]:
-            values = [one[key] for one in by_seed]
-            draws = np.mean([one[key] for one in resampled], 0)  # the seeds' mean on each resample
-            scores[key] = {
-                "mean": float(np.mean(values)),
-                "std": float(np.std(values, ddof=1)) if len(values) > 1 else None,
-                "standard_error": float(draws.std(ddof=1)),
-            }
-            if not groups:
-                first_draws[key] = draws
-            elif is_paired and key in first_draws:
-                difference = scores[key]["mean"] - groups[0]["scores"][key]["mean"]
-                scores[key] |= metrics.interval(difference, draws - first_draws[key])
+        own = {key: score for key, score in over_seeds(counts).items() if key in HEADINGS}
+        first_scores = first_scores or own
+        scores = {key: score.summary() for key, score in own.items()}
+        for key in own.keys() & baseline.keys():
+            scores[key] |= own[key].minus(baseline[key])
         groups.append({"name": name, "runs": [run["run"] for run in runs], "scores": scores})
     return groups
 
@@ -188,17 +241,10 @@ def _as_markdown(groups: list[Fields], split: str) -> str:
     def spread(score: Fields) -> str:
         return ("{mean:.1f}" if score["std"] is None else "{mean:.1f} ± {std:.1f}").format(**score)
 
-    def interval(score: Fields) -> str:
-        text = "{difference:+.1f} [{low:+.1f}, {high:+.1f}]"
-        return text.format(**score) if "difference" in score else ""
-
     scores = table(f"On {split}: the mean ± standard deviation over seeds.", groups, spread)
-    title = "Each group minus the first, with a 95% paired bootstrap interval over the samples."
-    note = (
-        "An interval that has 0 in it does not show a difference. It leaves out what other seeds "
-        "would change, so read it beside the ± above. A group with other samples has none."
-    )
-    return f"{scores}\n\n{table(title, groups[1:], interval, note)}" if groups[1:] else scores
+    title = "Each group minus the first."
+    note = f"{ABOUT_INTERVALS} A group with other samples than the first's has no difference."
+    return f"{scores}\n\n{table(title, groups[1:], as_gain, note)}" if groups[1:] else scores
 
 
 def _as_csv(groups: list[Fields]) -> str:
@@ -207,29 +253,8 @@ def _as_csv(groups: list[Fields]) -> str:
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()
     for group in groups:
-        name = group["name"].removeprefix("--")  # or a spreadsheet takes it for a formula
+        # A spreadsheet would take a name that begins with one of these signs for a formula.
+        name = re.sub(r"^(?=\s*[=+@-])", "'", group["name"].removeprefix("--"))
         for key, score in group["scores"].items():
             writer.writerow({"group": name, "seeds": len(group["runs"]), "score": key} | score)
     return text.getvalue().rstrip()
-
-
-def _plot(path: Path, groups: dict[str, list[Fields]]) -> None:
-    """A panel for each logged value. A line is a group's mean, in a band that spans its seeds."""
-    from matplotlib.figure import Figure
-
-    epochs = [epoch for runs in groups.values() for run in runs for epoch in run["history"]]
-    keys = sorted({key for epoch in epochs for key in epoch} - {"seconds"}) or ["cider"]
-    figure = Figure(figsize=(4 * len(keys), 3.4 + 0.25 * len(groups)), layout="constrained")
-    for panel, key in zip(figure.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
-        for name, runs in groups.items():
-            length = min(run["epochs"] for run in runs)  # the epochs that every seed has
-            histories = [run["history"][:length] for run in runs]
-            values = np.array([[epoch.get(key, np.nan) for epoch in one] for one in histories])
-            steps = np.arange(1, length + 1)
-            panel.plot(steps, values.mean(0), "o-", label=name.replace("$", r"\$"))
-            panel.fill_between(steps, values.min(0), values.max(0), alpha=0.2)
-        panel.set(title="validation CIDEr" if key == "cider" else key, xlabel="epoch")
-        panel.locator_params(axis="x", integer=True)
-    figure.legend(handles=panel.lines, loc="outside lower left", frameon=False)
-    with replacing(path) as file:
-        figure.savefig(file, format="png", metadata={"Software": _MARK})

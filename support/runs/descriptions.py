@@ -19,9 +19,10 @@ import data
 from data import Corpus
 from support.base.aliases import Fields, TextFields
 from support.base.digests import ROOT, code_digest
-from support.base.files import stored_json
+from support.base.files import cache_folder, stored_json
 from support.base.flags import Options
 from support.reading.features import features_digest
+from support.reading.preparation import OWN_FEATURES
 from support.runs.contract import Captioner, Config
 
 
@@ -35,6 +36,15 @@ def run_settings(config: Config, decoding: Options, corpus: Corpus, features: st
         "vectors": corpus.parts["vectors_id"],
         "features": features,
     }
+
+
+def names_of_parts(corpus: Corpus) -> TextFields:
+    """What to call the three settings above that are hashes."""
+    folder = corpus.folder or cache_folder("data")
+    data_name = corpus.info["name"] if folder.is_relative_to(cache_folder("data")) else folder.name
+    resnet = corpus.parts["resnet"].replace(OWN_FEATURES, "own") or "none"
+    vectors = corpus.parts["vectors"] or corpus.parts["spacy"]
+    return {"data": data_name, "resnet": Path(resnet).name, "vectors": Path(vectors).name}
 
 
 # The files that shape a run's results, beside its model's own. An edit to any other, such as a

@@ -79,9 +79,16 @@ def model_parser(captioner: Captioner, prog: str | None) -> Parser:
     runs.add_path("runs", "RUN", help="(default: all in runs/)", nargs="*")
     runs.add_switch("--compare", help="pool the seeds, and test each group against the first")
     runs.add_argument(
+        "--group",
+        nargs="+",
+        action="append",
+        metavar=("NAME", "RUN"),
+        help="pool these runs under this name; give it once for each row",
+    )
+    runs.add_argument(
         "--split", choices=("test", "val"), default="test", help="to compare on (default: test)"
     )
-    runs.add_path("--plot", "OUT.png", help="overlay their curves")
+    runs.add_path("--plot", "OUT", help="overlay their curves in a .png, .pdf or .svg")
     runs.add_switch("--csv", help="print the comparison as CSV")
     for command in (train, evaluate, caption, runs):
         command.add_json()

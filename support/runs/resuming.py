@@ -24,6 +24,7 @@ from support.runs.descriptions import (
     code_digests,
     corpus_digests,
     describe_run,
+    names_of_parts,
     our_description,
     run_settings,
 )
@@ -99,6 +100,7 @@ def _describe(job: Job, corpus: Corpus, features: str) -> Fields:
     with_features = job.config.image and features == "cached"
     return {
         "settings": run_settings(job.config, job.decoding, corpus, features),
+        "names": names_of_parts(corpus),
         "digests": code_digests(job.captioner) | corpus_digests(corpus, with_features),
     }
 

@@ -1,25 +1,50 @@
-"""A picture of what training logged in each epoch."""
+"""A picture of what training logged in each epoch, for one run or for several groups of runs."""
 
-import math
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 from support.base.aliases import Numbers
-from support.base.files import replacing
+from support.base.files import check_ours, replacing
+from support.base.messages import UserError, extra
+
+History = list[Numbers]  # an entry for each epoch
+_MARK = "news-captioning"  # in each picture, so that we replace only our own
+_MARKED_AS = {".png": "Software", ".pdf": "Creator", ".svg": "Creator"}
 
 
-def draw_curves(path: Path, history: list[Numbers]) -> None:
-    """A panel for each logged value. Without matplotlib, there is no picture."""
+def check_plot(path: Path) -> None:
+    extra("matplotlib", "matplotlib", "--plot")
+    if path.suffix.lower() not in _MARKED_AS:
+        raise UserError(f"Cannot draw in {path}. Give --plot a .png, .pdf or .svg file.")
+    check_ours(path, "--plot", rf"(Software\x00|/Creator \(|<dc:title>){_MARK}".encode())
+
+
+def draw_curves(path: Path, groups: dict[str, list[History]]) -> None:
+    """A panel for each logged value. A line is a group's mean, in a band that spans its seeds.
+    Without matplotlib, there is no picture."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
         return
-    names = [name for name in history[-1] if name != "seconds"]
-    figure = Figure(figsize=(4 * len(names), 3.2))
-    figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15)
-    for panel, name in zip(figure.subplots(1, len(names)), names, strict=True):
-        values = [epoch.get(name, math.nan) for epoch in history]
-        panel.plot(range(1, len(history) + 1), values, "o-")
-        panel.set(title="validation CIDEr" if name == "cider" else name, xlabel="epoch")
+    epochs = [epoch for runs in groups.values() for history in runs for epoch in history]
+    keys = [key for key in dict.fromkeys(chain(*epochs)) if key != "seconds"] or ["cider"]
+    names = [name.replace("$", r"\$") for name in groups if name]  # else $ begins a formula
+    figure = Figure(figsize=(4 * len(keys), 3.2 + 0.25 * len(names)), layout="constrained")
+    for panel, key in zip(figure.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
+        for runs in groups.values():
+            length = min(map(len, runs))  # the epochs that every seed has
+            values = np.array([[epoch.get(key, np.nan) for epoch in one[:length]] for one in runs])
+            steps = np.arange(1, length + 1)
+            panel.plot(steps, values.mean(0), "o-")
+            panel.fill_between(steps, values.min(0), values.max(0), alpha=0.2)
+        panel.set(title="validation CIDEr" if key == "cider" else key, xlabel="epoch")
         panel.locator_params(axis="x", integer=True)
+    if names:
+        legend = figure.legend(panel.lines, [" "] * len(names), loc="outside lower left")
+        for text, name in zip(legend.get_texts(), names, strict=True):
+            text.set_text(name)  # given as a label, a name that begins with _ would be hidden
+    kind = path.suffix.lower()
     with replacing(path) as file:
-        figure.savefig(file, format="png")
+        figure.savefig(file, format=kind[1:], metadata={_MARKED_AS[kind]: _MARK})

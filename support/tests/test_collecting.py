@@ -438,3 +438,9 @@ def test_a_bad_or_missing_key_is_named_as_the_cause(capsys, monkeypatch, site, a
     assert "Check NYT_API_KEY" in refusal(capsys, data, *NYT)
     monkeypatch.delenv("NYT_API_KEY")
     assert "Put it in NYT_API_KEY" in refusal(capsys, data, *NYT)
+
+
+@pytest.mark.parametrize("place", ["/café".encode().decode("latin-1"), "/caf%C3%A9"])
+def test_a_redirect_is_encoded_once(site, place):
+    site.files |= {"/old": [(301, {"Location": place})], "/caf%C3%A9": "Here"}
+    assert visiting.Visitor(0, [site.url]).get(f"{site.url}/old")[1] == b"Here"

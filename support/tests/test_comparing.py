@@ -4,7 +4,6 @@ import csv
 import json
 import shutil
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,8 @@ from PIL import Image
 import goodnews
 import metrics
 import visualnews
+from support.base.digests import digest
+from support.base.files import write_json
 from support.tests.helpers import (
     ROOT,
     TINY,
@@ -43,29 +44,21 @@ def with_captions(name, seed, hidden, generations, split="test"):
     return name
 
 
-def test_the_paired_interval_matches_a_case_worked_by_hand(capsys, monkeypatch):
-    # ROUGE-L is 100 for a right caption and 0 for "x". Both of the second group's seeds get the
-    # second sample right, which the first group does not, and they split the third. So the
-    # samples' differences are 0, 100, 50, 0, and a resample's is the mean of four drawn from those.
-    # It is 0 in (1/2)^4 = 6.3% of resamples. It is 87.5 or more in (1 + 4) / 256 = 2.0%, and 75 or
-    # more in (1 + 4 + 6 + 8) / 256 = 7.4%. So the 95% interval is from 0 to 75.
+def test_one_seed_gives_a_difference_and_asks_for_another(capsys):
+    """ROUGE-L is 100 for a right caption and 0 for "x"."""
     runs = [
         with_captions("a", 0, 16, ["red boat", "x", "x", "x"]),
         with_captions("b", 0, 32, ["red boat", "old pier", "big dog", "x"]),
         with_captions("c", 1, 32, ["red boat", "old pier", "x", "x"]),
     ]
-    with monkeypatch.context() as patch:
-        patch.setattr(metrics, "bootstrap", partial(metrics.bootstrap, resamples=6000))
-        first, second = run_json(capsys, goodnews, "runs", *runs, "--compare")["groups"]
-    assert (first["name"], second["name"], second["runs"]) == (
-        "--hidden 16",
-        "--hidden 32",
-        runs[1:],
-    )
-    expected = dict(mean=62.5, std=25 / np.sqrt(2), difference=37.5, low=0, high=75)
-    assert {key: second["scores"]["rouge_l"][key] for key in expected} == pytest.approx(expected)
+    first, second = run_json(capsys, goodnews, "runs", *runs, "--compare")["groups"]
+    assert (first["name"], second["name"]) == ("--hidden 16", "--hidden 32")
+    score = second["scores"]["rouge_l"]
+    assert score.pop("standard_error") > 0 and second["runs"] == runs[1:]
+    assert score == pytest.approx(dict(mean=62.5, std=25 / np.sqrt(2), difference=37.5))
     run(goodnews, "runs", *runs, "--compare")
-    assert "62.5 ± 17.7" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "62.5 ± 17.7" in printed and "| +37.5 |" in printed and "train another seed" in printed
     run(goodnews, "runs", *runs, "--compare", "--csv")
     rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
     assert {"hidden 32,62.5"} < {f"{row['group']},{row['mean']}" for row in rows}
@@ -134,7 +127,7 @@ def test_two_copies_of_one_run_differ_by_exactly_zero(capsys):
         "groups"
     ]
     for key in ("cider", "bleu4", "ne_recall"):
-        assert [again["scores"][key][part] for part in ("difference", "low", "high")] == [0, 0, 0]
+        assert again["scores"][key]["difference"] == 0
 
 
 @pytest.mark.slow
@@ -148,7 +141,7 @@ def test_two_models_are_told_apart_by_name_and_not_by_every_setting(capsys):
 def test_runs_of_eeb0ae2_are_compared(capsys):
     folders = sorted((ROOT / "support/tests/fixtures/v1-eeb0ae2/runs").glob("*/"))
     groups = run_json(capsys, goodnews, "runs", *folders, "--compare")["groups"]
-    assert len(groups) > 1 and "low" in groups[1]["scores"]["cider"]
+    assert len(groups) > 1 and "difference" in groups[1]["scores"]["cider"]
 
 
 @pytest.mark.slow
@@ -168,3 +161,58 @@ def test_runs_shows_what_differs_and_overlays_the_curves(capsys):
 
     assert has_a_second_colour("both.png") and not has_a_second_colour("one.png")
     assert "no run folder" in refusal(capsys, goodnews, "runs", "nowhere")
+
+
+def edited_run(name, seed, right, code="same", data="news"):
+    """A run with this many right captions, of this version of goodnews.py and this corpus."""
+    right_ones = ["red boat", "old pier", "big dog", "new road"][:right]
+    about = stored(with_captions(name, seed, 16, right_ones + ["x"] * (4 - right)), "run.json")
+    about["digests"] |= {"goodnews.py": digest(code), "corpus": digest(data)}
+    about["settings"]["data"] = digest(data)
+    about["names"]["data"] = data
+    write_json(Path(name, "run.json"), about)
+    return name
+
+
+def test_an_interval_has_the_seeds_in_it(capsys):
+    """Every run of the second group is as good or better on each sample, yet seeds differ more."""
+    runs = [edited_run(f"a{seed}", seed, right) for seed, right in enumerate([0, 2])]
+    runs += [edited_run(f"b{seed}", seed, right, "mine") for seed, right in enumerate([2, 4])]
+    first, second = run_json(capsys, goodnews, "runs", *runs, "--compare")["groups"]
+    assert (first["name"], second["name"]) == ("goodnews.py v1", "goodnews.py v2")
+    score = second["scores"]["rouge_l"]  # each sample gains 50, so the samples add no variance
+    margin = 4.303 * np.sqrt(2 * 25**2)  # Student's t for two degrees of freedom
+    assert (score["difference"], score["high"] - 50) == pytest.approx((50, margin), rel=0.01)
+
+
+def test_named_groups_pool_other_code_and_say_so(capsys):
+    edited_run("a", 0, 1), edited_run("b", 1, 2, "a branch more"), edited_run("c", 0, 3, "mine")
+    how = "runs", "--group", "baseline", "a", "b", "--group", "=_mine $1$", "c"
+    run(goodnews, *how)
+    printed = capsys.readouterr()
+    assert "| baseline | 2 |" in printed.out and "| =_mine $1$ | 1 |" in printed.out
+    assert printed.err.endswith("their seed: a has goodnews.py v1; b has goodnews.py v2\n")
+    run(goodnews, *how, "--csv")
+    rows = csv.DictReader(capsys.readouterr().out.splitlines())
+    assert {row["group"] for row in rows} == {"baseline", "'=_mine $1$"}
+    assert "seed twice" in refusal(capsys, goodnews, "runs", "--group", "both", "a", "c")
+    assert "two groups" in refusal(capsys, goodnews, *how, "a")
+    assert "Give a name" in refusal(capsys, goodnews, "runs", "--group", "./a", "b")
+
+
+def test_another_corpus_is_shown_by_its_name(capsys):
+    runs = edited_run("a", 0, 1), edited_run("b", 0, 1, data="with-siglip")
+    groups = run_json(capsys, goodnews, "runs", *runs, "--compare")["groups"]
+    assert [group["name"] for group in groups] == ["--data news", "--data with-siglip"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name, start", [("a.pdf", b"%PDF"), ("a.svg", b"<?xml")])
+def test_the_plot_can_be_a_pdf_or_an_svg(capsys, name, start):
+    needs("matplotlib")
+    how = "runs", "--group", "_mine", trained(goodnews), "--plot", name
+    run(goodnews, *how), run(goodnews, *how)  # it replaces its own
+    assert Path(name).read_bytes().startswith(start)
+    assert name == "a.pdf" or "_mine" in Path(name).read_text()
+    Path(name).write_bytes(start)
+    assert "something else" in refusal(capsys, goodnews, *how)
