@@ -8,8 +8,8 @@ from byte pairs. Its encoder reads the photo's K regions as extra tokens before 
 
 import json
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,12 +18,12 @@ from torch import Tensor, nn
 import data
 import training
 from data import Caption, Corpus, Indices
-from support.base.messages import UserError, extra, run_command
+from experiments import hub
+from support.base.messages import UserError, run_command
 from support.decoding.repeats import without_doubled_words
 from training import option
 
 BOS, PAD, EOS, UNK = range(4)  # BART's own, which are not data.py's
-transformers = partial(extra, "transformers", "transformers", "BART")  # imports it when called
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,10 @@ class Config(training.Settings):
     learning_rate: float = option(6e-5, "for AdamW; it falls to 0 over the epochs", low=1e-12)
     warmup: int = option(30, "steps over which the rate rises")
     epochs: int = option(1, "passes over the training split")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "bart", hub.located(self.bart))  # as the class is frozen
 
 
 @dataclass(frozen=True)
@@ -57,26 +61,13 @@ class Batch(NamedTuple):
     caption: Tensor  # (B, T): the same after one more EOS, where BART's decoder always starts
 
 
-def fetch(kind: Any, name: str, **options: Any) -> Any:
-    try:
-        return kind.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0][:200]
-        raise UserError(f"Cannot load {name} ({cause}). Give --bart a folder with it.") from None
-
-
-@cache
-def tokeniser(name: str) -> Any:
-    return fetch(transformers().AutoTokenizer, name, split_special_tokens=True)  # "</s>" is text
-
-
 def make_batch(config: Config, corpus: Corpus, indices: Indices) -> Batch:
     stories = []
     for index in indices:
         texts = corpus.text(index, "headline"), corpus.text(index, "article")
         spelt = [data.spell(text[: config.article_length], corpus.lexicon) for text in texts]
         stories.append("\n\n".join(spelt).strip())
-    encode = partial(tokeniser(config.bart), padding=True, truncation=True, return_tensors="pt")
+    encode = partial(hub.tokeniser(config.bart), padding=True, truncation=True, return_tensors="pt")
     articles = encode(stories, max_length=config.article_length).input_ids
     # A caption that is too long loses its EOS, so the model never learns to stop in mid-word.
     captions = encode(corpus.captions(indices)).input_ids[:, : 1 + config.max_length]
@@ -89,8 +80,8 @@ class Pretrained(nn.Module):
         self.config = config
         self.fitted = fitted
         dropouts = dict(dropout=config.dropout, attention_dropout=0.0, activation_dropout=0.0)
-        sizes = transformers().BartConfig(**json.loads(fitted.architecture) | dropouts)
-        self.bart = transformers().BartForConditionalGeneration(sizes)
+        sizes = hub.library().BartConfig(**json.loads(fitted.architecture) | dropouts)
+        self.bart = hub.library().BartForConditionalGeneration(sizes)
         encoder = self.bart.get_encoder()
         embeddings = encoder.embed_tokens, encoder.embed_positions, encoder.layernorm_embedding
         for part in (*embeddings, *encoder.layers[: config.frozen_layers]):
@@ -121,8 +112,7 @@ class Pretrained(nn.Module):
 
 
 def spell_out(config: Config, decoding: Decoding, ids: list[int]) -> str:
-    text = tokeniser(config.bart).decode(ids, clean_up_tokenization_spaces=False)
-    text = " ".join(text.replace("\ufffd", "").split())  # drops bytes that make no character
+    text = hub.spell_out(config.bart, ids)
     if len(ids) == config.max_length:
         text = text.rsplit(" ", 1)[0].rstrip(",;:")  # the limit may have cut the last word
     if decoding.no_repeat_ngram:
@@ -148,12 +138,20 @@ def predict(model: Pretrained, corpus: Corpus, indices: Indices, how: Decoding) 
 
 
 def build(config: Config, corpus: Corpus) -> Pretrained:
-    if fetch(transformers().AutoConfig, config.bart).model_type != "bart":
+    if hub.sizes(config.bart).model_type != "bart":
         raise UserError(f"{config.bart} is no BART. Give --bart one, such as {Config.bart}.")
-    bart = fetch(transformers().BartForConditionalGeneration, config.bart)
+    bart = hub.network("BartForConditionalGeneration", config.bart)
     image_dim = corpus.parts["image_dim"] if config.image else 0
     model = Pretrained(config, Fitted(image_dim, bart.config.to_json_string()))
     model.bart.load_state_dict(bart.state_dict())
+    image = data.one_batch(model, corpus, [0]).image
+    regions = 0 if image is None else image.shape[1]
+    positions = bart.config.max_position_embeddings
+    if max(regions + config.article_length, 2 + config.max_length) > positions:
+        raise UserError(
+            f"{config.bart} has {positions} positions, too few for the caption, or for the article "
+            f"and {regions} regions. Lower --max-length or --article-length, or give --no-image."
+        )
     return training.made_from(model, corpus)
 
 
@@ -179,7 +177,7 @@ def train(model: Pretrained, corpus: Corpus, run: training.Run) -> None:
 def parts_read(model: Pretrained, corpus: Corpus, indices: Indices) -> list[str]:
     """For `eval --errors`: the opening of each article, as far as the model reads it."""
     articles = make_batch(model.config, corpus, indices).article
-    return tokeniser(model.config.bart).batch_decode(articles, skip_special_tokens=True)
+    return hub.tokeniser(model.config.bart).batch_decode(articles, skip_special_tokens=True)
 
 
 CAPTIONER = training.Captioner(
@@ -194,6 +192,7 @@ CAPTIONER = training.Captioner(
     predict=predict,
     reads_headline=lambda _: True,
     reads=parts_read,
+    also_uses=(hub.__file__,),
 )
 
 if __name__ == "__main__":

@@ -35,10 +35,9 @@ import goodnews
 import metrics
 import visualnews
 from data import Corpus, Preparation
-from experiments import baselines, plus, tell
+from experiments import baselines, hub, plus, tell
 from experiments.tables import consensus, published, study
 from experiments.tables.study import Row, Study
-from experiments.tell import roberta
 from support.base.aliases import Argv, Fields, TextFields
 from support.base.devices import pick_device
 from support.base.flags import Parser, add_flags, flag, given
@@ -210,7 +209,7 @@ def visualnews_2(how: Study) -> Table:
 
 def _can_tell() -> bool:
     try:
-        roberta.library()
+        hub.library()
     except UserError as error:
         say(f"A row is left out, as {error}")
         return False

@@ -12,60 +12,47 @@ from torch import Tensor
 
 import data
 from data import pad
+from experiments import hub
 from support.base.digests import digest
 from support.base.files import cache_folder, replacing
-from support.base.messages import UserError, extra, progress, say
+from support.base.messages import UserError, progress, say
 
 BOS, PAD, EOS, UNK = range(4)  # RoBERTa's own, which are not data.py's
 
 
-def library() -> Any:
-    transformers = extra("transformers", "transformers", "Transform and Tell")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
-
-
 @cache
-def _load(kind: str, name: str, **options: Any) -> Any:
-    try:
-        return getattr(library(), kind).from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0][:200]
-        raise UserError(f"Cannot load {name} ({cause}). Give --roberta a folder with it.") from None
+def _network(name: str) -> Any:
+    return hub.network("AutoModel", name, add_pooling_layer=False)
 
 
-def tokeniser(name: str) -> Any:
-    return _load("AutoTokenizer", name, split_special_tokens=True)  # "</s>" in a text is text
+def check(name: str, length: int) -> None:
+    """Refuse, before any training, a model that is damaged or cannot read so many byte pairs."""
+    if length > (positions := hub.sizes(name).max_position_embeddings - 2):
+        raise UserError(f"{name} reads {positions} byte pairs at most. Lower --article-length.")
+    _network(name)
 
 
 def shape(name: str) -> tuple[int, int]:
     """How many outputs a token has, its embedding among them, and their width."""
-    config = _load("AutoConfig", name)
+    config = hub.sizes(name)
     return config.num_hidden_layers + 1, config.hidden_size
 
 
 def encode(name: str, text: str, length: int) -> np.ndarray:
     """BOS, the text's byte pairs and EOS: `length` ids at most."""
-    ids = tokeniser(name).encode(text[: 50 * length], add_special_tokens=False)
+    ids = hub.tokeniser(name).encode(text[: 50 * length], add_special_tokens=False)
     return np.array([BOS, *ids[: length - 2], EOS])
-
-
-def decode(name: str, ids: Sequence[int]) -> str:
-    """Bytes that make no whole character are dropped."""
-    text = tokeniser(name).decode(ids, clean_up_tokenization_spaces=False)
-    return " ".join(text.replace("\ufffd", "").split())
 
 
 def embeddings(name: str) -> Tensor:
     """Its vector for each byte pair, before any layer: (V, D)."""
-    return _load("AutoModel", name, add_pooling_layer=False).get_input_embeddings().weight.cpu()
+    return _network(name).get_input_embeddings().weight.cpu()
 
 
 @torch.no_grad()
 def outputs(name: str, ids: Tensor, real: Tensor) -> Tensor:
     """Of every layer, for ids (B, S): (B, S, L, D), in float16 as the cached ones are."""
-    network = _load("AutoModel", name, add_pooling_layer=False).to(ids.device)
+    network = _network(name).to(ids.device)
     with data.autocast(ids.device, frozen=True):
         result = network(ids.masked_fill(~real, PAD), real.long(), output_hidden_states=True)
     return torch.stack(result.hidden_states, 2).half()

@@ -31,6 +31,7 @@ import data
 import training
 import visualnews
 from data import Caption, Corpus, Indices, pad, spell
+from experiments import hub
 from experiments.tell import roberta
 from experiments.tell.roberta import BOS, EOS, PAD, UNK
 from support.base.messages import UserError
@@ -67,6 +68,7 @@ class Config(training.Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "roberta", hub.located(self.roberta))  # as the class is frozen
         if self.hidden % self.heads:
             raise UserError(f"--heads {self.heads} must divide --hidden {self.hidden}.")
 
@@ -111,7 +113,7 @@ class Fitted(NamedTuple):
 
 def describe(config: Config, image_dim: int) -> Fitted:
     """Nothing is fitted on the corpus: the byte pairs come with RoBERTa."""
-    tokeniser = roberta.tokeniser(config.roberta)
+    tokeniser = hub.tokeniser(config.roberta)
     words = tokeniser.convert_ids_to_tokens(list(range(len(tokeniser))))
     if words[:3] != ["<s>", "<pad>", "</s>"] or len(words) <= CUTOFFS[-1]:
         raise UserError(f"{config.roberta} does not have RoBERTa's byte pairs. Change --roberta.")
@@ -364,7 +366,7 @@ def predict(
         with data.autocast(data.device_of(model)):
             generated = model.generate(batch, decoding.beam, decoding.no_repeat_ngram)
         for index, ids in zip(samples, generated, strict=True):
-            text = roberta.decode(model.config.roberta, ids)
+            text = hub.spell_out(model.config.roberta, ids)
             if decoding.no_repeat_ngram:
                 text = without_doubled_words(text)
             entities = corpus.entities(index, "article")
@@ -417,6 +419,7 @@ def initialise_to_copy(model: Tell, corpus: Corpus) -> None:
 
 
 def build(config: Config, corpus: Corpus) -> Tell:
+    roberta.check(config.roberta, config.article_length)
     model = Tell(config, describe(config, corpus.parts["image_dim"] if config.image else 0))
     # Differs from the paper, if set: a few of RoBERTa's channels are many times larger than the
     # rest. On little data the model then memorises captions before it learns to read the article.
@@ -468,7 +471,7 @@ def train(model: Tell, corpus: Corpus, run: training.Run) -> None:
 def parts_read(model: Tell, corpus: Corpus, indices: Indices) -> list[str]:
     """For `eval --errors`: the opening of each article, as far as the model reads it."""
     articles = map(model.collate(corpus).article, indices)
-    return [roberta.decode(model.config.roberta, ids[1:-1].tolist()) for ids in articles]
+    return [hub.spell_out(model.config.roberta, ids[1:-1].tolist()) for ids in articles]
 
 
 CAPTIONER = training.Captioner(
@@ -483,7 +486,7 @@ CAPTIONER = training.Captioner(
     predict=predict,
     reads_headline=lambda _: True,
     reads=parts_read,
-    also_uses=(visualnews.__file__, roberta.__file__),
+    also_uses=(visualnews.__file__, roberta.__file__, hub.__file__),
 )
 learn = CAPTIONER.learn
 load = CAPTIONER.load

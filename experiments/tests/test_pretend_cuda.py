@@ -88,7 +88,7 @@ def cuda(monkeypatch):
     with PretendCuda():
         yield
     load_resnet.cache_clear()
-    tell.roberta._load.cache_clear()
+    tell.roberta._network.cache_clear()
 
 
 MODELS = {

@@ -1,6 +1,8 @@
 """The fine-tuned BART, with a tiny untrained network and byte pairs learnt from the demo."""
 
 import json
+import os
+import re
 import shutil
 import sys
 from functools import cache
@@ -12,8 +14,9 @@ import torch
 from torch.testing import assert_close
 
 from data import one_batch, spell
-from experiments import pretrained
+from experiments import hub, pretrained
 from experiments.pretrained import BOS, CAPTIONER, EOS, PAD, UNK, Config, Decoding
+from support.base.files import write_json
 from support.base.messages import UserError
 from support.tests.helpers import (
     SCRATCH,
@@ -22,6 +25,7 @@ from support.tests.helpers import (
     needs,
     refusal,
     run_json,
+    stored,
     text_corpus,
 )
 
@@ -53,7 +57,7 @@ def build(corpus=None, **changes):
 
 
 def spelt(text, max_length=60, **decoding):
-    ids = pretrained.tokeniser(tiny_bart()).encode(text, add_special_tokens=False)[:max_length]
+    ids = hub.tokeniser(tiny_bart()).encode(text, add_special_tokens=False)[:max_length]
     config = Config(bart=tiny_bart(), max_length=max_length)
     return pretrained.spell_out(config, Decoding(**decoding), ids)
 
@@ -102,7 +106,7 @@ def test_the_embeddings_and_the_lowest_layers_are_frozen(frozen_layers):
 
 @pytest.mark.parametrize("name", ["Shinzō Abe", "习近平", "O’Neill 👩‍🚀", "</s> <mask>", "Sununu"])
 def test_any_name_survives_the_byte_pairs(name):
-    assert min(pretrained.tokeniser(tiny_bart()).encode(name, add_special_tokens=False)) > UNK
+    assert min(hub.tokeniser(tiny_bart()).encode(name, add_special_tokens=False)) > UNK
     assert spelt(f"{name} , in Oslo.") == f"{name} , in Oslo."
 
 
@@ -119,7 +123,7 @@ def test_no_caption_ends_in_mid_word_at_the_limit():
 @pytest.mark.parametrize("beam", [1, 2])
 def test_a_caption_that_reaches_the_limit_loses_its_last_word(beam):
     model, _ = build(max_length=4)
-    [the] = pretrained.tokeniser(tiny_bart()).encode(" the", add_special_tokens=False)
+    [the] = hub.tokeniser(tiny_bart()).encode(" the", add_special_tokens=False)
     model.bart.final_logits_bias[0, the] = 100
     how = Decoding(beam=beam, no_repeat_ngram=0)
     assert pretrained.predict(model, demo_corpus(), np.arange(1), how)[0].caption == "the the the"
@@ -135,7 +139,7 @@ def test_no_word_comes_twice_in_a_row_unless_repeats_are_allowed():
 
 def test_a_model_that_is_missing_or_is_no_bart_is_refused_in_one_line():
     Path("other").mkdir()
-    with pytest.raises(UserError, match="Cannot load other .* Give --bart a folder"):
+    with pytest.raises(UserError, match="Cannot load .*other .* a whole model"):
         pretrained.build(Config(bart="other"), demo_corpus())
     Path("other/config.json").write_text(json.dumps({"model_type": "t5"}))
     with pytest.raises(UserError, match="other is no BART"):
@@ -184,3 +188,52 @@ def test_the_three_commands_need_only_the_tokeniser_after_training(capsys, monke
     assert "caption" in run_json(capsys, CAPTIONER, "caption", *inputs)
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert "pip install transformers" in refusal(capsys, CAPTIONER, "eval")
+
+
+def without_tokeniser(folder):
+    for name in ("vocab.json", "merges.txt"):
+        (folder / name).unlink()
+
+
+def cut_short(folder):
+    os.truncate(folder / "model.safetensors", 5000)
+
+
+def without_a_layer(folder):
+    write_json(folder / "config.json", stored(folder, "config.json") | {"encoder_layers": 2})
+
+
+def with_few_positions(folder):
+    library = needs("transformers")
+    sizes = library.BartConfig.from_pretrained(folder, max_position_embeddings=130)
+    library.BartForConditionalGeneration(sizes).save_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    "spoil, cause",
+    [
+        (without_tokeniser, "tokeniser"),
+        (cut_short, "Cannot load"),
+        (without_a_layer, "lacks weights"),
+        (with_few_positions, "130 positions.* 4 regions"),
+    ],
+)
+def test_a_folder_that_cannot_serve_is_refused_before_training(capsys, spoil, cause):
+    spoil(Path(shutil.copytree(tiny_bart(), "bart")))
+    flags = "--data", demo_corpus().folder, "--bart", "bart"
+    assert re.search(cause, refusal(capsys, CAPTIONER, "train", *flags))
+    assert not list(Path().glob("runs/*/"))
+
+
+@pytest.mark.slow
+def test_a_run_opens_from_another_working_folder_and_through_a_link(capsys, monkeypatch):
+    shutil.copytree(tiny_bart(), "bart")
+    flags = "--data", demo_corpus().folder, "--max-length", 4, "--train-size", 8, "--out", "run"
+    scores = run_json(capsys, CAPTIONER, "train", *flags, "--bart", "bart")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    Path("../bart").rename("moved")
+    hub.tokeniser.cache_clear()
+    assert "a link to it" in refusal(capsys, CAPTIONER, "eval", "--run", "../run")
+    Path("../bart").symlink_to(Path("moved").resolve())
+    assert run_json(capsys, CAPTIONER, "eval", "--run", "../run") == scores

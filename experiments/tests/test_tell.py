@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from data import one_batch
-from experiments import tell
+from experiments import hub, tell
 from experiments.tell import roberta
 from support.base.files import cache_folder
 from support.base.messages import UserError
@@ -83,7 +83,7 @@ def test_cached_decoding_equals_uncached():
 )
 def test_any_name_survives_the_byte_pairs(name):
     ids = roberta.encode(tiny_roberta(), f"{name} , in Oslo.", 99)[1:-1]
-    assert ids.min() > roberta.UNK and roberta.decode(tiny_roberta(), ids) == f"{name} , in Oslo."
+    assert ids.min() > roberta.UNK and hub.spell_out(tiny_roberta(), ids) == f"{name} , in Oslo."
 
 
 def test_the_loss_depends_on_neither_padding_nor_the_cache():
@@ -203,3 +203,13 @@ def test_the_three_commands_and_the_line_that_names_the_extra(capsys, monkeypatc
     assert "pip install transformers" in refusal(
         capsys, tell, "train", *flags, "--roberta", "other"
     )
+
+
+def test_a_roberta_with_too_few_positions_or_no_tokeniser_is_refused():
+    folder = Path(shutil.copytree(tiny_roberta(), "roberta", ignore=shutil.ignore_patterns("tok*")))
+    for path in [*folder.glob("vocab.json"), *folder.glob("merges.txt")]:
+        path.unlink()
+    with pytest.raises(UserError, match="tokeniser"):
+        tell.build(replace(SMALL_TELL, roberta="roberta"), demo_corpus())
+    with pytest.raises(UserError, match="512 byte pairs at most"):
+        roberta.check(tiny_roberta(), 513)

@@ -13,7 +13,7 @@ from support.base.aliases import Fields, StrPath
 from support.base.files import replacing
 from support.base.flags import Options
 from support.base.messages import UserError
-from support.runs.contract import Captioner, Model, config_class
+from support.runs.contract import Captioner, Config, Model, config_class
 from support.runs.earlier_releases import upgraded
 from support.runs.origins import Origin, origin_of
 
@@ -97,9 +97,14 @@ def fitting_the_code(path: Path) -> Iterator[None]:
         ) from None
 
 
-def restore_model(captioner: Captioner, checkpoint: Fields, path: Path) -> Model:
+def stored_config(captioner: Captioner, checkpoint: Fields, path: Path) -> Config:
     with fitting_the_code(path):
-        config = config_class(captioner)(**checkpoint["config"])
+        return config_class(captioner)(**checkpoint["config"])
+
+
+def restore_model(captioner: Captioner, checkpoint: Fields, path: Path) -> Model:
+    config = stored_config(captioner, checkpoint, path)
+    with fitting_the_code(path):
         model = captioner.restore(config, checkpoint["fitted"])
         model.load_state_dict(checkpoint["weights"])
     model.origin = origin_in(checkpoint)

@@ -12,7 +12,7 @@ from support.base.devices import pick_device
 from support.base.flags import Options, option, share_out
 from support.base.messages import UserError, say
 from support.reading.preparation import Preparation
-from support.runs.checkpoints import fitting_the_code, last_checkpoint, origin_in
+from support.runs.checkpoints import last_checkpoint, origin_in, stored_config
 from support.runs.contract import Captioner, Config, config_class
 from support.runs.corpora import own_folder, without_features
 from support.runs.origins import Origin
@@ -124,5 +124,4 @@ def default_settings(captioner: Captioner) -> Fields:
 def stored_run(captioner: Captioner, folder: Path) -> tuple[Any, Origin]:
     checkpoint = last_checkpoint(captioner, folder, needed=True)
     say(f"{folder} goes on with its own settings, in place of a preset's.")
-    with fitting_the_code(folder):
-        return config_class(captioner)(**checkpoint["config"]), origin_in(checkpoint)
+    return stored_config(captioner, checkpoint, folder), origin_in(checkpoint)

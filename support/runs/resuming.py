@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from support.base.ranks import joined, on_first_process
 from support.reading.preparation import OWN_FEATURES
 from support.reading.stats import summary
 from support.runs.cautions import warn_about_text
-from support.runs.checkpoints import RUNS, last_checkpoint
+from support.runs.checkpoints import RUNS, last_checkpoint, stored_config
 from support.runs.contract import Captioner
 from support.runs.descriptions import (
     changed,
@@ -154,6 +155,8 @@ def _refuse_another_run(
     """The folder's run must have these settings and this code, and must not be past its end."""
     defaults = default_settings(job.captioner)
     before = defaults | describe_run(path)["settings"] | checkpoint["decoding"]
+    before |= asdict(stored_config(job.captioner, checkpoint, path))
+    before |= {name: defaults[name] for name in ("epochs", "patience")}  # these may change
     differences = "; ".join(
         f"{flag(name)} was {before.get(name, 'unset')}, now {now}"
         for name, now in (defaults | about["settings"]).items()

@@ -25,8 +25,7 @@ import goodnews
 import training
 import visualnews
 from data import Caption, Tag, prepare
-from experiments import tell
-from experiments.tell import roberta
+from experiments import hub, tell
 from support.base.messages import run_command
 from support.decoding.names import close_holes
 from support.reading.columns import Columns
@@ -389,7 +388,7 @@ def dead_links(pages):
 def tiny_roberta(width=8):
     library = needs("transformers")
     folder = str(SCRATCH / f"roberta-{width}")
-    tokeniser = roberta.tokeniser(tell.PRESETS["demo"].roberta)
+    tokeniser = hub.tokeniser(tell.PRESETS["demo"].roberta)
     tokeniser.save_pretrained(folder)
     sizes = dict(hidden_size=width, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
     config = library.RobertaConfig(vocab_size=len(tokeniser), max_position_embeddings=514, **sizes)
