@@ -7,8 +7,10 @@ from byte pairs. Its encoder reads the photo's K regions as extra tokens before 
 """
 
 import json
+import re
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -48,6 +50,8 @@ class Decoding(training.Options):
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     # The usual 3 would let a caption have only one ’s, as that alone is three byte pairs.
     no_repeat_ngram: int = option(4, "write no N byte pairs twice; 0 allows any repeat", low=0)
+    # BART invents most of its quotations, and puts them in a real person's mouth.
+    quotations: bool = option(False, "let a caption open a quotation")
 
 
 class Fitted(NamedTuple):
@@ -120,12 +124,32 @@ def spell_out(config: Config, decoding: Decoding, ids: list[int]) -> str:
     return text
 
 
+@cache
+def opening_quotes(name: str) -> tuple[list[int], list[list[int]]]:
+    """The byte pairs that open a quotation by themselves, and those that do so after another.
+
+    The tokeniser spells a space as Ġ. It spells ‘ as âĢĺ, “ as âĢľ and the apostrophe ’ as âĢĻ, and
+    cuts each after âĢ. So that pair, like a straight ', opens a quotation only if it starts a word.
+    """
+    pairs = hub.tokeniser(name).get_vocab()
+
+    def having(pattern: str) -> list[int]:
+        return [number for pair, number in pairs.items() if re.search(pattern, pair)]
+
+    alone = having("\"|âĢ[ĺľ]|[Ġ(]('|âĢ$)")
+    at_the_start = product([BOS], having("^'|^âĢ$"))
+    cut_in_two = product(having("âĢ$"), having("^[ĺľ]"))
+    return alone, [list(two) for two in (*at_the_start, *cut_in_two)]
+
+
 @torch.no_grad()
 def predict(model: Pretrained, corpus: Corpus, indices: Indices, how: Decoding) -> list[Caption]:
     model.eval()
     search = dict(num_beams=how.beam, no_repeat_ngram_size=how.no_repeat_ngram)
     limits = dict(max_new_tokens=model.config.max_length, min_length=0, forced_eos_token_id=None)
-    generate = partial(model.bart.generate, suppress_tokens=[BOS, PAD, UNK], **search, **limits)
+    alone, in_twos = ([], []) if how.quotations else opening_quotes(model.config.bart)
+    banned = dict(suppress_tokens=[BOS, PAD, UNK, *alone], bad_words_ids=in_twos or None)
+    generate = partial(model.bart.generate, **search, **limits, **banned)
     results = []
     for samples, batch in data.eval_batches(model, corpus, indices, how.beam):
         with data.autocast(data.device_of(model)):
@@ -185,7 +209,7 @@ CAPTIONER = training.Captioner(
     description=__doc__,
     presets=dict(demo=Config(train_size=320), small=Config(), medium=Config(), paper=Config()),
     decoding=Decoding(),
-    paper_decoding=dict(beam=1, no_repeat_ngram=0),
+    paper_decoding=dict(beam=1, no_repeat_ngram=0, quotations=True),
     build=build,
     restore=lambda config, fitted: Pretrained(config, Fitted(**fitted)),
     train=train,
