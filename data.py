@@ -52,7 +52,7 @@ from support.reading import stats
 from support.reading.cleaning import clean, clean_caption
 from support.reading.data_flags import data_parser
 from support.reading.demo import DEMO, demo_source, write_demo
-from support.reading.features import write_features, write_own_features
+from support.reading.features import copy_with_features, write_features, write_own_features
 from support.reading.layouts import SPLITS
 from support.reading.photos import Photo, find_moved_images, open_image
 from support.reading.preparation import OWN_FEATURES, Preparation, refuse_other_options
@@ -62,6 +62,7 @@ from support.reading.sources import Source, preparing_code, survey
 from support.reading.stats import summary
 from support.reading.stored import (
     begin_folder,
+    check_digest,
     finish_folder,
     give_ids,
     is_prepared,
@@ -570,6 +571,9 @@ def prepare(
     how = replace(Preparation() if source else DEMO, **options)
     hardware = pick_device(device)
     source = Path(source) if source else demo_source()
+    if is_prepared(source) and how.image_features and out:  # the same text, with other features
+        copy_with_features(open_prepared(source), how.image_features, Path(out).resolve())
+        source, options = Path(out), options | {"image_features": ""}
     if is_prepared(source):
         corpus = open_prepared(source)
         refuse_other_options(corpus, source, out, options)
@@ -595,11 +599,7 @@ def _prepare_source(path: Path, out: Path | None, how: Preparation) -> Corpus:
         if is_missing:
             _write_prepared(folder, source)
     corpus = open_prepared(folder)
-    if corpus.info["digest"] != source.info["digest"]:
-        raise UserError(
-            f"{folder} was prepared from other data or with other options. "
-            "Choose another --out, or delete it."
-        )
+    check_digest(folder, source.info)
     corpus.info["name"] = source.info["name"]  # the cache may know the same content by another name
     return corpus
 

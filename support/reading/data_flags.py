@@ -15,7 +15,11 @@ def add_preparation_flags(parser: argparse.ArgumentParser) -> None:
     add("--spacy", metavar="NAME", help=f"a pipeline or its folder (default: {SPACY})")
     add("--limit", type=int, metavar="N", help="read only the first N records")
     add("--image-size", type=int, metavar="N", help="the side of the ResNet's crop (default: 224)")
-    add("--image-features", metavar="FILE", help="your own encoder's, as .npy: a row a record")
+    add(
+        "--image-features",
+        metavar="FILE",
+        help="your own encoder's, as .npy: a row for each sample",
+    )
     add(
         "--sampling",
         choices=("all", "visualnews"),

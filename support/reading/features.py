@@ -4,16 +4,27 @@ import math
 import os
 import shutil
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from support.base.digests import array_digest
-from support.base.files import rename, replacing, write_json
+from support.base.digests import array_digest, digest, file_digest
+from support.base.files import locked_unless, rename, replacing, write_json
 from support.base.messages import UserError, progress
 from support.reading.own_features import describe_own_features, read_own_features
-from support.reading.stored import map_file, read_json, write_header
+from support.reading.stored import (
+    begin_folder,
+    check_digest,
+    finish_folder,
+    is_prepared,
+    map_file,
+    read_json,
+    write_header,
+)
+
+_TEXT_FILES = "lexicon.json vectors.npy tokens.npy samples.npy records.jsonl skipped.jsonl"
 
 
 def write_features(path: Path, count: int, parts: Any, loader: Any, batch_size: int = 32) -> None:
@@ -68,3 +79,25 @@ def write_own_features(folder: Path, path: str, places: Iterable[int], parts: An
     with replacing(folder / "features.npy") as file:
         write_header(file, "<f2", (len(rows), *own.shape[1:]))
         file.writelines(row.astype("<f2").tobytes() for row in rows)
+
+
+def copy_with_features(corpus: Any, path: str, out: Path) -> None:
+    """Write a data.Corpus as a new prepared folder that has the image features of a .npy file. The
+    text and splits are copied, so nothing is annotated again."""
+    samples = len(corpus.samples)
+    if (rows := len(read_own_features(path))) != samples:
+        raise UserError(
+            f"{path} has {rows:,} rows. Give one for each of the {samples:,} lines of "
+            f"{corpus.folder / 'records.jsonl'}, in their order."
+        )
+    info = corpus.info | {"digest": digest(corpus.info["digest"], file_digest(Path(path)))}
+    info["parts"] = corpus.parts | {"image_size": 0}
+    with locked_unless(partial(is_prepared, out), out) as is_missing:
+        if is_missing:
+            folder = begin_folder(out)
+            folder.mkdir(exist_ok=True)
+            for name in _TEXT_FILES.split():
+                shutil.copyfile(corpus.folder / name, folder / name)
+            write_own_features(folder, path, range(samples), info["parts"])
+            finish_folder(folder, out, info)
+    check_digest(out, info)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from support.base.aliases import Fields, StrPath
-from support.base.messages import UserError
+from support.base.messages import UserError, quoted
 from support.base.spacy_pipelines import SPACY
 
 OWN_FEATURES = "--image-features"  # stands in the place of a ResNet's name
@@ -41,6 +41,9 @@ class Preparation:
 def refuse_other_options(corpus: Any, source: Path, out: StrPath | None, given: Fields) -> None:
     if out and Path(out).resolve() != corpus.folder:
         raise UserError(f"{source} is prepared already. Copy it to {out}, or drop --out.")
+    if path := given.get("image_features"):
+        command = f"data.py prepare {quoted(source)} --image-features {quoted(path)} --out NEW"
+        raise UserError(f"{source} is prepared already. For a copy with those features: {command}")
     for name in given.keys() - {"features", "images", "captioned"}:
         if given[name] and given[name] != (before := corpus.parts.get(name)):
             raise UserError(

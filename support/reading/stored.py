@@ -158,6 +158,15 @@ def is_prepared(path: Path) -> bool:
     return (path / "corpus.json").is_file() and any(path.glob("*.npy"))
 
 
+def check_digest(folder: Path, wanted: Fields) -> None:
+    """A folder that was there already must hold the corpus that is `wanted`."""
+    if read_json(folder / "corpus.json").get("digest") != wanted["digest"]:
+        raise UserError(
+            f"{folder} was prepared from other data or with other options. "
+            "Choose another --out, or delete it."
+        )
+
+
 def read_folder(folder: Path, token: np.dtype, sample: np.dtype) -> Fields:
     """The fields of a Corpus. `token` and `sample` are the types that its arrays must have."""
     folder = folder.resolve()

@@ -6,15 +6,19 @@ import numpy as np
 import pytest
 
 import data
+import goodnews
 from data import prepare
+from support.runs.descriptions import text_digest
 from support.tests.helpers import (
     BOATS,
     both_models,
     demo_corpus,
     in_scratch_folder,  # noqa: F401
+    patch_everywhere,
     refusal,
     run,
     run_json,
+    snapshot,
     table,
     train_by_default,
     trained,
@@ -86,3 +90,25 @@ def test_features_of_a_wrong_shape_or_kind_are_refused_in_one_line(capsys, array
     np.save("all.npy", array)
     how = write_rows("a.jsonl", ROWS), "--image-features", "all.npy", "--out", "out"
     assert words in refusal(capsys, data, "prepare", *how) and not Path("out").exists()
+
+
+def test_a_prepared_folder_takes_other_features_without_being_annotated_again(capsys, monkeypatch):
+    old = demo_corpus()
+    before = snapshot(old.folder)
+    patch_everywhere(monkeypatch, "load_spacy", None)
+    np.save("f.npy", np.arange(60 * 5).reshape(60, 5))
+    how = "prepare", old.folder, "--image-features", "f.npy"
+    assert "--out NEW" in refusal(capsys, data, *how)
+    run(data, *how, "--out", "new"), run(data, *how, "--out", "new")
+    new = prepare("new")
+    assert new.features.tolist() == np.load("f.npy")[:, None].tolist()
+    assert text_digest(new) == text_digest(old) and new.record(7) == old.record(7)
+    assert new.info["digest"] != old.info["digest"]
+    assert goodnews.build(goodnews.Config(hidden=8), new).fitted.image_dim == 5
+
+    np.save("f.npy", np.ones((60, 5)))
+    for out in ("new", old.folder):
+        assert "other data" in refusal(capsys, data, *how, "--out", out)
+    np.save("f.npy", np.ones((59, 5)))
+    assert "60 lines" in refusal(capsys, data, *how, "--out", "short")
+    assert snapshot(old.folder) == before and not Path("short").exists()
