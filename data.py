@@ -833,7 +833,7 @@ def finish(
 
 
 def show(corpus: Corpus, name: str | None = None) -> str:
-    """The sample with this id, or the first, from its text to the ids that GoodNews learns."""
+    """The sample with this id, or the first, from its text to what the two models read."""
     ids = [corpus.record(index)["id"] for index in corpus.split("all")]
     if name is not None and name not in ids:
         raise UserError(f"{corpus.title} has no sample {name!r}. Give an id such as {ids[0]!r}.")
@@ -853,19 +853,47 @@ def show(corpus: Corpus, name: str | None = None) -> str:
             rows.append(("  entities", names_in(sentence)))
 
     caption = corpus.text(index, "caption")
-    words = template(caption, corpus.lexicon)
-    counts = count_words(corpus, "caption", in_entities=False)
-    vocabulary = Vocabulary(common_words(corpus.lexicon, counts, 4, len(counts)))
-    target = [BOS, *vocabulary.encode(words).tolist(), EOS]
     rows += [
         ("caption", record["caption"]),
         ("  tokens", " | ".join(corpus.lexicon[word] for word in caption["word"])),
         ("  entities", names_in(caption)),
+        *_as_goodnews_reads(corpus, index),
+        *_as_visual_news_reads(corpus, index),
+    ]
+    return "\n".join(f"{label:<14}{printable(value)}" for label, value in rows)
+
+
+def _as_goodnews_reads(corpus: Corpus, index: int) -> list[tuple[str, str]]:
+    counts = count_words(corpus, "caption", in_entities=False)
+    vocabulary = Vocabulary(common_words(corpus.lexicon, counts, 4, len(counts)))
+    words = template(corpus.text(index, "caption"), corpus.lexicon)
+    target = [BOS, *vocabulary.encode(words).tolist(), EOS]
+    return [
+        ("GoodNews", "knows the words that training captions have 4 times or more"),
         ("  template", " ".join(words)),
-        ("  ids", f"{target}, in GoodNews's vocabulary of words seen 4 times or more"),
+        ("  ids", str(target)),
         ("  read back", " ".join(vocabulary.decode(target))),
     ]
-    return "\n".join(f"{label:<13}{printable(value)}" for label, value in rows)
+
+
+def _as_visual_news_reads(corpus: Corpus, index: int) -> list[tuple[str, str]]:
+    counts = count_words(corpus, "caption") + count_words(corpus, "article", 300)
+    vocabulary = Vocabulary(common_words(corpus.lexicon, counts, 4, 42_000))
+    table = vocabulary.encode(corpus.lexicon)
+    article = corpus.text(index, "article")
+    caption = corpus.text(index, "caption")
+    article_ids = tag_unknown_entities(article, table[article["word"]])
+    caption_ids = tag_unknown_entities(caption, table[caption["word"]])
+
+    def read_back(ids: np.ndarray) -> str:
+        return " ".join(vocabulary.decode(ids[ids != PAD].tolist()))
+
+    return [
+        ("Visual News", "counts the articles' words too, and reads an unknown name as its tag"),
+        ("  article", read_back(article_ids[:300])),
+        ("  entity set", read_back(entity_set(article, article_ids)) or "none"),
+        ("  target", read_back(caption_ids)),
+    ]
 
 
 def main(argv: Argv = None) -> None:

@@ -143,6 +143,8 @@ def test_show_follows_a_sample_to_its_ids(capsys):
     assert shown["ids"].startswith(
         str([data.BOS, data.FIRST_TAG, data.FIRST_WORD, data.UNK, data.EOS])
     )
+    assert shown["entity set"] == "PERSON_ GPE_" and shown["target"] == "PERSON_ in <unk>"
+    assert shown["article"] == "PERSON_ <unk> in GPE_ . <unk> <unk> ."
     assert "no sample 'x'" in refusal(capsys, data, "show", "x", "--data", corpus.folder)
 
 
