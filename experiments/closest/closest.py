@@ -211,22 +211,33 @@ def explain(model: Closest, corpus: Corpus, result: Caption) -> Any:
     """For the caption that `predict` last chose: each candidate's score, why the best one won, and
     the regions of the photo that are like it."""
     texts, clues, scores = model.last_choice
-    best = int(scores.argmax())
-    note = f"Number {best + 1} (outlined) is the only candidate."
+    order = scores.argsort(descending=True, stable=True).tolist()
+    best = order[0]
+    note = "Number 1 (outlined) is the only candidate."
     if len(texts) > 1:
-        second = int(scores.index_fill(0, torch.tensor(best), -torch.inf).argmax())
-        why = reasons(clues[best], clues[second], model.weights.cpu())
-        if model(clues)[second] > model(clues)[best]:  # it lost by `no_repeat_ngram` alone
+        why = reasons(clues[best], clues[order[1]], model.weights.cpu())
+        if model(clues)[order[1]] > model(clues)[best]:  # it lost by `no_repeat_ngram` alone
             why = ["does not repeat itself"]
-        note = f"Number {best + 1} (outlined) beats the runner-up, number {second + 1}: "
+        note = "Number 1 (outlined) beats the runner-up, number 2: "
         note += f"it {'; it '.join(why or ['scores the same, and comes first'])}."
+    pieces = [_with_its_cut(texts[i], corpus) for i in order]
     [meaning] = matching.meanings(model.match, [texts[best]], corpus)
     likeness = matching.regions(model.match, corpus) @ meaning
     over_photo = (3 * likeness).softmax(0).tolist()  # sharpened, to be visible
-    step = Step("the caption", None, over_photo, [scores.softmax(0).tolist()], [], best, note)
-    pieces = [spell(text, corpus.lexicon) for text in texts]
-    heading = "The candidates, each with its probability"
-    return Explanation(result, [step], [pieces], True, corpus.photo(0), heading=heading)
+    step = Step("the caption", None, over_photo, [scores[order].softmax(0).tolist()], [], 0, note)
+    heading = "The candidates, from the likeliest, each with its probability"
+    shading = "its likeness to the caption"
+    return Explanation(result, [step], [pieces], True, corpus.photo(0), heading, shading)
+
+
+def _with_its_cut(candidate: Text, corpus: Corpus) -> str:
+    """A candidate, and the rest of its sentence if it was cut short."""
+    kept = spell(candidate, corpus.lexicon)
+    sentences = [spell(one, corpus.lexicon) for one in data.sentences(corpus.text(0, "article"))]
+    if kept == corpus.spelt(0, "headline") or any(one.endswith(kept) for one in sentences):
+        return kept
+    rest = next(one.partition(kept)[2] for one in sentences if kept in one)
+    return f"{kept} [cut here, before “{rest.strip(', ')}”]"
 
 
 def parts_read(_: Closest, corpus: Corpus, indices: Indices) -> list[str]:

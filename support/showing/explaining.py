@@ -1,5 +1,6 @@
 """What a model looked at for each word of a caption, gathered for a page or a picture."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ class Step(NamedTuple):
     shares: list[float]  # of the word's probability, as in SHARES; empty without a pointer
     sentence: int | None = None  # the one that the name came from
     note: str = ""  # what the page says about this step, in whole sentences
+    copied: Sequence[int | None] = ()  # in each text, the piece that the word was copied from
 
     @property
     def shown(self) -> str:
@@ -39,6 +41,7 @@ class Explanation(NamedTuple):
     by_sentence: bool  # else by token
     photo: Photo  # empty without images
     heading: str = ""  # above the first text, if it is not the article
+    shading: str = "attention"  # what the photo's brightness shows
 
 
 def _outcome(word: str, filled: str | Entity, entities: list[Entity]) -> tuple[str | None, str]:
@@ -119,16 +122,19 @@ def by_token(model: Model, corpus: Corpus, result: Caption) -> Explanation:
     steps = []
     for t, (word, filled) in enumerate(zip(result.words, result.filled, strict=True)):
         weights = [a[0, t] for a in out.weights]
-        shares = []
+        shares, copied = [], []
         if out.switches is not None:  # the terms of Eq. 18, as shares of their sum
             terms = [model.output(out.x[0, t]).softmax(0)[written[t]]]
-            for a, tokens in zip(weights, memory.tokens, strict=False):
-                terms.append(a[tokens[0] == written[t]].sum())
+            pairs = zip(weights, memory.tokens, strict=False)
+            on_word = [a * (tokens[0] == written[t]) for a, tokens in pairs]  # at its own places
+            terms += [a.sum() for a in on_word]
             shares = (out.switches[0, t] + torch.stack(terms).log()).softmax(0).tolist()
+            for a, share in zip(on_word, shares[1:], strict=True):
+                copied.append(int(a.argmax()) if round(100 * share) else None)
         image = weights[-1].tolist() if model.fitted.image_dim else []
         over = [a[: len(pieces)].tolist() for a, pieces in zip(weights, texts, strict=False)]
         name, note = _outcome(word, filled, entities)
         if isinstance(filled, Entity):
             note += " Tag-cleaning takes the candidate that the article mentions most often."
-        steps.append(Step(word, name, image, over, shares, note=note))
+        steps.append(Step(word, name, image, over, shares, note=note, copied=copied))
     return Explanation(result, steps, texts, False, corpus.photo(0))

@@ -64,6 +64,7 @@ def draw(explanation: Explanation) -> bytes:
     rows = max(1, math.ceil(len(steps) / columns))
     height = 1.1 + rows * (3.4 if photo else 1.6)  # inches, of which 1.1 are the heading's
     key = "[sentence, its attention]" if explanation.by_sentence else "the most attended [token]"
+    key = key.replace("attention", "probability") if explanation.heading else key
     file = io.BytesIO()
     # matplotlib would read "$5 to $10" as a formula, and warn of each letter that its font lacks.
     as_text = matplotlib.rc_context({"text.parse_math": False, "text.usetex": False})

@@ -1,5 +1,7 @@
 """`--gallery`: many captions on one self-contained page, from gallery.html."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +20,7 @@ from support.showing.attention_page import TEMPLATES, jpeg
 from support.showing.errors import CAUSES, name_pattern
 
 MOST_CARDS = 300
-LONGEST_ARTICLE = 20_000  # characters that a card shows
+LONGEST_ARTICLE = 20_000  # characters that a card shows in full
 _MARK = b'<meta name="generator" content="caption gallery">'
 
 
@@ -59,6 +61,19 @@ def _marked(text: str, names: list[str], others: list[str], miss: str) -> list[t
     return [*pieces, (text, "")]
 
 
+def _with_names_marked(text: str, kinds: TextFields) -> list[tuple[str, str]]:
+    """An article in pieces, each with its class. A very long one is shortened between the names."""
+    any_name = "|".join(name_pattern(name).pattern for name in sorted(kinds, key=len, reverse=True))
+    parts = re.split(f"({any_name})", text) if kinds else [text]  # plain text and names in turn
+    room = max(100, LONGEST_ARTICLE // len(parts)) if len(text) > LONGEST_ARTICLE else len(text)
+    pieces = []
+    for number, part in enumerate(parts):
+        kind = next((kinds[n] for n in kinds if number % 2 and name_pattern(n).fullmatch(part)), "")
+        is_long = not kind and len(part) > 2 * room
+        pieces.append((f"{part[:room]} […] {part[-room:]}" if is_long else part, kind))
+    return pieces
+
+
 def write(
     path: Path,
     title: str,
@@ -82,15 +97,19 @@ def write(
             seen = indices[i] if corpus.image_of is None else corpus.image_of[indices[i]]
             photo = jpeg(corpus.photo(seen), 280)
         judged = bool(references[i])
+        reference = _marked(references[i], wanted[n], written[n], "missed")
+        inserted = [entity["text"] for entity in captions[i].entities]
+        kinds = {name: kind for name, kind in reference if kind == "missed"}
+        kinds |= dict.fromkeys([*written[n], *inserted], "chosen")
         card = {
             "id": corpus.record(indices[i])["id"],
             "jpeg": photo,
             "cider": 100 * ciders[i] if judged else None,
-            "reference": _marked(references[i], wanted[n], written[n], "missed"),
+            "reference": reference,
             "generation": _marked(generations[i], written[n], wanted[n], "wrong" if judged else ""),
             "template": captions[i].template,
-            "headline": corpus.spelt(indices[i], "headline"),
-            "article": corpus.spelt(indices[i], "article"),
+            "headline": _with_names_marked(corpus.spelt(indices[i], "headline"), kinds),
+            "article": _with_names_marked(corpus.spelt(indices[i], "article"), kinds),
             "causes": causes[i] if causes else [],
         }
         cards.append(card)
@@ -99,7 +118,7 @@ def write(
         cards=cards,
         total=len(captions),
         causes=CAUSES if causes else {},
-        longest=LONGEST_ARTICLE,
+        counts=Counter(cause for i in shown if causes for cause in {e["cause"] for e in causes[i]}),
     )
     with replacing(path) as file:
         file.write(page.encode(errors="replace"))

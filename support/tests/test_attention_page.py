@@ -18,6 +18,7 @@ from support.showing import attention_page, figures
 from support.showing.explaining import Explanation, Step
 from support.tests.helpers import (
     ARTICLE,
+    LEAD,
     TAGGED,
     at_both_widths,
     both_models,
@@ -80,7 +81,7 @@ def test_a_word_shows_its_own_attention_and_a_dropped_tag_says_why():
 @needs_chromium
 def test_a_long_caption_without_a_photo_fits_and_only_the_source_of_a_word_is_lit():
     texts = [["Ann ", "Lee ", "left ", "Oslo"], ["Ann ", "Lee\n", "Oslo\n"]]
-    copied = Step("Oslo", None, [], [[1, 0, 0, 0], [0, 0, 1]], [0, 0, 1])
+    copied = Step("Oslo", None, [], [[1, 0, 0, 0], [0, 0, 1]], [0, 0, 1], copied=[None, 2])
     steps = [copied, *[copied._replace(word="W" * 60)] * 80]
     caption = Caption(" ".join(step.word for step in steps), "PERSON_ " * 80, [], "", [Tag("X_")])
     Path("page.html").write_bytes(
@@ -92,6 +93,7 @@ def test_a_long_caption_without_a_photo_fits_and_only_the_source_of_a_word_is_li
             const boxes = [...range.getClientRects()];
             return boxes.every(box => box.top < boxes[0].bottom) ? 1 : 2 };
         return {lit: lit.map(span => [all(".text").indexOf(span.parentNode), span.textContent]),
+                underlined: all(".most").map(span => all(".text").indexOf(span.parentNode)),
                 names: all(".text")[1].textContent, note: one("#note").textContent.trim(),
                 keys: all(".key").map(lines), photos: all("figure").length,
                 fits: one("nav").offsetHeight < 700 / 2.5 && one("nav").offsetTop < 700}"""
@@ -99,6 +101,7 @@ def test_a_long_caption_without_a_photo_fits_and_only_the_source_of_a_word_is_li
     expected = {
         "sideways": False,
         "lit": [[1, "Oslo"]],
+        "underlined": [1],
         "names": "Ann Lee · Oslo",
         "note": f"“Oslo” was {shares}.",
         "keys": [1, 1, 1],
@@ -171,3 +174,41 @@ def test_only_a_file_of_our_own_is_replaced(name):
     with pytest.raises(UserError, match="holds something else"):
         attention_page.write_explanation(path, by_hand(), None)
     assert Image.open(path).size == (4, 4)
+
+
+@needs_chromium
+@pytest.mark.slow
+@both_models
+def test_a_tap_on_a_name_brings_its_place_into_view(paper):
+    explanation, *_ = explained(paper, TAGGED, LONG_STORY.replace("José O’Neill", "Zygmunt Quill"))
+    steps = explanation.steps
+    if paper is visualnews:  # as if the cleaned tag had surely been copied
+        steps[0] = steps[0]._replace(shares=[0, 0, 1], copied=[None, len(explanation.texts[1]) - 2])
+    tall = Image.new("RGB", (300, 900))
+    Path("page.html").write_bytes(attention_page.render(explanation._replace(photo=tall)))
+    script = """
+        all("button")[1].click();
+        const still = scrollY;
+        all("button")[0].click();
+        const box = one(".origin, span.most").getBoundingClientRect();
+        const top = one("nav").getBoundingClientRect().bottom;
+        return {still, seen: top <= box.top && box.bottom <= innerHeight,
+                tags: all("button").map(button => button.textContent)}"""
+    for found in at_both_widths("page.html", script):
+        assert found["seen"] and (found["still"] == 0 or paper is visualnews)
+        assert found["tags"][::3] == ["Zygmunt QuillPERSON_", "(dropped)LAW_"]
+
+
+@needs_chromium
+@pytest.mark.slow
+def test_closests_page_shows_its_runner_up_and_its_cuts_and_no_attention():
+    tail = "as the harbour authority said it would after the long and very costly winter storms"
+    story = f"{LEAD[:-1]}, {tail}. {LONG_STORY}"
+    closest.caption(closest.load(), story, demo_corpus().photo(0), explain="page.html")
+    script = """
+        const text = one(".text"), second = text.children[1];
+        return {seen: second.offsetTop + second.offsetHeight - text.scrollTop <= text.clientHeight,
+                first: text.children[0].matches(".origin"), page: document.body.innerText}"""
+    for found in at_both_widths("page.html", script):
+        assert found["seen"] and found["first"] and "runner-up, number 2" in found["page"]
+        assert "[cut here, before" in found["page"] and "attention" not in found["page"].lower()

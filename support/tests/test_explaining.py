@@ -83,3 +83,9 @@ def test_a_headline_that_visual_news_reads_is_on_its_page():
     model.config = replace(model.config, headline_length=24)
     visualnews.caption(model, ARTICLE, photo, headline="A wet race", explain="page.html")
     assert "A wet race It rained." in re.sub("<.*?>", "", Path("page.html").read_text("utf-8"))
+
+
+def test_a_word_is_said_to_be_copied_only_from_a_place_that_has_it():
+    (_, steps, texts, *_), *_ = explained(visualnews, TAGGED)
+    assert texts[0][steps[1].copied[0]] == "in " and steps[1].copied[1] is None
+    assert steps[2].copied == [None, None]

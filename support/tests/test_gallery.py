@@ -9,7 +9,9 @@ import numpy as np
 
 import goodnews
 from data import Caption
+from support.base.spacy_pipelines import SPACY
 from support.showing import gallery
+from support.showing.errors import CAUSES
 from support.tests.helpers import (
     at_both_widths,
     demo_corpus,
@@ -18,6 +20,7 @@ from support.tests.helpers import (
     refusal,
     run,
     run_json,
+    text_corpus,
     trained,
 )
 
@@ -111,6 +114,7 @@ def test_the_gallery_finds_filters_sorts_and_opens():
         card.querySelector("summary").click();
         open.push(inside.checkVisibility());
         const typed = ["jose o'neill", "alike", "story00002_0", "story", "ails", "cider", "news"];
+        typed.push("neill jos nothing", "jose boat");
         return {open, inside: card.querySelector("details").textContent,
                 found: typed.map(words => shown("#find", words)), all: shown("#find", "").length,
                 best: shown("#order", "-1")[0], worst: shown("#order", "1").slice(0, 2).sort(),
@@ -122,7 +126,7 @@ def test_the_gallery_finds_filters_sorts_and_opens():
         assert found == {
             "sideways": False,
             "open": [False, True],
-            "found": [[7], [7], [2], [], [], [], []],
+            "found": [[7], [7], [2], [], [], [], [], [7], []],
             "all": 30,
             "best": 9,
             "worst": [7, 8],
@@ -130,3 +134,39 @@ def test_the_gallery_finds_filters_sorts_and_opens():
             "scrolls": [0],
             "photoless": [5],
         }
+
+
+@needs_chromium
+def test_a_card_shows_each_cause_and_marks_its_names_even_in_a_long_article(monkeypatch):
+    monkeypatch.setattr(gallery, "LONGEST_ARTICLE", 600)
+    rain = "It rained on the fair. " * 60
+    corpus = text_corpus(
+        (f"{rain}Marie Curie swam. {rain}Albert Einstein’s boat sank. {rain}", "a")
+    )
+    count = gallery.MOST_CARDS + 20
+    captions = [Caption("Marie Curie sails.", "", [], "Albert Einstein sails.")] * count
+    wrong = [cause for cause in CAUSES if cause != "right"]
+    causes = [[dict(text="Albert Einstein", tag="PERSON", cause=c) for c in wrong] * 4] * count
+    gallery.write(Path("a.html"), "A", corpus, np.zeros(count, int), captions, SPACY, causes)
+    script = """
+        const card = one("article");
+        card.querySelector("summary").click();
+        const marks = [...card.querySelectorAll(".story mark")];
+        const scrolls = box => box.scrollHeight > box.clientHeight + 1 && box.clientHeight;
+        return {marks: marks.map(mark => [mark.className, mark.textContent]),
+                boxes: [...card.querySelectorAll("*")].filter(scrolls).length,
+                short: card.querySelector(".story").textContent.length < 1000,
+                menu: all("optgroup option").map(option => option.textContent),
+                cards: all("article").length, photos: all("img, .no-photo").length,
+                opening: one("h1 + p").textContent.slice(0, 19)}"""
+    expected = {
+        "sideways": False,
+        "marks": [["chosen", "Marie Curie"], ["missed", "Albert Einstein"]],
+        "boxes": 0,
+        "short": True,
+        "menu": [f"{CAUSES[cause]} (300)" for cause in wrong],
+        "cards": 300,
+        "photos": 0,
+        "opening": "300 of 320 captions",
+    }
+    assert at_both_widths("a.html", script) == [expected] * 2
