@@ -213,7 +213,11 @@ def test_an_edit_to_the_words_that_allow_a_cut_starts_a_new_run(capsys, monkeypa
     how = "train", "--model", "closest", "--data", demo_corpus().folder
     run(baselines, *how)
     digests = code_digests
-    patch_everywhere(monkeypatch, "code_digests", lambda *a: digests(*a) | {"passages.py": "new"})
+    patch_everywhere(
+        monkeypatch,
+        "code_digests",
+        lambda *a: digests(*a) | {"experiments/closest/passages.py": "new"},
+    )
     run(baselines, *how)
     assert "passages.py changed since" in capsys.readouterr().err
     assert len(list(Path("runs").glob("closest-*"))) == 2
@@ -244,7 +248,7 @@ def test_the_shipped_weights_caption_with_or_without_a_photo_and_explain(capsys,
     assert (
         run_json(capsys, baselines, *how, "--data", write_rows("a.jsonl", rows))["rouge_l"] == 100
     )
-    monkeypatch.setattr(data, "demo_source", demo_source)
+    patch_everywhere(monkeypatch, "demo_source", demo_source)
     assert run_json(capsys, baselines, *how)["n"] == 6
 
 

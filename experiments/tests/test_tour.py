@@ -34,6 +34,14 @@ def test_the_notebook_keeps_the_outputs_of_one_whole_run_and_no_path():
     }
 
 
+@pytest.mark.parametrize("heading, equations", [("## One sample", 7), ("## Visual News", 19)])
+def test_the_notebook_names_every_equation_of_each_paper(heading, equations):
+    before, _, after = TOUR.read_text("utf-8").partition('"## Visual News')
+    text = after if heading == "## Visual News" else before
+    named = re.findall(r"Eq\. (\d+)(?: and (\d+))?", text)
+    assert {int(n) for two in named for n in two if n} == set(range(1, equations + 1))
+
+
 @pytest.mark.slow
 def test_the_notebook_runs_in_a_students_copy(monkeypatch):
     """The cells that a copy lacks run last, so the others are seen to need none of them."""

@@ -45,7 +45,7 @@ def test_every_file_that_train_runs_is_hashed_or_only_keeps_the_books():
     ran = files_run_by(lambda: run(visualnews, *arguments))
     others = {Path(name).stem for name in ran - set(stored("run/run.json")["digests"])}
     base = "messages flags files signals workers"
-    reading = "preparation sources stored stats"  # the corpus has a digest of its own
+    reading = "data_flags preparation sources stored stats"  # the corpus has a digest of its own
     runs = "cautions checkpoints commands contract corpora descriptions earlier_releases folders"
     runs += " jobs model_flags origins resuming"
     assert others <= {*base.split(), *reading.split(), *runs.split()}
