@@ -437,7 +437,7 @@ def pad(rows: Sequence[np.ndarray]) -> Tensor:
     """Rows of ids or of vectors as one tensor (B, longest, ...), filled with PAD, which is 0."""
     padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
     if not padded.shape[1]:  # every entity set may be empty, but attention needs one position
-        padded = padded.new_zeros(len(rows), 1)
+        padded = padded.new_zeros(len(rows), 1, *padded.shape[2:])
     return padded if padded.is_floating_point() else padded.long()
 
 

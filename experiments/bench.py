@@ -40,6 +40,8 @@ def generated_corpus(size: int, words: int = 35_000, image_dim: int = 2048) -> d
     samples = np.zeros(size, data.SAMPLE)
     samples["article"] = spans[0::2]
     samples["caption"] = spans[1::2]
+    record = b'{"caption": ""}'
+    samples["record"] = 0, len(record)
     tokens = np.zeros(ends[-1], data.TOKEN)
     tokens["word"] = (words + 1.0) ** rng.random(len(tokens)) - 1
     tokens["tag"] = tokens["entity"] = rng.random(len(tokens)) < 1 / 8
@@ -51,7 +53,7 @@ def generated_corpus(size: int, words: int = 35_000, image_dim: int = 2048) -> d
         vectors=rng.standard_normal((words, 300), np.float32),
         tokens=tokens,
         samples=samples,
-        records=np.zeros(0, np.uint8),
+        records=np.frombuffer(record, np.uint8),
         parts=parts,
         info={"name": "generated", "synthetic": True},
         features=rng.random((64, 49, image_dim)).astype(np.float16),

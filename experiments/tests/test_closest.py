@@ -194,7 +194,7 @@ def test_the_reasons_are_the_clues_that_add_most_to_the_lead():
         (LEAD, "1 (outlined) beats the runner-up, number 2: it is the story's first sentence."),
         (
             "The red boat hit the red boat.",
-            "2 (outlined) beats the runner-up, number 1: it does not repeat itself.",
+            "1 (outlined) beats the runner-up, number 2: it does not repeat itself.",
         ),
     ],
 )

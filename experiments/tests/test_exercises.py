@@ -566,7 +566,8 @@ HALF = {"sif": {"a": "", "b": "no"}}
 
 def test_the_marks_give_the_share_of_tests_passed_beside_pass_or_fail():
     reasons = {"sif": ["", "", "", "", "no"], "lstm": ["no"] * 5, "aoa": [""]}
-    marks.add_row(MARKS, "Ann", {name: dict(enumerate(some)) for name, some in reasons.items()})
+    graded = {name: dict(zip("abcde", some, strict=False)) for name, some in reasons.items()}
+    marks.add_row(MARKS, "Ann", graded)
     assert MARKS.read_text("utf-8-sig").replace('"', "").splitlines() == [
         "submission,solved,of,sif,sif share,lstm,lstm share,aoa,aoa share,notes",
         "Ann,1,3,0,0.80,0,0.00,1,1.00,sif: no; lstm: no",

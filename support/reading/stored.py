@@ -24,7 +24,7 @@ def usable(rows: list[Fields]) -> list[Fields]:
 def skip_repeats(rows: list[Fields]) -> None:
     samples = set()
     for row in usable(rows):
-        sample = row["id"], row["caption"], row["article"], row["image"], row["split"]
+        sample = tuple(row[name] for name in "id caption article image article_id split".split())
         row["problem"] = "repeated record" if sample in samples else ""
         samples.add(sample)
 

@@ -31,11 +31,13 @@ def test_the_usual_names_for_a_column_are_known(name):
 
 
 def test_columns_are_reported_and_can_be_named(capsys):
-    write_rows("a.jsonl", [{"caption": "A pier", "words": "Ann left.", "snap": photo("a.jpg")}])
+    write_rows(
+        "a.jsonl", [{"caption": "A pier", "words": "Ann left.", "snap": photo("a.jpg"), "page": 3}]
+    )
     assert "--columns" in refusal(capsys, data, "prepare", "a.jsonl")
-    run(data, "prepare", "a.jsonl", "--columns", "article=words")
+    run(data, "prepare", "a.jsonl", "--columns", "article=words", "image=")
     said = capsys.readouterr().err
-    assert "Columns used: words as article, caption. Ignored: snap." in said
+    assert "Columns used: words as article, caption. Ignored: snap, page." in said
     run(data, "prepare", "a.jsonl", *RESNET, "--columns", "article=words", "image=snap")
     assert "text only" not in capsys.readouterr().out
     wrong = "--columns", "article=words", "image=pic"

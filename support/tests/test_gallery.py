@@ -46,6 +46,7 @@ def test_the_gallery_marks_names_and_keeps_text_as_text():
         ("wrong", "Berlin"),
         ("right", "Albert Einstein"),
         ("missed", "Paris"),
+        ("chosen", "Berlin"),  # in the article
     ]
     assert MARKUP not in page and MARKUP in unescape(page)
     assert set(re.findall('src="(.{10})', page)) == {"data:image"} and page.count("<img") == 2
