@@ -27,7 +27,6 @@ from typing import Any, NamedTuple, TypedDict
 import support.base.threads  # noqa: F401 (first, as it sets how PyTorch's threads wait)
 
 # isort: split
-
 import numpy as np
 import torch
 from PIL import Image
@@ -37,18 +36,17 @@ from torch.utils.data import DataLoader
 
 from support import collecting
 from support.base.aliases import Argv, Fields, StrPath, TextFields
-from support.base.devices import autocast, cores, device_of, full_precision, pick_device, to_device  # noqa: F401
-from support.base.digests import digest, fingerprint, story_key
-from support.base.files import (
-    locked_unless,
-)
+from support.base.devices import autocast, device_of, pick_device, to_device
+from support.base.devices import full_precision as full_precision  # for the models
+from support.base.digests import digest, story_key, weights_digest
+from support.base.files import locked_unless
 from support.base.flags import given
 from support.base.messages import UserError, printable, progress, run_command, say
 from support.base.resnets import load_resnet
 from support.base.spacing import detokenize
 from support.base.spacy_pipelines import SPACY, load_spacy
 from support.base.workers import Job, data_loader
-from support.reading import stats
+from support.reading import stats, stored
 from support.reading.cleaning import clean, clean_caption
 from support.reading.data_flags import data_parser
 from support.reading.demo import DEMO, demo_source, write_demo
@@ -59,21 +57,6 @@ from support.reading.preparation import OWN_FEATURES, Preparation, refuse_other_
 from support.reading.records import Record
 from support.reading.shards import annotate_in_shards
 from support.reading.sources import Source, preparing_code, survey
-from support.reading.stats import summary
-from support.reading.stored import (
-    begin_folder,
-    check_digest,
-    finish_folder,
-    give_ids,
-    is_prepared,
-    map_file,
-    read_folder,
-    skip_repeats,
-    usable,
-    write_samples,
-    write_tokens,
-    write_vectors,
-)
 from support.reading.vectors import read_vectors
 
 # ---- 1. Sentences and entities (GoodNews §4, Visual News §4.2) -------------------------------
@@ -325,7 +308,7 @@ class Corpus:
     def __setstate__(self, state: Fields) -> None:
         for name, value in state.items():
             is_array = isinstance(value, Path) and name not in ("folder", "new_photo")
-            setattr(self, name, map_file(value) if is_array else value)
+            setattr(self, name, stored.map_file(value) if is_array else value)
 
 
 # ---- 3. Templates and the vocabulary ---------------------------------------------------------
@@ -532,7 +515,7 @@ def balance_sources(ids_by_source: Collection[list[str]], split: str) -> list[st
 
 def _split_rows(rows: list[Fields]) -> None:
     """Give each row of a source its split, or else the `problem` that keeps it out."""
-    kept = usable(rows)
+    kept = stored.usable(rows)
     firsts = article_groups([(row["story"], row["article_id"], row["photo"]) for row in kept])
     splits = assign_splits([kept[i]["article"] for i in firsts], [row["split"] for row in kept])
     pairs = [(row["story"], story_key(row["caption"])) for row in kept]
@@ -544,10 +527,10 @@ def _split_rows(rows: list[Fields]) -> None:
 
 
 def _balance_rows(rows: list[Fields]) -> None:
-    if len({row["source"] for row in usable(rows)}) == 1:
+    if len({row["source"] for row in stored.usable(rows)}) == 1:
         say("Warning: this source has one outlet, where the Visual News paper has four.")
     for split in SPLITS:
-        members = [row for row in usable(rows) if row["split"] == split]
+        members = [row for row in stored.usable(rows) if row["split"] == split]
         by_source: dict[str, list[str]] = {}
         for row in members:
             by_source.setdefault(row["source"], []).append(row["id"])
@@ -571,10 +554,11 @@ def prepare(
     how = replace(Preparation() if source else DEMO, **options)
     hardware = pick_device(device)
     source = Path(source) if source else demo_source()
-    if is_prepared(source) and how.image_features and out:  # the same text, with other features
+    if stored.is_prepared(source) and how.image_features and out:
+        # A new folder gets the same text and splits, with the features of another image encoder.
         copy_with_features(open_prepared(source), how.image_features, Path(out).resolve())
         source, options = Path(out), options | {"image_features": ""}
-    if is_prepared(source):
+    if stored.is_prepared(source):
         corpus = open_prepared(source)
         refuse_other_options(corpus, source, out, options)
     else:
@@ -595,11 +579,11 @@ def _prepare_source(path: Path, out: Path | None, how: Preparation) -> Corpus:
     """A source is prepared only if no folder has it yet."""
     source = survey(path, how)  # reads it once, to count and hash its records
     folder = out or source.place_in_cache
-    with locked_unless(partial(is_prepared, folder), folder) as is_missing:
+    with locked_unless(partial(stored.is_prepared, folder), folder) as is_missing:
         if is_missing:
             _write_prepared(folder, source)
     corpus = open_prepared(folder)
-    check_digest(folder, source.info)
+    stored.check_digest(folder, source.info)
     corpus.info["name"] = source.info["name"]  # the cache may know the same content by another name
     return corpus
 
@@ -607,7 +591,7 @@ def _prepare_source(path: Path, out: Path | None, how: Preparation) -> Corpus:
 def _write_prepared(out: Path, source: Source) -> None:
     """Every step from a source's records to the files that a Corpus reads."""
     how = source.how
-    folder = begin_folder(out)
+    folder = stored.begin_folder(out)
     say(f"Preparing {source.size:,} records of {source.path} in {out}")
     parts = describe_parts(how.spacy, how.resnet, how.image_size)
     # Each record is read, goes through `_cleaned`, and then has its texts go through `annotate`.
@@ -617,19 +601,19 @@ def _write_prepared(out: Path, source: Source) -> None:
     rows = annotated.rows  # a dictionary for each record
     info = source.info | {"gives_splits": any(row["split"] for row in rows), "parts": parts}
     if how.captioned:  # a table that is only to be captioned keeps every row
-        skip_repeats(rows)
+        stored.skip_repeats(rows)
         _split_rows(rows)
-    give_ids(rows)
+    stored.give_ids(rows)
     if how.sampling == "visualnews":
         _balance_rows(rows)
 
-    info |= write_samples(folder, annotated, SAMPLE, source.path)
-    lexicon = write_tokens(folder, annotated, TOKEN)
-    write_vectors(folder, lexicon, partial(spacy_vectors, load_spacy(how.spacy)))
+    info |= stored.write_samples(folder, annotated, SAMPLE, source.path)
+    lexicon = stored.write_tokens(folder, annotated, TOKEN)
+    stored.write_vectors(folder, lexicon, partial(spacy_vectors, load_spacy(how.spacy)))
     if how.image_features:
         kept = (place for place, row in enumerate(rows) if not row["problem"])
         write_own_features(folder, how.image_features, kept, parts)
-    finish_folder(folder, out, info)
+    stored.finish_folder(folder, out, info)
 
 
 def _cleaned(record: Record, how: Preparation) -> Record:
@@ -646,18 +630,18 @@ def _cleaned(record: Record, how: Preparation) -> Record:
 
 
 def open_prepared(folder: Path) -> Corpus:
-    return Corpus(**read_folder(folder, TOKEN, SAMPLE))
+    return Corpus(**stored.read_folder(folder, TOKEN, SAMPLE))
 
 
 def describe_parts(spacy: str, resnet: str, image_size: int) -> Parts:
-    """Load the pretrained parts and fingerprint them. An empty `resnet` means no images."""
+    """Load the pretrained parts and hash their weights. An empty `resnet` means no images."""
     bias = list(load_resnet(resnet).parameters())[-1] if resnet else torch.zeros(0)  # (C,)
     return Parts(
         spacy=spacy,
         vectors="",
-        vectors_id=fingerprint(spacy_vectors(load_spacy(spacy), ["the", "news", "Paris"])),
+        vectors_id=weights_digest(spacy_vectors(load_spacy(spacy), ["the", "news", "Paris"])),
         resnet=resnet,
-        resnet_id=fingerprint(bias) if resnet else "",
+        resnet_id=weights_digest(bias) if resnet else "",
         image_size=image_size if resnet else 0,
         image_dim=len(bias),
     )
@@ -690,7 +674,7 @@ def with_cached_features(corpus: Corpus, device: torch.device, workers: int = -1
         if is_missing:
             loader = Loader(corpus, no_text, device, with_images=True, workers=workers)
             write_features(path, len(corpus.samples), corpus.parts, loader)
-    return replace(corpus, features=map_file(path))
+    return replace(corpus, features=stored.map_file(path))
 
 
 # ---- 7. Batches ------------------------------------------------------------------------------
@@ -909,13 +893,15 @@ def main(argv: Argv = None) -> None:
         corpus = prepare(args.data, args.out, args.device, **options)
         result = {"out": str(corpus.folder), "kept": len(corpus.samples)}
         result |= {key: corpus.info[key] for key in ("skipped", "splits")}
-        text = f"{summary(corpus)}\nPrepared in {corpus.folder}"
+        text = f"{stats.summary(corpus)}\nPrepared in {corpus.folder}"
         return print(json.dumps(result) if args.json else text)
     corpus = prepare(args.data, None, "cpu", **options | {"features": "live"})
     if args.command == "show":
         return print(show(corpus, args.id))
     result = stats.describe(corpus)
-    print(json.dumps(result) if args.json else f"{summary(corpus)}\n\n{stats.as_text(result)}")
+    print(
+        json.dumps(result) if args.json else f"{stats.summary(corpus)}\n\n{stats.as_text(result)}"
+    )
 
 
 def command() -> None:

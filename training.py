@@ -34,11 +34,7 @@ from tqdm import tqdm
 import metrics
 from data import Caption, Corpus, Indices
 from support.base.aliases import Argv, Fields, Numbers, StrPath, TextFields
-from support.base.devices import (
-    autocast,
-    compile_for_training,
-    pick_device,
-)
+from support.base.devices import autocast, compile_for_training, pick_device
 from support.base.digests import digest
 from support.base.flags import Options, option
 from support.base.messages import UserError, progress, run_command, say
@@ -46,11 +42,7 @@ from support.base.ranks import joined, on_first_process, process_group, rank, wo
 from support.base.signals import held_signals
 from support.reading.photos import Photo
 from support.runs.captioning import new_sample
-from support.runs.checkpoints import (
-    find_checkpoint,
-    read_checkpoint,
-    restore_model,
-)
+from support.runs.checkpoints import find_checkpoint, read_checkpoint, restore_model
 from support.runs.commands import print_results, train_settings, use_model
 from support.runs.comparing import runs_command
 from support.runs.evaluating import evaluate_source, write_captions

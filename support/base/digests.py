@@ -28,7 +28,7 @@ def file_digest(path: Path) -> str:
     return state.hexdigest()[:16]
 
 
-def fingerprint(values: ArrayLike) -> str:
+def weights_digest(values: ArrayLike) -> str:
     """Tells one set of pretrained numbers from another, whatever its file is called."""
     return hashlib.sha256(np.asarray(values, dtype="<f4").tobytes()).hexdigest()[:16]
 

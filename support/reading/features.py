@@ -63,7 +63,7 @@ def write_features(path: Path, count: int, parts: Any, loader: Any, batch_size: 
 
 def features_digest(corpus: Any) -> str:
     """The ResNet's features differ in their last bits from one device to another. So unless the
-    file has been replaced since we wrote it, the ResNet's own fingerprint stands for them."""
+    file has been replaced since we wrote it, the ResNet's own hash stands for them."""
     assert corpus.folder and corpus.features is not None
     found = array_digest(corpus.features)
     written = corpus.folder / "features.json"

@@ -34,7 +34,7 @@ def test_columns_are_reported_and_can_be_named(capsys):
     write_rows(
         "a.jsonl", [{"caption": "A pier", "words": "Ann left.", "snap": photo("a.jpg"), "page": 3}]
     )
-    assert "--columns" in refusal(capsys, data, "prepare", "a.jsonl")
+    assert "--columns" in refusal(capsys, data, "prepare", "a.jsonl", *RESNET)
     run(data, "prepare", "a.jsonl", "--columns", "article=words", "image=")
     said = capsys.readouterr().err
     assert "Columns used: words as article, caption. Ignored: snap, page." in said
