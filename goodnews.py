@@ -74,7 +74,8 @@ from training import Fields, Numbers, UserError, option
 @dataclass(frozen=True, kw_only=True)
 class Config(training.Settings):
     """Each field is a flag of `train`, and Settings adds a few more, such as --seed and --no-image.
-    The defaults are the paper's, or else its released code's. Only `rescale` is ours."""
+    The batch size and the epochs are from the paper's code. `rescale`, `max_words` and the choice
+    of tbb are ours. The other defaults are the paper's."""
 
     encoding: str = option(
         "tbb",
@@ -85,7 +86,7 @@ class Config(training.Settings):
     rescale: bool = option(True, "scale sentence vectors to unit variance; the paper does not")
     sif_a: float = option(1e-3, "a in the weight a / (a + tf)", low=1e-9)
     sentences: int = option(55, "rows for an article; the last is the mean of the rest")
-    max_length: int = option(31, "words in a template, at most", high=5000)
+    max_length: int = option(31, "tokens in a template, at most", high=5000)
     min_count: int = option(4, "rarer words are left out of the vocabulary")
     max_words: int = option(100_000, "words in the vocabulary, at most")
     hidden: int = option(512, "width of the LSTM, the embeddings and the attention", high=16384)

@@ -75,8 +75,9 @@ from training import Fields, UserError, option, say
 @dataclass(frozen=True, kw_only=True)
 class Config(training.Settings):
     """Each field is a flag of `train`, and Settings adds a few more, such as --seed and --no-image.
-    The defaults are the paper's. It gives no sizes for the layers, so those are from its released
-    code. docs/visualnews.md lists that code's other settings, which we do not take."""
+    The heads and the layers' numbers and width are from the paper's code. The vocabulary's limits,
+    the warm-up, the epochs and the lengths of a caption and of the entity set are ours. The other
+    defaults are the paper's, as the table in docs/visualnews.md shows."""
 
     entity_guide: bool = option(True, "EG: attend to the article's entity set")
     pointer: bool = option(True, "copy words from the article and the entity set")

@@ -215,3 +215,15 @@ def test_spoiling_a_function_of_the_equation_tables_changes_the_result(monkeypat
     assert outcome(paper, name) != before
     monkeypatch.setattr(owner, last, function)
     assert outcome(paper, name) == before  # so it was the spoiling that showed
+
+
+@both_models
+def test_every_setting_has_its_origin_and_the_default_that_the_page_gives(paper):
+    page = PAGES[ROOT / f"docs/{paper.__name__}.md"]
+    table = page.split("## Whose defaults they are")[1].split("\n\n")[1].split("---")[-1]
+    given = dict(re.findall(r"`(\w+)`(?: ([\d,.]*\d))?", table))
+    config = vars(paper.Config())
+    switches = {name for name in config if config[name] is True}
+    assert set(config) - set(given) - switches <= set(vars(training.Settings()))
+    for name, value in given.items():
+        assert not value or float(value.replace(",", "")) == config[name], name
