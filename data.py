@@ -4,7 +4,7 @@
     prepared folder --> Corpus --a model's Collate--> ids --+--> batch
     photo --crop, frozen ResNet--> features ----------------+
 
-Sections 1 to 5 are the pieces. `prepare`, in section 6, takes a source through them.
+`prepare` takes a source through sections 1, 4 and 5 to a Corpus. A model uses sections 3, 7 and 8.
 
     1. Sentences and entities         4. Images                 7. Batches
     2. The Corpus                     5. Splits and sampling    8. From words back to a caption
@@ -168,7 +168,8 @@ def spacy_vectors(nlp: Any, words: Sequence[str]) -> np.ndarray:
 
 # ---- 2. The Corpus: every sample, annotated --------------------------------------------------
 
-# A sample is four (start, end) spans: three in the corpus's tokens, and one in its records.
+# A sample has three (start, end) spans in the corpus's tokens. A fourth leads to its record: a line
+# of JSON with its id and its photo's path. Its `source` is the number of its news outlet.
 SAMPLE = np.dtype(
     [(name, "<i8", 2) for name in ("caption", "article", "headline", "record")]
     + [("split", "u1"), ("source", "<i4")]
@@ -430,7 +431,7 @@ def pad(rows: Sequence[np.ndarray]) -> Tensor:
 def crop(image: Image.Image, size: int = 224, rng: np.random.Generator | None = None) -> Tensor:
     """Resize to 256 × 256 and crop to 224 × 224: at random given `rng`, else in the centre."""
     # Differs from the paper: cached features come from the centre crop. Crops are random only with
-    # --features live, which runs the ResNet on each batch. That is the paper preset's way on a GPU.
+    # --features live, which runs the ResNet on each batch, as the paper preset does on a GPU.
     side = size * 256 // 224
     top = left = (side - size) // 2
     if rng:
@@ -486,8 +487,10 @@ def assign_splits(groups: list[str], given: list[str]) -> list[str]:
     test = sum(fraction >= 0.95 for fraction in fractions)
     val = sum(fraction >= 0.91 for fraction in fractions) - test
     if len(free) >= 3:  # at least one group each for test and val, unless the file gives some
-        test = min(max(test, "test" not in given), len(free) - 2)
-        val = min(max(val, "val" not in given), len(free) - 1 - test)
+        least_test = 0 if "test" in given else 1
+        least_val = 0 if "val" in given else 1
+        test = min(max(test, least_test), len(free) - 2)
+        val = min(max(val, least_val), len(free) - 1 - test)
     else:
         test = val = 0
     names = ["train"] * (len(free) - val - test) + ["val"] * val + ["test"] * test
@@ -514,7 +517,8 @@ def balance_sources(ids_by_source: Collection[list[str]], split: str) -> list[st
 
 
 def _split_rows(rows: list[Fields]) -> None:
-    """Give each row of a source its split, or else the `problem` that keeps it out."""
+    """Give each row of a source its split, or else the `problem` that keeps it out.
+    A row has hashes in the place of its `article` and its `photo`, and `story` is its story_key."""
     kept = stored.usable(rows)
     firsts = article_groups([(row["story"], row["article_id"], row["photo"]) for row in kept])
     splits = assign_splits([kept[i]["article"] for i in firsts], [row["split"] for row in kept])
@@ -576,7 +580,7 @@ def prepare(
 
 
 def _prepare_source(path: Path, out: Path | None, how: Preparation) -> Corpus:
-    """A source is prepared only if no folder has it yet."""
+    """Open the folder that has this source, after writing it if there is none yet."""
     source = survey(path, how)  # reads it once, to count and hash its records
     folder = out or source.place_in_cache
     with locked_unless(partial(stored.is_prepared, folder), folder) as is_missing:
@@ -594,7 +598,8 @@ def _write_prepared(out: Path, source: Source) -> None:
     folder = stored.begin_folder(out)
     say(f"Preparing {source.size:,} records of {source.path} in {out}")
     parts = describe_parts(how.spacy, how.resnet, how.image_size)
-    # Each record is read, goes through `_cleaned`, and then has its texts go through `annotate`.
+    # Each row of the source's table becomes a Record, with a caption, an article, a headline and a
+    # photo's path. It goes through `_cleaned`, and its three texts then go through `annotate`.
     cleaned = partial(_cleaned, how=how)
     annotated = annotate_in_shards(source, folder, cleaned, annotate, sampling_problem)
 
@@ -608,7 +613,7 @@ def _write_prepared(out: Path, source: Source) -> None:
         _balance_rows(rows)
 
     info |= stored.write_samples(folder, annotated, SAMPLE, source.path)
-    lexicon = stored.write_tokens(folder, annotated, TOKEN)
+    lexicon = stored.write_tokens(folder, annotated, TOKEN)  # one lexicon for all the texts
     stored.write_vectors(folder, lexicon, partial(spacy_vectors, load_spacy(how.spacy)))
     if how.image_features:
         kept = (place for place, row in enumerate(rows) if not row["problem"])
@@ -617,6 +622,7 @@ def _write_prepared(out: Path, source: Source) -> None:
 
 
 def _cleaned(record: Record, how: Preparation) -> Record:
+    """Without HTML and square brackets. Case, accents and punctuation stay."""
     record = record._replace(
         caption=clean_caption(record.caption),
         article=clean(record.article),
@@ -742,7 +748,7 @@ class Loader:
         if self._loader is None:
             self._loader = data_loader(self._read, self._jobs, self._workers, self._device)
         for batch in self._loader:
-            if isinstance(batch, str):
+            if isinstance(batch, str):  # a worker's error, such as a missing photo
                 raise UserError(batch)
             batch = to_device(batch, self._device)
             if batch.image is not None:

@@ -601,7 +601,8 @@ def predict(
 
 def build(config: Config, corpus: Corpus) -> GoodNews:
     """A new model. The `train` command seeds PyTorch, calls this, and then calls `train`."""
-    return training.made_from(GoodNews(config, fit(config, corpus)), corpus)
+    model = GoodNews(config, fit(config, corpus))
+    return training.made_from(model, corpus)  # the same model, which now knows its corpus
 
 
 def learning_rate(config: Config, epoch: int) -> float:

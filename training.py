@@ -225,16 +225,16 @@ class Run:
     def __init__(self, model: Any, folder: RunFolder) -> None:
         self.model = model
         self.folder = folder
-        self.corpus = folder.begin(model)
+        self.corpus = folder.begin(model)  # the folder's, with a loader for validation
         self.device = folder.job.device
         self.decoding: Any = folder.job.decoding  # for validation
         self.validation = np.array_split(folder.validation, world_size())[rank()]
-        progress = folder.progress  # empty for a new run
-        self.history: list[Numbers] = progress.get("history", [])  # an entry for each epoch
-        self.step: int = progress.get("step", 0)  # counted from the start of training
-        self._batch: int = progress.get("batch", 0)  # counted from the start of the epoch
+        saved = folder.progress  # empty for a new run
+        self.history: list[Numbers] = saved.get("history", [])  # an entry for each epoch
+        self.step: int = saved.get("step", 0)  # counted from the start of training
+        self._batch: int = saved.get("batch", 0)  # counted from the start of the epoch
         # Each batch's mean loss, and any other terms, summed over the epoch so far.
-        self._sums: Fields = {"loss": progress.get("loss", 0.0), **progress.get("terms", {})}
+        self._sums: Fields = {"loss": saved.get("loss", 0.0), **saved.get("terms", {})}
         self._execution = folder.job.execution
         self._slow_hint = folder.slow_hint()  # printed with an estimate of the epoch's time
         self._loader: data.Loader | None = None
@@ -256,7 +256,7 @@ class Run:
         wrapped if there are several GPUs. --compile compiles the method named `to_compile`."""
         self._optimizer = optimizer
         if state := self.folder.checkpoint.get("optimizer"):
-            groups = optimizer.state_dict()["param_groups"]  # this machine's, not the writer's
+            groups = optimizer.state_dict()["param_groups"]  # as set up now, not as saved
             optimizer.load_state_dict({"state": state, "param_groups": groups})
         self.folder.checkpoint.clear()
         network: nn.Module = self.model
@@ -315,14 +315,14 @@ class Run:
                     command = "it again without --fresh" if self.folder.job.fresh else "it again"
                     say(f"Stopped in epoch {len(self.history) + 1}. Run {command} to go on.")
                     sys.exit(128 + signals[0])
-        if len(left) < len(order):  # its number of workers suited only the rest of this epoch
+        if len(left) < len(order):  # a resumed epoch is short, so its loader has too few workers
             self._loader = None
 
     def record(self, output: Any) -> Tensor:
         """Log what the model returned for this batch, and return its summed loss. With several
         processes, that is weighted by this one's share of the batch."""
         # Under torchrun, each process has some of the batch's samples, and the gradients are
-        # averaged over the processes. With one process, `own` is the batch's size.
+        # averaged over the processes. With one process, the loss is returned as it came.
         own = len(range(rank(), self._size, world_size()))
         terms = loss_and_terms(output)
         for name, term in terms.items():
@@ -391,10 +391,10 @@ class Run:
         weights = self.model.state_dict()
         self._check_finite(self._means()["loss"] + sum(float(w.sum()) for w in weights.values()))
         terms = {name: float(total) for name, total in self._sums.items()}
-        progress = {"history": self.history, "step": self.step, "batch": self._batch}
-        progress |= {"loss": terms.pop("loss"), "terms": terms}
+        place = {"history": self.history, "step": self.step, "batch": self._batch}
+        place |= {"loss": terms.pop("loss"), "terms": terms}
         if rank() == 0:
-            self.folder.save(name, self.model, self._optimizer.state_dict()["state"], progress)
+            self.folder.save(name, self.model, self._optimizer.state_dict()["state"], place)
 
 
 # ---- 3. `train` ------------------------------------------------------------------------------

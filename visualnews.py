@@ -758,7 +758,8 @@ def predict(
 
 def build(config: Config, corpus: Corpus) -> VisualNews:
     """A new model. The `train` command seeds PyTorch, calls this, and then calls `train`."""
-    return training.made_from(VisualNews(config, fit(config, corpus)), corpus)
+    model = VisualNews(config, fit(config, corpus))
+    return training.made_from(model, corpus)  # the same model, which now knows its corpus
 
 
 def learning_rate(config: Config, step: int, epoch: int, total_steps: int) -> float:

@@ -40,7 +40,7 @@ def beam_search(
     `state` belongs to a hypothesis and changes at each step; `memory` belongs to a sample and is
     only read. A caption scores its log-probability / length^length_penalty: without the penalty a
     beam favours the shortest. One that reaches `max_length` tokens ends there. `no_repeat_ngram`
-    and `may_double` are as in `data.block_repeats`. A finished caption also
+    and `may_double` are as in `block_repeats`. A finished caption also
     scores rerank(its sample, its tokens), which must not be above 0.
     """
     device = start.device

@@ -14,6 +14,7 @@ import torch
 
 import data
 import goodnews
+import training
 import visualnews
 from experiments import plus, pretrained, tell
 from support.reading.data_flags import data_parser
