@@ -1,5 +1,4 @@
-"""A corpus in figures: Table 1 of both papers. data.py imports this file, so it is given the
-Corpus, and imports nothing from there."""
+"""A corpus in figures: a line of summary, and Table 1 of both papers."""
 
 import math
 import os

@@ -241,9 +241,10 @@ def _as_markdown(groups: list[Fields], split: str) -> str:
     def spread(score: Fields) -> str:
         return ("{mean:.1f}" if score["std"] is None else "{mean:.1f} ± {std:.1f}").format(**score)
 
-    scores = table(f"On {split}: the mean ± standard deviation over seeds.", groups, spread)
+    title = f"On {split}: the mean ± standard deviation over seeds."
+    scores = table(title, groups, spread, "Precision and recall are of entities.")
     title = "Each group minus the first."
-    note = f"{ABOUT_INTERVALS} A group with other samples than the first's has no difference."
+    note = f"{ABOUT_INTERVALS} A row is blank if its samples are not the first group's."
     return f"{scores}\n\n{table(title, groups[1:], as_gain, note)}" if groups[1:] else scores
 
 

@@ -29,7 +29,7 @@ class Table(NamedTuple):
 
 ABOUT_INTERVALS = (
     "A 95% interval covers other seeds and other samples. If it has 0 in it, it does not show a "
-    "difference. Where there is none, train another seed: one seed cannot show a difference."
+    "difference. A difference from one seed has no interval, so train another seed."
 )
 
 
