@@ -34,7 +34,7 @@ from data import BOS, EOS, FIRST_TAG, FIRST_WORD, PAD, UNK, Entity, Tag, one_bat
 from support.base import spacing, stems, treebank
 from support.base.messages import UserError
 from support.base.resnets import load_resnet
-from support.decoding import names
+from support.decoding import names, repeats
 from support.decoding.names import close_holes, with_full_names, without_repeats
 from support.decoding.repeats import block_repeats
 from support.reading import cleaning
@@ -159,7 +159,7 @@ def marked(*tokens):
     return np.array(rows, data.TOKEN), list(lexicon)
 
 
-@pytest.mark.parametrize("module", [cleaning, spacing, names, metrics, stems, treebank])
+@pytest.mark.parametrize("module", [cleaning, spacing, names, repeats, metrics, stems, treebank])
 def test_examples_in_docstrings_hold(module):
     result = doctest.testmod(module)
     assert result.attempted and not result.failed

@@ -22,7 +22,7 @@ import training
 from data import Caption, Corpus, Indices
 from experiments import hub
 from support.base.messages import UserError, run_command
-from support.decoding.repeats import without_doubled_words
+from support.decoding.repeats import without_loops
 from training import option
 
 BOS, PAD, EOS, UNK = range(4)  # BART's own, which are not data.py's
@@ -48,8 +48,7 @@ class Config(training.Settings):
 @dataclass(frozen=True)
 class Decoding(training.Options):
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
-    # The usual 3 would let a caption have only one ’s, as that alone is three byte pairs.
-    no_repeat_ngram: int = option(4, "write no N byte pairs twice; 0 allows any repeat", low=0)
+    no_repeat_ngram: int = option(8, "write no phrase of up to N words twice in a row", low=0)
     # BART invents most of its quotations, and puts them in a real person's mouth.
     quotations: bool = option(False, "let a caption open a quotation")
 
@@ -115,12 +114,10 @@ class Pretrained(nn.Module):
         return F.cross_entropy(logits, targets, ignore_index=PAD, reduction="sum")
 
 
-def spell_out(config: Config, decoding: Decoding, ids: list[int]) -> str:
+def spell_out(config: Config, ids: list[int]) -> str:
     text = hub.spell_out(config.bart, ids)
     if len(ids) == config.max_length:
         text = text.rsplit(" ", 1)[0].rstrip(",;:")  # the limit may have cut the last word
-    if decoding.no_repeat_ngram:
-        text = without_doubled_words(text)
     return text
 
 
@@ -137,7 +134,7 @@ def opening_quotes(name: str) -> tuple[list[int], list[list[int]]]:
         return [number for pair, number in pairs.items() if re.search(pattern, pair)]
 
     alone = having("\"|âĢ[ĺľ]|[Ġ(]('|âĢ$)")
-    at_the_start = product([BOS], having("^'|^âĢ$"))
+    at_the_start = product([BOS, *having("^[Ġ(]$")], having("^'|^âĢ$"))
     cut_in_two = product(having("âĢ$"), having("^[ĺľ]"))
     return alone, [list(two) for two in (*at_the_start, *cut_in_two)]
 
@@ -145,7 +142,7 @@ def opening_quotes(name: str) -> tuple[list[int], list[list[int]]]:
 @torch.no_grad()
 def predict(model: Pretrained, corpus: Corpus, indices: Indices, how: Decoding) -> list[Caption]:
     model.eval()
-    search = dict(num_beams=how.beam, no_repeat_ngram_size=how.no_repeat_ngram)
+    search = dict(num_beams=how.beam, no_repeat_ngram_size=0)  # else BART's own settings apply
     limits = dict(max_new_tokens=model.config.max_length, min_length=0, forced_eos_token_id=None)
     alone, in_twos = ([], []) if how.quotations else opening_quotes(model.config.bart)
     banned = dict(suppress_tokens=[BOS, PAD, UNK, *alone], bad_words_ids=in_twos or None)
@@ -155,7 +152,8 @@ def predict(model: Pretrained, corpus: Corpus, indices: Indices, how: Decoding) 
         with data.autocast(data.device_of(model)):
             written = generate(**model.inputs(batch), decoder_input_ids=batch.caption[:, :2])
         for index, ids in zip(samples, data.before_end(written[:, 2:], EOS), strict=True):
-            text = [spell_out(model.config, how, ids)]
+            article = corpus.spelt(index, "article")
+            text = [without_loops(spell_out(model.config, ids), how.no_repeat_ngram, article)]
             entities = corpus.entities(index, "article")
             results.append(data.finish(text, text, entities, corpus.record(index)["caption"]))
     return results

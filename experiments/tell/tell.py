@@ -37,7 +37,7 @@ from experiments.tell.roberta import BOS, EOS, PAD, UNK
 from support.base.messages import UserError
 from support.base.ranks import rank, world_size
 from support.decoding.beam import beam_search
-from support.decoding.repeats import without_doubled_words
+from support.decoding.repeats import without_loops
 from training import option
 from visualnews import MultiHead, Source
 
@@ -96,9 +96,8 @@ PRESETS["medium"] = PRESETS["small"]  # it has no settings of its own for a larg
 @dataclass(frozen=True)
 class Decoding(training.Options):
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
-    # Differs from the paper: trained on little data, the model often loops. So we block repeated
-    # n-grams, and drop a word that comes twice in a row.
-    no_repeat_ngram: int = option(2, "write no N byte pairs twice; 0 allows any repeat", low=0)
+    # Differs from the paper, unless it is 0: trained on little data, the model often loops.
+    no_repeat_ngram: int = option(8, "write no phrase of up to N words twice in a row", low=0)
 
 
 # ---- Batches --------------------------------------------------------------------------------
@@ -336,7 +335,7 @@ class Tell(nn.Module):
         targets = batch.caption.masked_fill(~batch.caption_mask, -100)[:, 1:]
         return self.adaptive.loss(x.flatten(0, 1), targets.flatten())
 
-    def generate(self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0) -> list[list[int]]:
+    def generate(self, batch: Batch, beam: int = 1) -> list[list[int]]:
         def next_pair(t: int, last: Tensor, cache: Cache, memory: Memory) -> tuple[Tensor, Cache]:
             x, cache = self.decode(last[:, None], memory, cache, t)
             log_p = self.adaptive.log_probabilities(x[:, 0])
@@ -351,8 +350,6 @@ class Tell(nn.Module):
             end=EOS,
             max_length=self.config.max_length,
             beam=beam,
-            no_repeat_ngram=no_repeat_ngram,
-            may_double=range(len(self.fitted.words)),  # some names have a pair twice in a row
         )
 
 
@@ -364,11 +361,10 @@ def predict(
     results = []
     for samples, batch in data.eval_batches(model, corpus, indices, decoding.beam):
         with data.autocast(data.device_of(model)):
-            generated = model.generate(batch, decoding.beam, decoding.no_repeat_ngram)
+            generated = model.generate(batch, decoding.beam)
         for index, ids in zip(samples, generated, strict=True):
             text = hub.spell_out(model.config.roberta, ids)
-            if decoding.no_repeat_ngram:
-                text = without_doubled_words(text)
+            text = without_loops(text, decoding.no_repeat_ngram, corpus.spelt(index, "article"))
             entities = corpus.entities(index, "article")
             results.append(data.finish([text], [text], entities, corpus.record(index)["caption"]))
     return results

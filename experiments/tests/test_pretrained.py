@@ -40,6 +40,7 @@ def tiny_bart():
     pairs = needs("tokenizers").ByteLevelBPETokenizer()
     special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
     texts += corpus.captions(corpus.split("all"))
+    texts += [chr(0x2010 + n) for n in range(14)] * 6  # so that ‘ and “ are cut as BART cuts them
     pairs.train_from_iterator(texts, 1000, show_progress=False, special_tokens=special)
     pairs.save_model(str(folder))
     sizes = dict(layers=1, attention_heads=2, ffn_dim=64)
@@ -56,10 +57,10 @@ def build(corpus=None, **changes):
     return model, one_batch(model, corpus, range(4))
 
 
-def spelt(text, max_length=60, **decoding):
+def spelt(text, max_length=60):
     ids = hub.tokeniser(tiny_bart()).encode(text, add_special_tokens=False)[:max_length]
     config = Config(bart=tiny_bart(), max_length=max_length)
-    return pretrained.spell_out(config, Decoding(**decoding), ids)
+    return pretrained.spell_out(config, ids)
 
 
 def test_the_loss_is_barts_own_for_every_byte_pair_after_bos():
@@ -129,12 +130,36 @@ def test_a_caption_that_reaches_the_limit_loses_its_last_word(beam):
     assert pretrained.predict(model, demo_corpus(), np.arange(1), how)[0].caption == "the the the"
 
 
-def test_no_word_comes_twice_in_a_row_unless_repeats_are_allowed():
-    doubled = "Oscar Oscar at the The the fair of O’Neill O’Neill."
-    assert spelt(doubled) == "Oscar at the fair of O’Neill."
-    assert spelt(doubled, no_repeat_ngram=0) == doubled
-    single = "An Ann in in-store theatre, on the theme of 1111 or 1,000,000"
-    assert spelt(single) == single
+def made_to_write(model, text):
+    """Whatever it reads, the model now finds these byte pairs by far the likeliest."""
+    ids = [*hub.tokeniser(tiny_bart()).encode(text, add_special_tokens=False), *[EOS] * 60]
+    steps = iter(ids)
+
+    def favour(_module, _inputs, logits):
+        logits[:, -1, next(steps)] += 100
+
+    model.bart.lm_head.register_forward_hook(favour)
+    return model
+
+
+def written(text, **decoding):
+    model = made_to_write(build()[0], text)
+    return pretrained.predict(model, demo_corpus(), np.arange(1), Decoding(**decoding))[0].caption
+
+
+def test_a_loop_is_dropped_and_no_name_or_number_is_respelt():
+    names = "Al Wojciechowski and Bo Wojciechowski won 1,000,000 or 1111"
+    assert written(names) == names
+    looped = "Oscar Oscar at the fair at the fair."
+    assert written(looped) == "Oscar at the fair." and written(looped, no_repeat_ngram=0) == looped
+
+
+@pytest.mark.parametrize("marks", ["‘’", "“”", "''", '""'])
+def test_no_quotation_opens_unless_it_is_allowed_and_apostrophes_stay(marks):
+    for text in (f"Bo: {marks[0]}No{marks[1]}", f"{marks[0]}No{marks[1]}, says Bo"):
+        assert written(text, quotations=True) == text
+        assert not re.search(r"[‘“\"]|(^| )'", written(text))
+    assert written("Ødegaard’s O'Neill") == "Ødegaard’s O'Neill"
 
 
 def test_a_model_that_is_missing_or_is_no_bart_is_refused_in_one_line():

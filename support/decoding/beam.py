@@ -32,7 +32,6 @@ def beam_search(
     beam: int = 1,
     length_penalty: float = 1.0,
     no_repeat_ngram: int = 0,
-    may_double: range = data.TAG_IDS,
     rerank: Callable[[int, list[int]], float] | None = None,
 ) -> list[list[int]]:
     """For each of B samples, the best caption found: its tokens, without `start` (B,) and `end`.
@@ -40,8 +39,8 @@ def beam_search(
     `state` belongs to a hypothesis and changes at each step; `memory` belongs to a sample and is
     only read. A caption scores its log-probability / length^length_penalty: without the penalty a
     beam favours the shortest. One that reaches `max_length` tokens ends there. `no_repeat_ngram`
-    and `may_double` are as in `block_repeats`. A finished caption also
-    scores rerank(its sample, its tokens), which must not be above 0.
+    is as in `block_repeats`. A finished caption also scores rerank(its sample, its tokens), which
+    must not be above 0.
     """
     device = start.device
     count = len(start)
@@ -56,7 +55,7 @@ def beam_search(
     best = torch.full((count, max_length), end, device=device)
     for t in range(max_length):
         log_probs, state = step(t, tokens[:, -1], state, memory)
-        log_probs = block_repeats(log_probs, tokens[:, 1:], no_repeat_ngram, may_double)
+        log_probs = block_repeats(log_probs, tokens[:, 1:], no_repeat_ngram)
         words = log_probs.shape[-1]
         extended = scores.view(-1, 1) + log_probs  # (R, V)
         scores, choice = extended.view(len(alive), -1).topk(beam)
