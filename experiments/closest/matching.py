@@ -6,7 +6,8 @@ person, and its length. That needs only a few thousand photos.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from heapq import nlargest
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,10 @@ class Match(NamedTuple):
     whitening: Tensor  # (D, D)
     weight: Tensor  # (C, D + 2), with C = 0 if there were no photos
     bias: Tensor  # (D + 2,)
+    ignore_case: bool = False  # in `tf`, as in goodnews.Fitted
+
+    def frequency(self, word: str) -> float:
+        return self.tf.get(word.lower() if self.ignore_case else word, 0.0)
 
 
 class Seen(NamedTuple):
@@ -40,8 +45,8 @@ class Seen(NamedTuple):
     length: float
 
 
-def _sif(text: Text, corpus: Corpus, tf: Numbers) -> Tensor:
-    shares = torch.tensor([tf.get(corpus.lexicon[word], 0.0) for word in text["word"]])
+def _sif(text: Text, corpus: Corpus, frequency: Callable[[str], float]) -> Tensor:
+    shares = torch.tensor([frequency(corpus.lexicon[word]) for word in text["word"]])
     return goodnews.weighted_average(torch.from_numpy(corpus.vectors[text["word"]]), shares)
 
 
@@ -54,7 +59,7 @@ def directions(match: Match, vectors: Tensor) -> Tensor:
 
 def meanings(match: Match, texts: Sequence[Text], corpus: Corpus) -> Tensor:
     """(texts, D)."""
-    return directions(match, torch.stack([_sif(text, corpus, match.tf) for text in texts]))
+    return directions(match, torch.stack([_sif(text, corpus, match.frequency) for text in texts]))
 
 
 def names_person(text: Text) -> bool:
@@ -107,13 +112,14 @@ def _ridge(X: Tensor, Y: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
 def fit(corpus: Corpus, penalty: float, images: bool = True) -> tuple[Match, dict[int, Seen]]:
     """The regression, and its out-of-fold prediction for each training sample. The ranker trains on
     those predictions, so that it does not learn to over-trust the photo."""
-    counts = data.count_words(corpus, "article")
-    tf = {corpus.lexicon[i]: float(counts[i] / counts.sum()) for i in np.argsort(-counts)[:2000]}
+    tf = dict(nlargest(2000, goodnews.word_frequencies(corpus).items(), key=lambda pair: pair[1]))
+    D = corpus.vectors.shape[1]
+    no_photos = torch.zeros(0, D + 2), torch.zeros(D + 2)
+    match = Match(tf, torch.zeros(D), torch.eye(D), *no_photos, ignore_case=True)
     indices = corpus.split("train")[:_MOST]
     captions = [corpus.text(index, "caption") for index in indices]
-    vectors = torch.stack([_sif(caption, corpus, tf) for caption in captions])
-    D = vectors.shape[1]
-    match = Match(tf, vectors.mean(0), torch.eye(D), torch.zeros(0, D + 2), torch.zeros(D + 2))
+    vectors = torch.stack([_sif(caption, corpus, match.frequency) for caption in captions])
+    match = match._replace(centre=vectors.mean(0))
     if not images or not corpus.parts["resnet"] or len(indices) < _FOLDS:
         return match, {}
     variances, axes = torch.linalg.eigh(vectors.T.cov())

@@ -50,7 +50,7 @@ class Salience:
         self.content = np.array([w.isalnum() and w.lower() not in FUNCTION_WORDS for w in lexicon])
         lowered = {word.lower(): i for i, word in enumerate(lexicon)}
         self._uncased = np.array([lowered[word.lower()] for word in lexicon])
-        tf = np.array([match.tf.get(word, 0.0) for word in lexicon], np.float32)
+        tf = np.array([match.frequency(word) for word in lexicon], np.float32)
         self._rarity = self.content * np.log1p(0.02 / (tf + 2e-5))  # from 0 to 7, much as an idf
 
     def words(self, index: int, seen: matching.Seen) -> Words:

@@ -59,6 +59,13 @@ def test_a_held_out_photo_is_seen_by_a_match_that_never_met_it():
     assert (captions * torch.stack([held_out[i].meaning for i in indices])).sum(1).mean() < 0.5
 
 
+def test_frequencies_ignore_case_but_the_shipped_weights_keep_their_own():
+    match, _ = matching.fit(demo_corpus(), 1.0, images=False)
+    assert match.frequency("The") == match.frequency("the") > 0.01
+    shipped = matching.Match(**torch.load(closest.CAPTIONER.shipped)["fitted"]["match"])
+    assert shipped.frequency("The") < shipped.frequency("the") / 2
+
+
 def test_a_photo_tells_its_captions_length():
     corpus = demo_corpus()
     indices = corpus.split("train")
