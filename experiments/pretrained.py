@@ -126,15 +126,17 @@ def opening_quotes(name: str) -> tuple[list[int], list[list[int]]]:
     """The byte pairs that open a quotation by themselves, and those that do so after another.
 
     The tokeniser spells a space as Ġ. It spells ‘ as âĢĺ, “ as âĢľ and the apostrophe ’ as âĢĻ, and
-    cuts each after âĢ. So that pair, like a straight ', opens a quotation only if it starts a word.
+    cuts each after âĢ. So that pair, like a straight ', opens a quotation only if it starts a word,
+    which it does after a space, a bracket, a colon or a comma.
     """
     pairs = hub.tokeniser(name).get_vocab()
 
     def having(pattern: str) -> list[int]:
         return [number for pair, number in pairs.items() if re.search(pattern, pair)]
 
-    alone = having("\"|âĢ[ĺľ]|[Ġ(]('|âĢ$)")
-    at_the_start = product([BOS, *having("^[Ġ(]$")], having("^'|^âĢ$"))
+    apostrophe, gap = "('|âĢĻ|âĢ$)", "[Ġ(:,]"
+    alone = having(f'"|âĢ[ĺľ]|{gap}{apostrophe}')
+    at_the_start = product([BOS, *having(f"^Ġ?{gap}$")], having(f"^{apostrophe}"))
     cut_in_two = product(having("âĢ$"), having("^[ĺľ]"))
     return alone, [list(two) for two in (*at_the_start, *cut_in_two)]
 

@@ -162,6 +162,13 @@ def test_no_quotation_opens_unless_it_is_allowed_and_apostrophes_stay(marks):
     assert written("Ødegaard’s O'Neill") == "Ødegaard’s O'Neill"
 
 
+@pytest.mark.parametrize("before", [" ", ":", ",", " ("])
+def test_an_apostrophe_cannot_stand_in_for_an_opening_mark(before):
+    text = f"Bo{before}’No"
+    assert written(text, quotations=True) == text
+    assert f"{before}’" not in written(text)
+
+
 def test_a_model_that_is_missing_or_is_no_bart_is_refused_in_one_line():
     Path("other").mkdir()
     with pytest.raises(UserError, match="Cannot load .*other .* a whole model"):
