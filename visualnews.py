@@ -148,6 +148,7 @@ PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overri
         heads=4,
         feed_forward=256,
         article_length=120,
+        headline_length=24,
         entity_length=48,
         max_length=32,
         max_words=8000,
