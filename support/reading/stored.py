@@ -22,9 +22,10 @@ def usable(rows: list[Fields]) -> list[Fields]:
 
 
 def skip_repeats(rows: list[Fields]) -> None:
+    names = "id", "caption", "article", "image", "article_id", "source", "split"
     samples = set()
     for row in usable(rows):
-        sample = tuple(row[name] for name in "id caption article image article_id split".split())
+        sample = tuple(row[name] for name in names)
         row["problem"] = "repeated record" if sample in samples else ""
         samples.add(sample)
 

@@ -14,6 +14,7 @@ import goodnews
 import training
 import visualnews
 from experiments import baselines, closest, plus
+from experiments.closest.matching import Match
 from support.decoding.repeats import block_repeats
 from support.runs.checkpoints import read_checkpoint
 from support.runs.evaluating import write_captions
@@ -137,6 +138,7 @@ def test_a_command_of_eeb0ae2_trains_to_the_same_losses(monkeypatch, corpus, nam
     frequencies = goodnews._frequencies
     monkeypatch.setattr(goodnews, "word_frequencies", cased)
     monkeypatch.setattr(goodnews, "_frequencies", lambda *given: frequencies(*given[:2], False))
+    monkeypatch.setattr(Match, "frequency", lambda match, word: match.tf.get(word, 0.0))
     expected = SECOND_RUNS[name]
     run(COMMANDS[expected["model"]], *expected["arguments"].split(), "--out", "run")
     then, now = stored(SECOND, "runs", name, "history.json"), stored("run/history.json")
