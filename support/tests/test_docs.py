@@ -135,7 +135,7 @@ def test_the_page_on_extending_works_from_top_to_bottom(capsys):
     latest = find_checkpoint(None, goodnews.CAPTIONER)
     assert "val_coverage" in latest.with_name("history.json").read_text()
     printed = capsys.readouterr().out
-    assert re.search(r"--coverage 1.0 .*\| 2 \| .*\[", printed) and Path("curves.png").exists()
+    assert re.search(r"\| coverage \| 2 \| .*\[", printed) and Path("curves.png").exists()
     assert float(printed.splitlines()[-1]) > 100  # the loop has learnt its batch
 
 
