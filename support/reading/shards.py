@@ -55,7 +55,8 @@ def _shards(records: Iterable[Record], clean: Callable[[Record], Record]) -> Ite
 
     for raw in records:
         record = clean(raw)
-        row = record._asdict() | {"article": digest(record.article), "headline": ""}
+        row = record._asdict()
+        row |= {"article": digest(record.article), "headline": digest(record.headline)}
         if not record.problem:
             if row["article"] not in articles:
                 articles[row["article"]] = add(record.article)

@@ -22,7 +22,7 @@ def usable(rows: list[Fields]) -> list[Fields]:
 
 
 def skip_repeats(rows: list[Fields]) -> None:
-    names = "id", "caption", "article", "image", "article_id", "source", "split"
+    names = "id", "caption", "article", "headline", "image", "article_id", "source", "split"
     samples = set()
     for row in usable(rows):
         sample = tuple(row[name] for name in names)

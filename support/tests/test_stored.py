@@ -115,3 +115,10 @@ def test_identical_rows_without_ids_are_kept_once():
     corpus = prepare(write_rows("a.jsonl", [ROW, ROW | {"caption": "Another"}, ROW]))
     assert [corpus.record(index)["id"] for index in corpus.split("all")] == ["line 1", "line 2"]
     assert corpus.info["skipped"] == {"repeated record": 1}
+
+
+@pytest.mark.parametrize("column", ["headline", "source"])
+def test_rows_that_differ_in_one_optional_column_are_both_kept(column):
+    rows = [ROW | {column: value} for value in ("Dawn", "Dusk", "Dawn")]
+    corpus = prepare(write_rows("a.jsonl", rows))
+    assert [corpus.record(index)["id"] for index in corpus.split("all")] == ["line 1", "line 2"]
