@@ -471,31 +471,33 @@ class DecoderLayer(nn.Module):
 
 
 def switch(logits: Tensor, filled: Tensor) -> Tensor:
-    """log of (1 - p - q, p, q), from the logits (..., 2) of Eq. 16 and 17.
+    """(1 - p - q, p, q), from the logits (..., 2) of Eq. 16 and 17.
 
-    p is the chance of copying from the article, and q from the entity set. `filled` says which of
-    those two have any tokens.
+    p is the probability of copying from the article, and q from the entity set. `filled` says which
+    of those two have any tokens.
     """
     # Differs from the paper: with two sigmoids p + q can pass 1, and Eq. 18 then goes negative.
     # A softmax with 0 for the vocabulary cannot, and with one source it is the paper's sigmoid.
     logits = logits.float().masked_fill(~filled, -torch.inf)  # an empty source gets nothing
-    return F.pad(logits, (1, 0)).log_softmax(-1)  # the vocabulary's 0 goes in front
+    return F.pad(logits, (1, 0)).softmax(-1)  # the vocabulary's 0 goes in front
 
 
-def mixture(log_p: Tensor, switches: Tensor, a: Sequence[Tensor], ids: Sequence[Tensor]) -> Tensor:
-    """Eq. 18: log P* (..., W), where P* = p a^A + q a^E + (1 - p - q) P.
+def mixture(P: Tensor, switches: Tensor, a: Sequence[Tensor], ids: Sequence[Tensor]) -> Tensor:
+    """Eq. 18: P* = p a^A + q a^E + (1 - p - q) P, of shape (..., W).
 
     `a` holds a^A (the paper's a^V) and a^E, (..., S) each. `ids` holds the tokens that they
     attend to. If a word occurs several times, its attention weights are summed.
     """
-    generated = switches[..., :1] + log_p  # log (1 - p - q) P
-    total = generated.exp()
-    for i, (weights, words) in enumerate(zip(a, ids, strict=True), 1):
-        share = switches[..., i, None].exp()  # p, then q
-        total = total.scatter_add(-1, words.expand_as(weights), share * weights)
-    log_total = (total + 1e-37).log()  # log 0 would make the gradient NaN
-    # Where P* underflows to 0, the word was not copied, so its generated term is all of log P*.
-    return torch.where(total > 1e-30, log_total, generated)
+    generate, *copy = switches.split(1, -1)  # 1 - p - q, and then p and q: (..., 1) each
+    mixed = generate * P
+    for share, weights, words in zip(copy, a, ids, strict=True):
+        mixed.scatter_add_(-1, words.expand_as(weights), share * weights)
+    return mixed
+
+
+def safe_log(probabilities: Tensor) -> Tensor:
+    """A probability can underflow to 0, which would make the loss and its gradient infinite."""
+    return (probabilities + 1e-30).log()
 
 
 # ---- 6. The model ----------------------------------------------------------------------------
@@ -514,7 +516,7 @@ Cache = tuple[Source, ...]  # each decoder layer's keys and values for the capti
 
 class Decoded(NamedTuple):
     x: Tensor  # x*: (B, T, H)
-    switches: Tensor | None  # log (1 - p - q, p, q): (B, T, 1 + texts)
+    switches: Tensor | None  # (1 - p - q, p, q): (B, T, 1 + texts)
     weights: list[Tensor]  # the last layer's attention over each source: (B, T, S)
     cache: Cache
 
@@ -592,21 +594,21 @@ class VisualNews(nn.Module):
         positions = self.embedding.positions(words.shape[1])
         return self.decode(self.embedding(words, positions), memory)
 
-    def log_probabilities(self, out: Decoded, memory: Memory) -> Tensor:
-        """log P* (B, T, W) for the word after each token, in training and in decoding."""
-        log_p = self.output(out.x).float().log_softmax(-1)  # Eq. 15
+    def probabilities(self, out: Decoded, memory: Memory) -> Tensor:
+        """P* (B, T, W) for the word after each token, in training and in decoding."""
+        P = self.output(out.x).float().softmax(-1)  # Eq. 15
         if out.switches is None:
-            return log_p
+            return P
         ids = [text[:, None] for text in memory.tokens]  # (B, 1, S): the same at every t
-        return mixture(log_p, out.switches, out.weights[: len(ids)], ids)  # Eq. 18
+        return mixture(P, out.switches, out.weights[: len(ids)], ids)  # Eq. 18
 
     def forward(self, batch: Batch) -> Tensor:
         """Eq. 19: -Σ_t log P*(target_t), summed over the batch."""
         memory = self.encode(batch)
         out = self.follow(batch.caption[:, :-1], memory)
-        log_p = self.log_probabilities(out, memory).flatten(0, 1)  # (B T, W)
-        targets = batch.caption[:, 1:].flatten()  # (B T,)
-        return F.nll_loss(log_p, targets, ignore_index=PAD, reduction="sum")
+        targets = batch.caption[:, 1:, None]  # (B, T, 1)
+        log_p = safe_log(self.probabilities(out, memory).gather(2, targets))  # (B, T, 1)
+        return -log_p.masked_fill(targets == PAD, 0).sum()
 
     def generate(
         self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0, copy_bias: float = 0.0
@@ -621,9 +623,10 @@ class VisualNews(nn.Module):
             # Differs from the paper, unless --copy-bias is 0: the likeliest word is often a safe
             # one that fits any story, so this makes copying likelier.
             if out.switches is not None and copy_bias:
-                out.switches[..., 1:] += copy_bias
-                out = out._replace(switches=out.switches.log_softmax(-1))
-            log_p = self.log_probabilities(out, memory)[:, 0]  # (B, W)
+                logits = out.switches.log()
+                logits[..., 1:] += copy_bias
+                out = out._replace(switches=logits.softmax(-1))
+            log_p = safe_log(self.probabilities(out, memory))[:, 0]  # (B, W)
             log_p[:, [PAD, BOS, UNK]] = -torch.inf  # Differs from the paper: UNK is never written.
             if not self.config.entity_tags:
                 log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf

@@ -46,7 +46,7 @@ from support.base.aliases import Argv, Fields, Numbers
 from support.base.messages import UserError
 from support.decoding.beam import beam_search, select
 from training import option
-from visualnews import Cache, Decoded, Memory
+from visualnews import Cache, Decoded, Memory, safe_log
 
 
 @dataclass(frozen=True)
@@ -405,7 +405,7 @@ class Plus(visualnews.VisualNews):
         """p a^A and q a^E side by side (B, T, S), each place times exp(clues · learnt weights)."""
         paper, encoded = memory
         assert out.switches is not None
-        shares = out.switches[..., 1:].exp().split(1, -1)
+        shares = out.switches[..., 1:].split(1, -1)
         copy = torch.cat([p * a for p, a in zip(shares, out.weights, strict=False)], -1)
         if not self.clue_weights:
             return copy
@@ -419,7 +419,7 @@ class Plus(visualnews.VisualNews):
     def _advance(
         self, words: Tensor, memory: _Encoded, shared: _Shared, cache: Cache = ()
     ) -> tuple[Tensor, Cache]:
-        """log P* (B, T, W + S) after each of `words` (B, T), or with a cache only the last."""
+        """P* (B, T, W + S) after each of `words` (B, T), or with a cache only the last."""
         paper, encoded = memory
         ids = torch.cat(paper.tokens, 1)  # (B, S)
         same = words[:, :, None] == ids[:, None]  # (B, T, S)
@@ -433,17 +433,17 @@ class Plus(visualnews.VisualNews):
         assert out.switches is not None
         generate = out.switches[..., :1]
         copy = self._copying(out, same, memory)
-        total = generate.exp() + copy.sum(-1, keepdim=True)  # the clues have moved it from 1
-        switches = F.pad(generate, (0, 1)) - total.log()
-        log_p = F.linear(out.x, shared.output, self.output.bias).float().log_softmax(-1)
-        log_p = F.pad(log_p, (0, ids.shape[1]), value=-1e4)  # unknown words can only be copied
-        return visualnews.mixture(log_p, switches, [copy], [ids[:, None]]), out.cache
+        total = generate + copy.sum(-1, keepdim=True)  # the clues have moved it from 1
+        switches = F.pad(generate, (0, 1), value=1) / total
+        P = F.linear(out.x, shared.output, self.output.bias).float().softmax(-1)
+        P = F.pad(P, (0, ids.shape[1]))  # unknown words can only be copied
+        return visualnews.mixture(P, switches, [copy], [ids[:, None]]), out.cache
 
     def log_likelihoods(self, captions: Tensor, memory: _Encoded) -> Tensor:
         """log P* (B,) of each whole caption."""
-        log_p, _ = self._advance(captions[:, :-1], memory, self._shared(captions.shape[1]))
-        targets = captions[:, 1:]
-        return (log_p.gather(2, targets[..., None])[..., 0] * (targets != PAD)).sum(1)
+        P, _ = self._advance(captions[:, :-1], memory, self._shared(captions.shape[1]))
+        targets = captions[:, 1:, None]
+        return (safe_log(P.gather(2, targets)) * (targets != PAD)).sum((1, 2))
 
     def _search(
         self,
@@ -471,8 +471,8 @@ class Plus(visualnews.VisualNews):
             if t == 0 and self.fitted.chooser:  # it chooses a start better than the likelihood does
                 breaks = first_two_sentences(breaks)
             words = torch.cat([words, word[:, None]], 1)
-            log_p, cache = self._advance(words, memory, shared, cache)
-            log_p = log_p[:, 0]
+            P, cache = self._advance(words, memory, shared, cache)
+            log_p = P[:, 0].log()  # -inf for an id that no unknown word of this sample has
             log_p[:, [PAD, BOS, UNK]] = -torch.inf
             if config.copy_unknown or not config.entity_tags:
                 log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf

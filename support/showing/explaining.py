@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 import data
 from data import BOS, TAG_IDS, Caption, Corpus, Entity, Tag, spell
@@ -128,7 +129,7 @@ def by_token(model: Model, corpus: Corpus, result: Caption) -> Explanation:
             pairs = zip(weights, memory.tokens, strict=False)
             on_word = [a * (tokens[0] == written[t]) for a, tokens in pairs]  # at its own places
             terms += [a.sum() for a in on_word]
-            shares = (out.switches[0, t] + torch.stack(terms).log()).softmax(0).tolist()
+            shares = F.normalize(out.switches[0, t] * torch.stack(terms), 1, 0, 1e-37).tolist()
             for a, share in zip(on_word, shares[1:], strict=True):
                 copied.append(int(a.argmax()) if round(100 * share) else None)
         image = weights[-1].tolist() if model.fitted.image_dim else []
