@@ -11,9 +11,9 @@ def plain(caption: str) -> str:
     return " ".join(unicodedata.normalize("NFC", whole).split())
 
 
-_NO_SPACE_BEFORE = re.compile(r"""[.,;:!?%)”’'"/*-]|\):|’’|[’'](s|re|ve|ll|d|m)|n[’']t""", re.I)
-_NO_SPACE_AFTER = ("(", "“", "‘", "$", "US$", "£", "€", "#", "/", "-")
-_UNIT = r"[\d,.]*\d ([ap]m|m\.?|[gG]|k[mg]|ft|lb|mph)"  # £3m, 5pm, 5G
+_NO_SPACE_BEFORE = re.compile(r"""[.,;:!?%°)”’'"/*-]|\):|’’|[’'](s|re|ve|ll|d|m)|n[’']t""", re.I)
+_NO_SPACE_AFTER = re.compile(r"[(“‘£€¥₹#/-]|[A-Z]{0,2}\$")
+_UNIT = r"\S*\d ([ap]m|m\.?|[gG]|[ckm]m|[km]g|km/h|ft|lb|mph)|° [CF]\.?"  # £3m, 5pm, 41°C
 _ONE_WORD = re.compile(rf"[Cc]an not|gon na|got ta|([Ww]e|I) d|{_UNIT}")  # that spaCy splits
 _AFTER_A_DASH = "a an and but despite from her his or the were which yet".split()
 
@@ -54,5 +54,5 @@ def detokenize(words: Sequence[str]) -> str:
         closes = not opens and not alone and _NO_SPACE_BEFORE.fullmatch(word)
         was_split = i > 0 and _ONE_WORD.fullmatch(f"{words[i - 1]} {word}")
         text += word if glued or closes or was_split else f" {word}"
-        glued = opens or (word in _NO_SPACE_AFTER and not alone)
+        glued = opens or (bool(_NO_SPACE_AFTER.fullmatch(word)) and not alone)
     return text

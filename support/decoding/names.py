@@ -49,9 +49,8 @@ def with_full_names(mentions: Sequence[Entity]) -> list[Entity]:
     for entity in mentions:
         if entity.tag == "PERSON":
             name = entity.text
-            bare = _without_possessive(name)
-            if name not in others and (bare in people or is_certain(bare.split()[-1])):
-                name = bare  # but McDonald’s, if it is also a company here, keeps its ’s
+            if name not in others:  # McDonald’s, if it is also a company here, keeps its ’s
+                name = _without_possessive(name)
             if " " in name:
                 introduced[name.split()[-1]] = name
             elif is_certain(name) and not entity.titled:  # "Mrs Lee" may be another of the family

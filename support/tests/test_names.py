@@ -20,12 +20,11 @@ def full_names(mentions):
         "Paris Hilton, Paris/GPE, Paris",
         "Michael Jordan, Jordan/GPE, Jordan",
         "Harrison Ford, Ford/ORG",
-        "Ann McDonald, McDonald’s",
         "Ann Jones, Jones, Bo Jones",
         "Ann Jones, Jones, Bo Jones’s/ORG",
         "Ann Lee, Lee, Lee Marvin",
         "Lee, Ann Lee",
-        "Trader Joe’s, Joe Lind, Joe",
+        "Trader Joe’s, Trader Joe’s/ORG, Joe Lind, Joe",
     ],
 )
 def test_a_name_stays_itself_where_there_is_doubt(mentions):
@@ -36,3 +35,8 @@ def test_a_surname_becomes_the_only_name_that_has_it():
     assert full_names("Ann Lee’s, Lee, Lee County/GPE") == "Ann Lee, Ann Lee, Lee County/GPE"
     found = full_names("Ann McDonald, McDonald, McDonald’s, McDonald’s/ORG")
     assert found == "Ann McDonald, Ann McDonald, McDonald’s, McDonald’s/ORG"
+
+
+def test_a_person_loses_a_possessive_although_the_article_never_has_the_bare_name():
+    found = full_names("Ida Kerr's, Bo Rees’, Jay-Z’s, Al O’Dea, Lloyd’s/ORG")
+    assert found == "Ida Kerr, Bo Rees, Jay-Z, Al O’Dea, Lloyd’s/ORG"

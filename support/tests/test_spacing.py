@@ -26,8 +26,11 @@ def test_detokenising_gives_back_what_was_written():
         "“We’d go,” she said of the 'hit-and-run' (above).",
         "The pier — once a ruin — opens.",
         "The pier – once a ruin – opens -- at last.",
+        "It cost A$5m, C$20, NZ$3m, HK$40 or ¥900, and rose 40cm.",
+        "It was 41°C, with a 360° view, and then 30°F.",
+        "Vitamin C and 5 Fs in Group A cost $2.",
     ]
-    assert round_trips(captions) == [True] * 5
+    assert round_trips(captions) == [True] * len(captions)
 
 
 @pytest.mark.slow
