@@ -665,13 +665,13 @@ def test_no_position_sees_the_future():
 
 
 def test_pointer_mixture_matches_a_worked_example():
-    P, switches = tensor([[0.5, 0.25, 0.25]]).log(), tensor([[0.2, 0.5, 0.3]]).log()
+    P, switches = tensor([[0.5, 0.25, 0.25]]), tensor([[0.2, 0.5, 0.3]])
     weights, tokens = (
         [tensor([[0.1, 0.6, 0.3]]), tensor([[1.0]])],
         [tensor([[1, 2, 1]]), tensor([[2]])],
     )
     expected = tensor([0.2 * 0.5, 0.2 * 0.25 + 0.5 * 0.4, 0.2 * 0.25 + 0.5 * 0.6 + 0.3])
-    assert_close(visualnews.mixture(P, switches, weights, tokens).exp()[0], expected)
+    assert_close(visualnews.mixture(P, switches, weights, tokens)[0], expected)
 
 
 def test_pointer_mixes_every_step_at_once():
@@ -679,33 +679,30 @@ def test_pointer_mixes_every_step_at_once():
     filled = tensor([[[True, True]], [[True, False]]])
     switches = visualnews.switch(logits, filled)
     odds = torch.cat([torch.ones(2, 3, 1), logits.exp() * filled], -1)
-    assert_same(switches.exp(), odds / odds.sum(-1, keepdim=True), logits)
-    log_p = scores.log_softmax(-1)
+    assert_same(switches, odds / odds.sum(-1, keepdim=True), logits)
+    P = scores.softmax(-1)
     a = [part.softmax(-1) for part in places.split([4, 5], -1)]
     ids = [torch.randint(9, (2, 1, n)) for n in (4, 5)]  # the same at each of the 3 steps
-    shares = switches.exp().split(1, -1)
+    shares = switches.split(1, -1)
     copied = [
         weights @ F.one_hot(words[:, 0], 9).float() for weights, words in zip(a, ids, strict=True)
     ]
-    expected = shares[0] * log_p.exp() + shares[1] * copied[0] + shares[2] * copied[1]
-    assert_same(visualnews.mixture(log_p, switches, a, ids).exp(), expected, logits, scores, places)
+    expected = shares[0] * P + shares[1] * copied[0] + shares[2] * copied[1]
+    assert_same(visualnews.mixture(P, switches, a, ids), expected, logits, scores, places)
     assert not shares[2][1].any()  # the second sample has no entities
 
 
 @pytest.mark.parametrize("logits", list(itertools.product((-100.0, 0.0, 3.0, 100.0), repeat=2)))
 def test_pointer_output_is_a_distribution_for_any_gates(logits):
     logits = tensor([logits], requires_grad=True)
-    switches, log_p = (
-        visualnews.switch(logits, tensor([True, True])),
-        torch.randn(1, 9).log_softmax(-1),
-    )
+    switches, P = visualnews.switch(logits, tensor([True, True])), torch.randn(1, 9).softmax(-1)
     weights, tokens = [torch.rand(1, 4).softmax(-1)] * 2, [torch.randint(5, (1, 4)) for _ in "AE"]
-    log_mixed = visualnews.mixture(log_p, switches, weights, tokens)
-    assert log_mixed.isfinite().all() and log_mixed.exp().sum().item() == approx(1)
-    assert_close(log_mixed[0, 8], switches[0, 0] + log_p[0, 8])  # a word that neither text has
-    log_mixed[0, 8].backward()
-    assert_close(logits.grad[0], -switches[0, 1:].exp().detach())
-    assert logits.grad.isfinite().all()
+    mixed = visualnews.mixture(P, switches, weights, tokens)
+    assert mixed.min() >= 0 and mixed.sum().item() == approx(1)
+    assert_close(mixed[0, 8], switches[0, 0] * P[0, 8])  # a word that neither text has
+    loss = -visualnews.safe_log(mixed).sum()
+    loss.backward()
+    assert loss.isfinite() and logits.grad.isfinite().all()
 
 
 def test_the_literal_equation_18_goes_negative_where_ours_does_not():
@@ -713,13 +710,13 @@ def test_the_literal_equation_18_goes_negative_where_ours_does_not():
     (p, q), a = logits[0].sigmoid(), tensor([[1.0, 0.0]])  # both sources point at word 0
     assert (p * a + q * a + (1 - p - q) * P)[0, 1] < 0
     switches = visualnews.switch(logits, tensor([True, True]))
-    ours = visualnews.mixture(P.log(), switches, [a, a], [tensor([[0, 1]])] * 2).exp()
+    ours = visualnews.mixture(P, switches, [a, a], [tensor([[0, 1]])] * 2)
     assert ours[0, 1].item() == approx(0.5 / (1 + 2 * math.exp(2)))
 
 
 def test_with_one_source_the_switch_is_the_papers_sigmoid():
     p = torch.sigmoid(tensor(0.7)).item()
-    assert visualnews.switch(tensor([0.7, 5.0]), tensor([True, False])).exp().tolist() == approx(
+    assert visualnews.switch(tensor([0.7, 5.0]), tensor([True, False])).tolist() == approx(
         [1 - p, p, 0]
     )
 
@@ -746,7 +743,7 @@ def test_the_loss_equals_that_of_the_whole_mixed_distribution(ablation):
     expected = 0
     for t in range(1, batch.caption.shape[1]):
         log_p, target = (
-            model.log_probabilities(*decoded(model, batch, batch.caption[:, :t]))[:, -1],
+            model.probabilities(*decoded(model, batch, batch.caption[:, :t]))[:, -1].log(),
             batch.caption[:, t],
         )
         assert_close(log_p.exp().sum(1), torch.ones(6))
@@ -778,7 +775,7 @@ def test_cached_decoding_equals_uncached():
     model, batch = build(visualnews, decoder_layers=2, max_length=8)
     tokens = batch.caption[:, :1]
     for _ in range(8):
-        log_p = model.log_probabilities(*decoded(model, batch, tokens))[:, -1]
+        log_p = model.probabilities(*decoded(model, batch, tokens))[:, -1].log()
         log_p[:, [PAD, BOS, UNK]] = -torch.inf
         tokens = torch.cat([tokens, log_p.argmax(1, keepdim=True)], 1)
     assert model.generate(batch) == [
@@ -796,7 +793,7 @@ def test_cached_decoding_equals_uncached():
 def test_an_empty_entity_set_gets_no_probability():
     model, batch = build(visualnews)
     out, _ = decoded(model, batch._replace(entities=torch.full((6, 1), PAD)), batch.caption)
-    assert (out.switches[..., 2].exp() == 0).all()
+    assert (out.switches[..., 2] == 0).all()
 
 
 # ---- Visual News §4.4: tags -----------------------------------------------------------------
@@ -912,6 +909,37 @@ def test_without_tag_cleaning_tags_are_dropped():
     )
     assert (cleaned.template, dropped.caption) == ("PERSON_", "")
     assert cleaned.entities == [{"text": cleaned.caption, "tag": "PERSON"}]
+
+
+@pytest.mark.parametrize("hidden", [8, 24])  # the random corpus's vectors have 20 dimensions
+def test_glove_init_gives_words_their_principal_components_and_the_bias_their_frequency(hidden):
+    corpus = random_corpus()
+    corpus.vectors[:5] = 0  # words that GloVe lacks
+    models = []
+    for glove_init in (False, True):
+        torch.manual_seed(0)
+        models += build(visualnews, corpus, hidden=hidden, glove_init=glove_init)[:1]
+    plain, model = models
+    glove = data.word_vectors(model.fitted.words, corpus)
+    known = glove.norm(dim=1) > 0
+    unit = glove[known] / glove[known].norm(dim=1, keepdim=True)
+    axes = torch.linalg.eigh(unit.T.cov()).eigenvectors.flip(1)[:, :hidden]
+    components = (unit - unit.mean(0)) @ axes
+    components *= 0.3 / components.std(0, correction=0)
+    for name, scale in {"encoder.embedding.word": 1, "embedding.word": 1, "output": 0.25}.items():
+        ours, random_ones = (one.get_submodule(name).weight for one in (model, plain))
+        signs = (ours[known, :20] * components).sum(0).sign()  # an axis may point either way
+        assert_close(ours[known, :20] * signs, scale * components, atol=1e-3, rtol=0)
+        assert ours[~known].equal(random_ones[~known]) and ours[:, 20:].equal(random_ones[:, 20:])
+    targets = one_batch(model, corpus, range(12)).caption[:, 1:]
+    counts = 1 + targets[targets != PAD].bincount(minlength=len(glove))
+    assert_close(model.output.bias.exp(), counts / counts.sum())
+
+
+def test_glove_init_leaves_the_embeddings_random_if_the_corpus_has_no_vectors():
+    corpus = replace(random_corpus(), vectors=np.zeros((60, 0), np.float32))
+    model, batch = build(visualnews, corpus, glove_init=True)
+    assert model.embedding.word.weight.std().item() == approx(0.3, abs=0.03) and model(batch) > 0
 
 
 def test_learning_rate_warms_up_to_the_papers():

@@ -107,6 +107,7 @@ class Config(training.Settings):
     clip: float = option(0.0, "largest norm of a step's gradient; 0 is no limit", low=0)
     headline_length: int = option(0, "tokens of the headline put before the article", low=0)
     linear_fall: bool = option(False, "lower the learning rate in a straight line, to 0 at the end")
+    glove_init: bool = option(False, "initialise the embeddings and the output layer from GloVe")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -141,6 +142,7 @@ PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overri
         decay=0.55,
         decay_after=5,
         weight_decay=0.15,
+        glove_init=True,
         epochs=8,
     ),
     "medium": Config(
@@ -157,6 +159,7 @@ PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overri
         warmup=300,
         linear_fall=True,
         weight_decay=0.05,
+        glove_init=True,
         epochs=2,
     ),
     "paper": Config(),
@@ -703,6 +706,28 @@ def start_weights(model: VisualNews) -> None:
         nn.init.zeros_(weights)  # each source starts with an equal share
 
 
+@torch.no_grad()
+def init_from_glove(model: VisualNews, corpus: Corpus) -> None:
+    """Initialise the words' weights with the first H principal components of their GloVe vectors,
+    and the output's bias with the log of each token's frequency in the captions. A word without a
+    vector keeps its random weights, and so do the units past GloVe's width D if H is larger."""
+    # Differs from the paper, which learns its embeddings from the captions alone.
+    glove = data.word_vectors(model.fitted.words, corpus)  # (W, D)
+    known = glove.any(1)
+    unit = F.normalize(glove[known])
+    U = torch.linalg.svd(unit - unit.mean(0), full_matrices=False).U[:, : model.config.hidden]
+    vectors = 0.3 * math.sqrt(len(U)) * U  # a standard deviation of 0.3, as in `_init_embedding`
+    width = vectors.shape[1]
+    model.encoder.embedding.word.weight[known, :width] = vectors
+    model.embedding.word.weight[known, :width] = vectors
+    model.output.weight[known, :width] = vectors / 4
+
+    ids = np.concatenate([*map(model.collate(corpus).ids, corpus.training_texts("caption"))])
+    counts = 1 + np.bincount(ids[ids != PAD], minlength=len(glove))  # add-one smoothing
+    counts[EOS] += len(corpus.split("train"))
+    model.output.bias.copy_(torch.tensor(counts / counts.sum()).log())
+
+
 # ---- 8. Tag-cleaning (§4.4) ------------------------------------------------------------------
 
 
@@ -763,6 +788,8 @@ def predict(
 def build(config: Config, corpus: Corpus) -> VisualNews:
     """A new model. The `train` command seeds PyTorch, calls this, and then calls `train`."""
     model = VisualNews(config, fit(config, corpus))
+    if config.glove_init:
+        init_from_glove(model, corpus)
     return training.made_from(model, corpus)  # the same model, which now knows its corpus
 
 

@@ -94,9 +94,8 @@ EXERCISES = {  # from easy to hard, then the bugs
         "switch mixture",
         "pointer_mixture_matches_a_worked_example pointer_output_is_a_distribution_for_any_gates "
         "with_one_source_the_switch_is_the_papers_sigmoid pointer_mixes_every_step_at_once",
-        "Eq. 16 to 18 in log space. The switches (..., 3) are a softmax over 0 and the two logits, "
-        "in which a source that is not `filled` gets nothing. The result and its gradient must "
-        "stay finite for logits of ±100, where a probability rounds to 0: see `torch.where`. "
+        "Eq. 16 to 18. The switches (..., 3) are a softmax over 0 and the two logits, in which a "
+        "source that is not `filled` gets nothing. Without the entity guide there is one logit. "
         "`scatter_add` sums the attention over each word's places in a text.",
     ),
     "cider": Exercise(
@@ -125,10 +124,10 @@ EXERCISES = {  # from easy to hard, then the bugs
     ),
     "bug-3": Exercise(
         "visualnews.py",
-        "VisualNews.log_probabilities",
+        "VisualNews.probabilities",
         "the_loss_equals_that_of_the_whole_mixed_distribution",
         "The loss falls below zero, and the captions seldom copy a word.",
-        (".float().log_softmax(-1)", ".float()"),
+        (".float().softmax(-1)", ".float().exp()"),
     ),
     "bug-4": Exercise(
         "visualnews.py",

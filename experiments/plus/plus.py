@@ -71,8 +71,8 @@ class Config(visualnews.Config):
         super().__post_init__()
         if not self.pointer:
             raise UserError("These ideas all work through the pointer. Drop --no-pointer.")
-        if self.headline_length:
-            raise UserError("--headline-length is Visual News's alone. Drop it.")
+        if self.headline_length or self.glove_init:
+            raise UserError("--headline-length and --glove-init are for Visual News. Drop them.")
         if self.max_length < 2:
             raise UserError("Here --max-length counts the caption's end too. Give 2 or more.")
 

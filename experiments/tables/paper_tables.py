@@ -219,8 +219,8 @@ def _can_tell() -> bool:
 def _ladder(how: Study) -> Rows:
     """The Transformer, and then each of Visual News's additions in turn."""
     switches: Fields = dict.fromkeys(_LADDER.values(), False)
-    if "headline_length" not in how.settings:
-        switches["headline_length"] = 0  # as in the paper, whatever the preset reads
+    as_in_the_paper = {"headline_length": 0, "glove_init": False}  # whatever the preset has
+    switches |= {name: off for name, off in as_in_the_paper.items() if name not in how.settings}
     rows = {"Transformer": Row(visualnews.CAPTIONER, switches)}
     for name, switch in _LADDER.items():
         switches = switches | {switch: True}
@@ -280,7 +280,8 @@ def visualnews_ablations(how: Study) -> Table:
     rows = _ladder(how)
     rows["+ our decoding"] = ours = rows["+ tag-cleaning"]._replace(decoding={"decoding": "ours"})
     if how.corpus.lengths("headline").any():
-        rows["+ headline"] = ours._replace(changes=ours.changes | {"headline_length": 24})
+        rows["+ headline"] = ours = ours._replace(changes=ours.changes | {"headline_length": 24})
+    rows["+ GloVe"] = ours._replace(changes=ours.changes | {"glove_init": True})
     over = {name: lower for lower, name in pairwise(rows)}
     note = "" if how.corpus.parts["resnet"] else "The visual gate cannot be tried without photos."
     return _ablations("Visual News's additions", how, rows, over, published.VISUALNEWS_4, note)

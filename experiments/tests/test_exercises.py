@@ -223,7 +223,7 @@ WRONG = {  # plausible answers, as changes to ours
     ],
     "pointer": [
         ("scatter_add", "scatter"),
-        ("(total + 1e-37).log()", "total.log()"),
+        ("generate * P", "P.clone()"),
         (".expand_as(weights)", ""),
         ("(1, 0)", "(0, 1)"),
     ],
@@ -238,7 +238,7 @@ WRONG = {  # plausible answers, as changes to ours
         ("w = self.visual_selective(", "gated = self.visual_selective("),
         ("if self.visual_selective:", "if False:"),
     ],
-    "bug-3": [("log_softmax", "softmax"), ("log_softmax(-1)", "log_softmax(1)")],
+    "bug-3": [("softmax(-1)", "sigmoid()"), ("softmax(-1)", "softmax(1)")],
     "bug-4": [
         ("(self.heads, -1)).transpose(1, 2)", "(-1, self.heads)).movedim(3, 1)"),
         ("(1, 2)", "(0, 2)"),

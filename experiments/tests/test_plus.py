@@ -89,8 +89,8 @@ def test_decoding_takes_distributions_whose_product_is_the_likelihood(monkeypatc
     one = one_batch(model, demo_corpus(), [0])
     [ids] = model.generate(one)
     ids = [*ids, EOS][:12]
-    assert_close(torch.cat(seen).exp().sum(1), torch.ones(len(ids)))
-    expected = sum(log_p[0, word] for log_p, word in zip(seen, ids, strict=True))
+    assert_close(torch.cat(seen).sum(1), torch.ones(len(ids)))
+    expected = sum(P[0, word].log() for P, word in zip(seen, ids, strict=True))
     assert_close(model.log_likelihoods(tensor([[BOS, *ids]]), model._encode(one))[0], expected)
     assert_close(model(batch), sum(model(one_batch(model, demo_corpus(), [i])) for i in range(4)))
     assert all(g.abs().max() > 0 for g in torch.autograd.grad(model(batch), [*model.parameters()]))

@@ -59,7 +59,7 @@ def literal_pointer():
 def switch():
     switches = visualnews.switch(tensor([math.log(2), 0]), tensor([True, True]))
     a, ids = [tensor([0.3, 0.6, 0.1]), tensor([1.0])], [tensor([0, 1, 0]), tensor([1])]
-    return *switches.exp(), visualnews.mixture(tensor([0.2, 0.8]).log(), switches, a, ids).exp()[0]
+    return *switches, visualnews.mixture(tensor([0.2, 0.8]), switches, a, ids)[0]
 
 
 def cider():

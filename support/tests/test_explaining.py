@@ -72,8 +72,8 @@ def test_visual_news_splits_a_words_probability_by_its_source():
     batch = one_batch(model, corpus, [0])
     with torch.no_grad():
         out = model.follow(batch.caption[:, :1], memory := model.encode(batch))
-        whole = model.log_probabilities(out, memory)[0, 0, data.FIRST_TAG].exp()
-    copied = out.switches[0, 0, 1].exp() * steps[0].texts[0][texts[0].index("Zygmunt Quill ")]
+        whole = model.probabilities(out, memory)[0, 0, data.FIRST_TAG]
+    copied = out.switches[0, 0, 1] * steps[0].texts[0][texts[0].index("Zygmunt Quill ")]
     assert steps[0].shares[1] == pytest.approx(float(copied / whole), rel=1e-4)
     assert [sum(weights) for weights in steps[0].texts] == pytest.approx([1, 1])
 
