@@ -606,7 +606,7 @@ def _write_prepared(out: Path, source: Source) -> None:
     rows = annotated.rows  # a dictionary for each record
     info = source.info | {"gives_splits": any(row["split"] for row in rows), "parts": parts}
     if how.captioned:  # a table that is only to be captioned keeps every row
-        stored.skip_repeats(rows)
+        stored.skip_repeats(rows, how.image_features)
         _split_rows(rows)
     stored.give_ids(rows)
     if how.sampling == "visualnews":

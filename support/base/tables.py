@@ -106,11 +106,12 @@ def _records_in(document: Fields, path: Path, fits: Fits, needed: str) -> list[A
         rows = [row if isinstance(row, list) else [] for row in document["data"]]
         return [dict(zip(names, row, strict=False)) for row in rows]
     are_records = len(lists) == 1 and not all(isinstance(item, str) for item in lists[0])
-    if fits(["caption"]) and len(lists) == len(values) and not are_records:  # pycocoevalcap's
+    are_captions = all(isinstance(value, list | str) for value in values) and not are_records
+    if fits(["caption"]) and are_captions:  # {id: "caption"}, or pycocoevalcap's {id: ["caption"]}
         return [
             {"image_id": key} | (item if isinstance(item, dict) else {"caption": item})
             for key, items in document.items()
-            for item in items
+            for item in (items if isinstance(items, list) else [items])
         ]
     if len(lists) > 1:
         raise UserError(f"{path} is ambiguous: it has {len(lists)} lists. Keep one. {needed}")
@@ -136,8 +137,9 @@ def _header(cells: Iterable[str], where: str, fits: Fits) -> list[str]:
     return names
 
 
-def _no_header(path: Path, needed: str) -> UserError:
-    return UserError(f"{path} has no header in its first {_HEADER_WITHIN} lines. {needed}")
+class NoHeader(UserError):
+    def __init__(self, path: Path, needed: str) -> None:
+        super().__init__(f"{path} has no header in its first {_HEADER_WITHIN} lines. {needed}")
 
 
 Cells = tuple[int, list[str]]  # a row's number and its cells
@@ -190,7 +192,7 @@ def _split_cells(
 def _delimited(text: str, path: Path, fits: Fits, needed: str) -> Iterator[Row]:
     """CSV or TSV. A title may stand above the header."""
     csv.field_size_limit(MAX_RECORD)
-    lines = list(_lines(text.replace("\0", ""), path))
+    lines = list(_lines(text, path))
     headers = (
         (number, delimiter, names)
         for number, line in enumerate(lines[:_HEADER_WITHIN], 1)
@@ -199,7 +201,7 @@ def _delimited(text: str, path: Path, fits: Fits, needed: str) -> Iterator[Row]:
         if (names := _header(cells, f"{path}, line {number}", fits))
     )
     if not (header := next(headers, None)):
-        raise _no_header(path, needed)
+        raise NoHeader(path, needed)
     number, delimiter, names = header
     body = lines[number:]
     readings: list[tuple[list[str], int]] = [(body, csv.QUOTE_MINIMAL)]
@@ -233,7 +235,7 @@ def _workbook(path: Path, fits: Fits, needed: str) -> Iterator[Row]:
         titles = ", ".join(found)
         raise UserError(f"{path} is ambiguous: the sheets {titles} have records. Keep one.")
     if not found:
-        raise _no_header(path, needed)
+        raise NoHeader(path, needed)
     return found.popitem()[1]
 
 

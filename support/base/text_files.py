@@ -9,8 +9,6 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-import charset_normalizer
-
 from support.base.messages import UserError, say_once
 
 MAX_UNZIPPED = 3 * 2**30  # bytes
@@ -34,23 +32,24 @@ def _unzipped(content: bytes, name: object, limit: int) -> bytes:
 
 def decode(content: bytes, name: object, unzipped: int = MAX_UNZIPPED) -> str:
     """UTF-8, UTF-16 or Windows-1252 text, gzipped or not. Every line end becomes \\n."""
+    import ftfy  # here, so that training from a prepared folder works without it
+
     if content.startswith(b"\x1f\x8b"):
         content = _unzipped(content, name, unzipped)
-    # Without "ascii" in the list, the library may stop at Windows-1252 and never try UTF-8.
-    # The threshold passes any text, however odd, but not UTF-16 that is read a byte at a time.
-    encodings = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
-    matches = charset_normalizer.from_bytes(
-        content, threshold=3, cp_isolation=encodings, preemptive_behaviour=False
-    )
-    preferred = (
-        m for one in ("utf_8", "cp1252") for m in matches if one in m.could_be_from_charset
-    )
     with suppress(UnicodeDecodeError):
-        if (match := next(preferred, matches.best())) is not None:
-            if match.encoding == "cp1252":
-                say_once(f"{name} is not UTF-8, so all of it is read as Windows-1252.")
-            return re.sub(r"\r\n?", "\n", str(match).replace("\ufeff", ""))
-    raise NotText(f"{name} is not a text file in one encoding. Save it as UTF-8 (a table as CSV).")
+        text, encoding = ftfy.guess_bytes(content)
+        if "\0" not in text:
+            if not encoding.startswith("utf"):
+                say_once(f"{name} is not all UTF-8, so it is read as {encoding.removeprefix('sloppy-')}.")
+            return re.sub(r"\r\n?", "\n", re.sub("\ufeff|ï»¿", "", text))  # no byte-order marks
+    raise NotText(f"{name} is no text, or has a NUL in it. Save it as UTF-8 (a table as CSV).")
+
+
+def fix_encoding(text: str) -> str:
+    """Repair UTF-8 that was read as Windows-1252, as it is in a file that mixes the two."""
+    import ftfy
+
+    return ftfy.fix_encoding(text)
 
 
 def read_bytes(path: Path) -> bytes:

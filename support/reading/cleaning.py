@@ -5,6 +5,8 @@ import re
 import unicodedata
 from html.entities import html5
 
+from support.base.text_files import fix_encoding
+
 _HTML_BLOCK = (
     "address|article|aside|blockquote|body|br|caption|center|d[dlt]|div|figcaption|figure|footer|"
     "form|h[1-6r]|head|header|html|li|main|nav|ol|p|pre|section|table|t[dhr]|tbody|tfoot|thead|"
@@ -22,8 +24,6 @@ _HIDDEN = re.compile(r"<(!--)|<(script|style|figcaption)(?:\s[^<>]*)?>", re.I)
 _INVISIBLE = re.compile(
     "\x1b\\[[\\d;]*[A-Za-z]|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\ud800-\udfff]"
 )
-# Windows-1252 that was once read as Latin-1 has its quotation marks and dashes here.
-_WINDOWS = {n: bytes([n]).decode("cp1252", "ignore") for n in range(0x80, 0xA0) if n != 0x85}
 _NOTE = re.compile(r" ?\[(?:sic|\d{1,3}|[ .…]*)\]", re.I)
 _PART_OF_A_WORD = re.compile(r"(?<=\w)\[([a-z]{1,3})\]|\[([A-Za-z])\](?=\w)")  # run[s], [W]e
 # Text that is wrapped has no line this long, so such a line is a paragraph.
@@ -97,9 +97,9 @@ def clean(text: str) -> str:
     >>> clean("<b>Jos&eacute;</b> won [sic] on Sunday.[F]ans cheered")
     'José won on Sunday. Fans cheered'
     """
-    text = _TAG.sub(_without_tag, _without_hidden(text))
+    text = _TAG.sub(_without_tag, _without_hidden(fix_encoding(text)))
     text = re.sub(r"&(#?\w{1,32};)", _decoded, text)
-    text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text).translate(_WINDOWS))
+    text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
     text = _LONG_LINE.sub(r"\n\g<0>\n", re.sub(r"\r\n?", "\n", text))
     paragraphs = map(_without_brackets, re.split(r"\n[^\S\n]*\n", text))
     text = "\n\n".join(_separate_sentences(paragraph) for paragraph in paragraphs if paragraph)

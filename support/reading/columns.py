@@ -1,7 +1,8 @@
 """Which column of a table holds the caption, the article and the rest."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +16,7 @@ _COLUMNS = {  # each of our fields, with the names that tables give it, the like
     "article": "article article_text article_body body body_text content story maintext full_text "
     "paragraphs context",
     "article_path": "article_path article_file",
-    "image": "image image_path",  # or any column that holds picture files
+    "image": "image image_path",  # or else the column that holds picture files
     "headline": "headline title heading",
     "id": "id _id",
     "article_id": "article_id",
@@ -26,8 +27,7 @@ _PICTURE_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|hei[cf]|avif)(\?\S*
 _PICTURE_BYTES = re.compile(rb"(?s)\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*|....ftyp")
 
 
-def is_picture(value: Any) -> bool:
-    value = listed(value)
+def _is_picture(value: Any) -> bool:
     if isinstance(value, list) and value:
         value = value[0]
     if isinstance(value, dict):  # Hugging Face's
@@ -47,8 +47,11 @@ def _unclear(ours: str, found: list[str]) -> UserError:
 class Columns:
     """Renames each row's fields to ours, and remembers what it did. `given` are OURS=THEIRS."""
 
-    def __init__(self, given: Sequence[str] = (), captioned: bool = True) -> None:
+    def __init__(
+        self, given: Sequence[str] = (), captioned: bool = True, uses_images: bool = True
+    ) -> None:
         self.captioned = captioned
+        self._uses_images = uses_images
         self._given = {}
         for pair in given:
             ours, equals, theirs = pair.partition("=")
@@ -60,7 +63,7 @@ class Columns:
             self._given[ours] = column(theirs)
         self._used: TextFields = {}  # theirs -> ours
         self._seen: dict[str, None] = {}
-        self._pictures = ""  # the column that has held picture files so far
+        self._pictures: str | None = None  # what `_picture_column` found
 
     def _choose(self, names: Collection[str]) -> TextFields:
         """For each of our fields, the column that holds it."""
@@ -87,22 +90,28 @@ class Columns:
     def fits(self, theirs: list[str]) -> bool:
         return "parsed_section" in theirs or self.suffice(self._choose(theirs))  # NYTimes800k's
 
-    def _picture_column(self, row: Fields, chosen: TextFields) -> str:
-        """The one column that holds picture files, in this row or an earlier one. Among several,
-        only the name `image` decides."""
-        others = {theirs for ours, theirs in chosen.items() if ours != "image"}
-        found = [name for name in row if name not in others and is_picture(row[name])]
-        if "image" in row and "image" in (*found, self._pictures):
-            found = ["image"]
-        if len(found := list(dict.fromkeys(filter(None, [self._pictures, *found])))) > 1:
+    def _picture_column(self, table: Iterable[Fields]) -> str:
+        """If no row has an image by name: the one column whose cells are mostly picture files."""
+        votes: Counter[str] = Counter()  # 1 for a picture file, and -1 for any other value
+        for row in table:
+            if "image" in (chosen := self._choose(row)):
+                return ""
+            for name in row.keys() - chosen.values():
+                if (cell := listed(row[name])) and str(cell).strip() not in ("", "nan"):
+                    votes[name] += 1 if _is_picture(cell) else -1
+        found = sorted(name for name in votes if votes[name] > 0)
+        if len(found) > 1 and self._uses_images:
             raise _unclear("image", found)
-        self._pictures = "".join(found)
-        return self._pictures if self._pictures in row else ""
+        return found[0] if len(found) == 1 else ""
 
-    def __call__(self, row: Fields) -> Fields:
+    def __call__(self, row: Fields, table: Callable[[], Iterable[Fields]]) -> Fields:
+        """`table` reads all the rows again, which is needed once at most."""
         chosen = self._choose(row)
-        if "image" not in self._given and (image := self._picture_column(row, chosen)):
-            chosen["image"] = image
+        if "image" not in {*chosen, *self._given}:
+            if self._pictures is None:
+                self._pictures = self._picture_column(table())
+            if self._pictures and self._pictures in row:
+                chosen["image"] = self._pictures
         self._seen.update(dict.fromkeys(row))
         self._used.update({theirs: ours for ours, theirs in chosen.items()})
         return {ours: row[theirs] for ours, theirs in chosen.items()}

@@ -9,7 +9,7 @@ from support.base.aliases import StrPath
 from support.base.messages import UserError
 from support.reading.columns import Columns
 from support.reading.layouts import find_tables
-from support.reading.preparation import OWN_FEATURES, Preparation
+from support.reading.preparation import OWN_FEATURES
 from support.reading.records import read_records
 
 
@@ -34,13 +34,12 @@ def describe_own_features(parts: Any, features: np.ndarray) -> None:
     parts.update({"resnet": OWN_FEATURES, "resnet_id": f"{K} x {C}", "image_dim": C})
 
 
-def check_own_features(source: Path, how: Preparation) -> None:
-    path = how.image_features
+def check_own_features(source: Path, path: str, columns: Columns) -> None:
     if len(find_tables(source)) > 1:
         raise UserError(
             f"{source} has several tables, so the order of {path}'s rows is unclear. "
             "Join them into one table with a 'split' column, in that order."
         )
-    records = sum(1 for _ in read_records(source, how.images, Columns(how.columns, how.captioned)))
+    records = sum(1 for _ in read_records(source, columns=columns))
     if (rows := len(read_own_features(path))) != records:
         raise UserError(f"{path} has {rows:,} rows. Give one for each of the {records:,} records.")

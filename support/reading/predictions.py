@@ -7,25 +7,23 @@ from typing import Any
 
 from support.base.messages import UserError, say
 from support.base.spacing import plain
-from support.base.tables import MAX_CAPTION, Row, listed, read_rows
-from support.reading.columns import is_picture
+from support.base.tables import MAX_CAPTION, NoHeader, Row, listed, read_rows
+from support.base.text_files import fix_encoding, read_text
 
 Predictions = dict[str, tuple[list[str], str]]  # for each id, the references and the generation
-_PICTURE_COLUMN = "(image|img|photo|picture|pic|coco)_?(id|name|file|filename|path|url)?"
+_PICTURE_COLUMN = "(image|img|photo|picture|pic|coco)_?(id|name|file|filename|path|url)?|file_?name"
 _SPECIAL = r"<[/|]?\w+\|?>|\[(?:CLS|SEP|PAD|UNK|[BSE]OS)]|\b(?:start|end)seq\b"  # a model's tokens
 
 
 def _first_cell(row: Row, columns: str) -> str:
-    """The first value in a column whose name matches this pattern, or ''."""
-    values = [value for name, value in row.fields.items() if re.fullmatch(columns, name)]
+    """Of the columns whose names match this pattern, the first by name with a value, or ''."""
+    values = [row.fields[name] for name in sorted(row.fields) if re.fullmatch(columns, name)]
     given = [str(value).strip() for value in values if isinstance(value, str | int | float)]
-    return next(filter(None, given), "").removesuffix(".0")
+    return fix_encoding(next(filter(None, given), "")).removesuffix(".0")
 
 
 def _photo(row: Row) -> str:
-    """From a column that is named for one, or else that holds a picture file."""
-    files = [value for value in row.fields.values() if isinstance(value, str) and is_picture(value)]
-    return _first_cell(row, _PICTURE_COLUMN) or "".join(files[:1])
+    return _first_cell(row, "image") or _first_cell(row, _PICTURE_COLUMN)
 
 
 def _id(row: Row) -> str:
@@ -46,7 +44,7 @@ def _texts(path: Path, row: Row, name: str, cure: str) -> list[str]:
         raise UserError(f"{where} has no plain text in '{name}'. {cure}")
     if any(len(text) > MAX_CAPTION for text in texts):
         raise UserError(f"{where}: over {MAX_CAPTION:,} characters. Shorten it.")
-    return texts
+    return [fix_encoding(text) for text in texts]
 
 
 def _references(path: Path, row: Row, cure: str) -> list[str]:
@@ -86,13 +84,31 @@ def _from_one_file(path: Path) -> Predictions:
     return samples
 
 
+def _rows_or_lines(path: Path, columns: set[str], cure: str) -> list[Row]:
+    """A .txt file with no header and no tab has a caption on each line, which is its id."""
+    try:
+        return list(read_rows(path, lambda names: bool(columns & set(names)), cure))
+    except NoHeader:
+        if path.suffix.lower() != ".txt" or "\t" in (text := read_text(path)):
+            raise
+    lines = enumerate(text.removesuffix("\n").split("\n"), 1)
+    return [Row(f"line {n}", {"caption": line}, key=f"line {n}") for n, line in lines]
+
+
 def _from_two_files(path: Path, references: Path) -> Predictions:
-    cure = "Give a row of image_id and caption for each caption, as in COCO's annotations."
+    cure = "Give rows of image_id and caption, or two .txt files with only a caption on each line."
+    given = _rows_or_lines(references, {"caption"}, cure)
+    written = _rows_or_lines(path, {"caption", "generation"}, cure)
+    if len(given) != len(written) and any(row.key == row.where for row in given + written):
+        raise UserError(
+            f"{path} has {len(written):,} lines and {references} has {len(given):,}. "
+            "Give each one line for each sample, and remove any blank lines after the last."
+        )
     wanted: dict[str, list[str]] = {}
-    for row in read_rows(references, lambda names: "caption" in names, cure):
+    for row in given:
         wanted.setdefault(_id(row), []).extend(_references(references, row, cure))
     samples: Predictions = {}
-    for row in read_rows(path, lambda names: "caption" in names or "generation" in names, cure):
+    for row in written:
         name = "generation" if "generation" in row.fields else "caption"
         sentences = [value for value in row.fields.values() if re.search(r"\w \w", str(value))]
         if name == "caption" and len(sentences) > 1:  # 'caption' may well be the reference

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from support.base.aliases import Fields
 from support.base.files import cache_folder, replacing
 from support.base.messages import UserError
 from support.base.tables import MAX_CAPTION, Row, listed, read_rows
-from support.base.text_files import NotText
+from support.base.text_files import NotText, fix_encoding
 from support.reading.articles import MAX_ARTICLE, names_a_file, read_article, story_of
 from support.reading.columns import Columns, as_text, optional_text
 from support.reading.layouts import (
@@ -42,7 +43,8 @@ class Record(NamedTuple):
 def _locate(name: str, folders: list[Path]) -> str:
     """Where a named file is, or where it was first looked for."""
     name = name.replace("\\", "/")
-    spellings = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
+    forms = (unicodedata.normalize(form, fix_encoding(name)) for form in ("NFC", "NFD"))
+    spellings = [name, *forms]
     places = [os.path.join(folder, spelling) for folder in folders for spelling in spellings]
     return os.path.abspath(next(filter(os.path.isfile, places), places[0]))
 
@@ -90,16 +92,16 @@ def _with_article(record: Record, file_name: str, home: Path) -> Record:
         return record._replace(problem="unreadable article", detail=str(error))
 
 
-def _record(row: Row, columns: Columns, home: Path, folders: list[Path]) -> Record:
+def _record(row: Row, values: Fields, columns: Columns, home: Path, folders: list[Path]) -> Record:
+    """`values` are the row's fields, under our names."""
     if row.problem:
         return Record(row.where, optional_text(row.fields.get("id")), problem=row.problem)
-    values = columns(row.fields)
     record = Record(
         where=row.where,
-        id=optional_text(values["id"]) if "id" in values else row.key,
-        article_id=optional_text(values.get("article_id")),
+        id=fix_encoding(optional_text(values.get("id", row.key))),
+        article_id=fix_encoding(optional_text(values.get("article_id"))),
         headline=optional_text(values.get("headline")),
-        source=optional_text(values.get("source")),
+        source=fix_encoding(optional_text(values.get("source"))),
         synthetic=row.fields.get("synthetic") is True,
     )
     try:
@@ -128,35 +130,41 @@ def _record(row: Row, columns: Columns, home: Path, folders: list[Path]) -> Reco
     return record
 
 
-def _read_table(path: Path, images: str, columns: Columns) -> Iterator[Record]:
+def _samples(path: Path, columns: Columns) -> Iterator[tuple[Row, list[Path]]]:
+    """A row for each sample of a table, with the folders in which to look for its image."""
     home = path.parent
     usual = [home / n for n in ("images", "resized", "images_processed") if (home / n).is_dir()]
     splits = read_splits(home / "img_splits.json") if columns.captioned else None
     needed = "Name the columns caption and article, or give yours as in --columns article=text."
     for row in read_rows(path, columns.fits, needed):
         has_id = row.key or row.fields.get("id") or row.fields.get("_id")
-        folders = [*usual, home]
         if has_id and "caption" not in row.fields and isinstance(row.fields.get("images"), dict):
-            samples = goodnews_samples(row, splits)
+            yield from ((sample, [*usual, home]) for sample in goodnews_samples(row, splits))
         elif isinstance(row.fields.get("parsed_section"), list):
-            samples = nytimes_samples(row)
+            yield from ((sample, [*usual, home]) for sample in nytimes_samples(row))
         else:
-            samples = iter([row])
-            folders = [home, *usual]
-        for sample in samples:
-            yield _record(sample, columns, home, [Path(images)] if images else folders)
+            yield row, [home, *usual]
 
 
 def read_records(
     source: Path, images: str = "", columns: Columns | None = None
 ) -> Iterator[Record]:
     """Every record of a source, in order. Those that cannot be used carry a `problem`."""
+
     tables = find_tables(source)
+    columns = columns or Columns()
     if images and not os.path.isdir(images):
         raise UserError(f"{images} is not a folder. Point --images at the one with the pictures.")
+
+    def every_row() -> Iterator[Fields]:
+        return (row.fields for path in tables for row, _ in _samples(path, columns))
+
     first_in: dict[str, Path] = {}  # the first table that has each id
     for path, split in tables.items():
-        for record in _read_table(path, images, columns or Columns()):
+        for row, folders in _samples(path, columns):
+            values = {} if row.problem else columns(row.fields, every_row)
+            folders = [Path(images)] if images else folders
+            record = _record(row, values, columns, path.parent, folders)
             if len(tables) > 1:
                 name = path.relative_to(source).as_posix()
                 if record.id and first_in.setdefault(record.id, path) != path:

@@ -38,15 +38,15 @@ class Source(NamedTuple):
     size: int  # the number of its records
     info: Fields  # the start of its corpus.json
     place_in_cache: Path
+    columns: Columns
 
     def records(self) -> Iterator[Record]:
-        columns = Columns(self.how.columns, self.how.captioned)
-        return islice(read_records(self.path, self.how.images, columns), self.size)
+        return islice(read_records(self.path, self.how.images, self.columns), self.size)
 
 
 def survey(path: Path, how: Preparation) -> Source:
     """One pass over the records, which tells whether a folder has them already."""
-    columns = Columns(how.columns, how.captioned)
+    columns = Columns(how.columns, how.captioned, bool(how.resnet) and not how.image_features)
     records = islice(read_records(path, how.images, columns), how.limit or None)
     size = 0
     content = ""  # a hash of the text and the images' bytes
@@ -64,7 +64,7 @@ def survey(path: Path, how: Preparation) -> Source:
     if not synthetic:
         say(columns.report(path))
     if how.image_features:
-        check_own_features(path, how)
+        check_own_features(path, how.image_features, columns)
 
     resnet = _absolute(how.resnet) if image_paths else ""
     how = replace(how, resnet=resnet, spacy=_absolute(how.spacy))
@@ -73,7 +73,7 @@ def survey(path: Path, how: Preparation) -> Source:
     info |= {"digest": _with_options(content, how), "source": content, "code": preparing_code()}
     # The images' paths are part of the folder's name, because live features are read from them.
     folder = f"prepared-{digest(info['digest'], image_paths, info['code'])}"
-    return Source(path, how, size, info, cache_folder("data") / folder)
+    return Source(path, how, size, info, cache_folder("data") / folder, columns)
 
 
 def _with_options(content: str, how: Preparation) -> str:

@@ -10,9 +10,11 @@ from typing import IO, Any
 import numpy as np
 
 from support.base.aliases import Fields
+from support.base.digests import weights_digest
 from support.base.files import is_taken, json_line, publish, replacing, write_json
 from support.base.messages import UserError, progress
 from support.reading.layouts import SPLITS
+from support.reading.own_features import read_own_features
 from support.reading.preparation import FORMAT, OWN_FEATURES
 from support.reading.shards import Annotated, read_shard
 
@@ -21,13 +23,15 @@ def usable(rows: list[Fields]) -> list[Fields]:
     return [row for row in rows if not row["problem"]]
 
 
-def skip_repeats(rows: list[Fields]) -> None:
+def skip_repeats(rows: list[Fields], image_features: str) -> None:
+    features = read_own_features(image_features) if image_features else np.zeros(len(rows))
     names = "id", "caption", "article", "headline", "image", "article_id", "source", "split"
     samples = set()
-    for row in usable(rows):
-        sample = tuple(row[name] for name in names)
-        row["problem"] = "repeated record" if sample in samples else ""
-        samples.add(sample)
+    for row, own in zip(rows, features, strict=False):  # with --limit, there are fewer rows
+        if not row["problem"]:
+            sample = weights_digest(own), *(row[name] for name in names)
+            row["problem"] = "repeated record" if sample in samples else ""
+            samples.add(sample)
 
 
 def give_ids(rows: list[Fields]) -> None:
