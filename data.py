@@ -346,6 +346,7 @@ class Vocabulary:
         tags = [Tag(f"{tag}_") for tag in TAGS]
         self.tokens = ["<pad>", "<bos>", "<eos>", "<unk>", *tags, *words]
         self._ids = {word: number for number, word in enumerate(words, FIRST_WORD)}
+        self.capitalised = torch.tensor([False] * FIRST_WORD + [w[:1].isupper() for w in words])
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -29,6 +29,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import data  # first, as it sets how PyTorch's threads wait
@@ -120,7 +121,7 @@ class Decoding(training.Options):
     gold_templates: bool = option(False, "fill the reference's own template")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     # Differs from the paper: the fields below are ours, and `--decoding paper` turns them all off.
-    # Greedy decoding often loops, so we block repeated n-grams and the same word twice in a row.
+    # Greedy decoding often loops, so we block repeated n-grams, doubled words and repeated names.
     no_repeat_ngram: int = option(2, "repeat no sequence of N words; 0 allows all", low=0)
     tidy_names: bool = option(True, "insert a person's full name, and no name twice")
     close_holes: bool = option(True, "if a tag has no name, also drop the 'in' or 'and' before it")
@@ -445,11 +446,12 @@ class GoodNews(nn.Module):
         state, memory = self.start(batch)
         length = self.config.max_length
         written = batch.caption[:, :1]  # BOS: (B, 1)
+        block = partial(block_repeats, n=no_repeat_ngram, capitalised=self.vocabulary.capitalised)
         if beam > 1:
-            return search(self.next_word, written, state, memory, length, beam, no_repeat_ngram)
+            return search(self.next_word, written, state, memory, length, beam, block)
         for t in range(length):
             log_probs, state = self.next_word(t, written[:, -1], state, memory)
-            log_probs = block_repeats(log_probs, written[:, 1:], no_repeat_ngram)
+            log_probs = block(log_probs, written[:, 1:])
             written = torch.cat([written, log_probs.argmax(-1, keepdim=True)], 1)  # (B, t + 2)
             if (written == EOS).any(1).all():
                 break

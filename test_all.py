@@ -979,6 +979,30 @@ def test_a_word_cannot_come_twice_in_a_row_but_a_tag_can():
     assert block_repeats(log_p, written, 0).isfinite().all()
 
 
+def test_a_name_cannot_begin_twice_but_two_people_can_share_a_surname():
+    vocabulary = data.Vocabulary("Ann Bo Lee Oslo and in".split())
+
+    def blocked(*words):
+        written = tensor(vocabulary.encode(words))[None]
+        log_p = block_repeats(torch.zeros(1, len(vocabulary)), written, 2, vocabulary.capitalised)
+        return set(vocabulary.decode(log_p[0].isinf().nonzero()[:, 0]))
+
+    assert blocked("Ann", "Lee", "and") == {"Ann", "and"}
+    assert blocked("Ann", "Lee", "and", "Bo") == {"Ann", "Bo"}
+    assert blocked(PERSON, PERSON, "in", "Oslo", "and") == {"and"}
+
+
+@both_models
+@pytest.mark.parametrize("beam", [1, 3])
+def test_our_decoding_splices_no_names(paper, beam):
+    word_by_word = {"templates": False} if paper is goodnews else {"pointer": False}
+    model, batch = build(paper, max_length=3, **word_by_word)
+    ann, smith = model.vocabulary.encode(["Ann", "Smith"])
+    model.output.bias.data[[ann, smith]] = tensor([30.0, 25.0])  # so it wants "Ann Smith Ann"
+    for ids in model.generate(batch, beam, no_repeat_ngram=2):
+        assert ann in ids and ids != [ann, smith, ann]
+
+
 @both_models
 def test_a_model_that_never_ends_a_caption_still_returns_one(paper):
     model, batch = build(paper, max_length=7)

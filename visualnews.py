@@ -31,6 +31,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, cast
 
 import data  # first, as it sets how PyTorch's threads wait
@@ -174,7 +175,7 @@ class Decoding(training.Options):
     tag_cleaning: bool = option(True, "replace the tags that the model writes with names")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     # Differs from the paper: the fields below are ours, and `--decoding paper` turns them all off.
-    # Greedy decoding often loops, so we block repeated n-grams and the same word twice in a row.
+    # Greedy decoding often loops, so we block repeated n-grams, doubled words and repeated names.
     no_repeat_ngram: int = option(2, "repeat no sequence of N words; 0 allows all", low=0)
     tidy_names: bool = option(True, "insert a person's full name, and no name twice")
     close_holes: bool = option(True, "if a tag has no name, also drop the 'in' or 'and' before it")
@@ -638,11 +639,12 @@ class VisualNews(nn.Module):
         memory = self.encode(batch)
         cache: Cache = ()
         written = batch.caption[:, :1]  # BOS: (B, 1)
+        block = partial(block_repeats, n=no_repeat_ngram, capitalised=self.vocabulary.capitalised)
         if beam > 1:
-            return search(next_word, written, cache, memory, length, beam, no_repeat_ngram)
+            return search(next_word, written, cache, memory, length, beam, block)
         for t in range(length):
             log_p, cache = next_word(t, written[:, -1], cache, memory)
-            log_p = block_repeats(log_p, written[:, 1:], no_repeat_ngram)
+            log_p = block(log_p, written[:, 1:])
             written = torch.cat([written, log_p.argmax(-1, keepdim=True)], 1)  # (B, t + 2)
             if (written == EOS).any(1).all():
                 break

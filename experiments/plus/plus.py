@@ -44,6 +44,7 @@ from experiments.plus import reranking
 from metrics import FUNCTION_WORDS
 from support.base.aliases import Argv, Fields, Numbers
 from support.base.messages import UserError
+from support.decoding import repeats
 from support.decoding.beam import beam_search, select
 from training import option
 from visualnews import Cache, Decoded, Memory, safe_log
@@ -505,7 +506,7 @@ class Plus(visualnews.VisualNews):
             max_length=config.max_length,
             beam=beam,
             length_penalty=how.length_penalty,
-            no_repeat_ngram=no_repeat_ngram,
+            block=partial(repeats.block_repeats, n=no_repeat_ngram),
             rerank=rerank,
         )
 

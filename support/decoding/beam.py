@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 import data
-from support.decoding.repeats import block_repeats
 
 # step(t, last tokens (R,), state, memory) -> log-probabilities (R, V), the next state
 Step = Callable[[int, Tensor, Any, Any], tuple[Tensor, Any]]
+# block(log-probabilities (R, V), the tokens so far (R, t)) -> the same, with -inf for some words
+Block = Callable[[Tensor, Tensor], Tensor]
 
 
 def select(tree: Any, rows: Tensor | slice) -> Any:
@@ -31,16 +32,15 @@ def beam_search(
     max_length: int,
     beam: int = 1,
     length_penalty: float = 1.0,
-    no_repeat_ngram: int = 0,
+    block: Block = lambda log_probs, _: log_probs,
     rerank: Callable[[int, list[int]], float] | None = None,
 ) -> list[list[int]]:
     """For each of B samples, the best caption found: its tokens, without `start` (B,) and `end`.
 
     `state` belongs to a hypothesis and changes at each step; `memory` belongs to a sample and is
     only read. A caption scores its log-probability / length^length_penalty: without the penalty a
-    beam favours the shortest. One that reaches `max_length` tokens ends there. `no_repeat_ngram`
-    is as in `block_repeats`. A finished caption also scores rerank(its sample, its tokens), which
-    must not be above 0.
+    beam favours the shortest. One that reaches `max_length` tokens ends there. A finished caption
+    also scores rerank(its sample, its tokens), which must not be above 0.
     """
     device = start.device
     count = len(start)
@@ -55,7 +55,7 @@ def beam_search(
     best = torch.full((count, max_length), end, device=device)
     for t in range(max_length):
         log_probs, state = step(t, tokens[:, -1], state, memory)
-        log_probs = block_repeats(log_probs, tokens[:, 1:], no_repeat_ngram)
+        log_probs = block(log_probs, tokens[:, 1:])
         words = log_probs.shape[-1]
         extended = scores.view(-1, 1) + log_probs  # (R, V)
         scores, choice = extended.view(len(alive), -1).topk(beam)
@@ -88,8 +88,8 @@ def beam_search(
 
 
 def search(
-    step: Step, bos: Tensor, state: Any, memory: Any, length: int, beam: int, no_repeat_ngram: int
+    step: Step, bos: Tensor, state: Any, memory: Any, length: int, beam: int, block: Block
 ) -> list[list[int]]:
     """`beam_search` as the papers' models call it, from BOS (B, 1)."""
-    limits: Any = dict(end=data.EOS, max_length=length, no_repeat_ngram=no_repeat_ngram)
+    limits: Any = dict(end=data.EOS, max_length=length, block=block)
     return beam_search(step, bos[:, 0], state, memory, beam=beam, **limits)

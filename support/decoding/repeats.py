@@ -5,22 +5,29 @@ import re
 import torch
 from torch import Tensor
 
-from data import TAG_IDS
+from data import FIRST_TAG, FIRST_WORD
 
 
 def block_repeats(
-    log_probs: Tensor, written: Tensor, n: int, may_double: range = TAG_IDS
+    log_probs: Tensor, written: Tensor, n: int, capitalised: Tensor | None = None
 ) -> Tensor:
     """The papers decode greedily, which often loops. We block repeated n-grams; 0 turns that off.
 
     In `log_probs` (B, V), each next word is set to -inf if it would repeat an n-gram of `written`
-    (B, t), or the last word. Ids in `may_double` can stand twice in a row, as in PERSON_ PERSON_.
+    (B, t), or the last word. A tag can stand twice in a row, as in PERSON_ PERSON_.
+
+    After "Ann Lee", a second "Ann" would have to take another surname, and so make up a person.
+    So a word is also blocked once it has come before another, if both are `capitalised` (V,).
     """
     t = written.shape[1]
     if n == 0 or t == 0:
         return log_probs
-    words = written[:, -1:]  # those that may be blocked
-    blocked = (words < may_double.start) | (words >= may_double.stop)
+    words = written  # those that may be blocked
+    blocked = torch.zeros_like(written, dtype=torch.bool)
+    blocked[:, -1] = (written[:, -1] < FIRST_TAG) | (written[:, -1] >= FIRST_WORD)
+    if capitalised is not None:
+        has_capital = capitalised.to(written.device)[written]  # (B, t)
+        blocked[:, :-1] = has_capital[:, :-1] & has_capital[:, 1:]
     if n <= t:
         grams = written.unfold(1, n, 1)  # every n-gram so far: (B, t - n + 1, n)
         begun = written[:, None, t - n + 1 :]  # the last n - 1 words

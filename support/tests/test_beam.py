@@ -1,11 +1,13 @@
 """Beam search, on a toy model whose next word depends on the sample and on the whole prefix."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
 
 from support.decoding.beam import beam_search
+from support.decoding.repeats import block_repeats
 
 END, WORDS, LENGTH, SAMPLES = 0, 3, 4, 40
 TABLE = torch.randn(SAMPLES, WORDS**LENGTH * 2, WORDS, generator=torch.Generator().manual_seed(0))
@@ -55,10 +57,11 @@ def test_blocking_finds_the_best_caption_that_repeats_no_ngram_and_doubles_no_wo
         grams = [tuple(words[i : i + n]) for i in range(len(words) - n + 1)]
         return len(set(grams)) < len(grams) or any(a == b for a, b in itertools.pairwise(words))
 
+    block = partial(block_repeats, n=n)
     allowed = [words for words in EVERY if not repeats(words)]
     expected = [max(allowed, key=lambda words: score(s, words, 1)) for s in range(SAMPLES)]
-    assert search(beam=30, no_repeat_ngram=n) == expected != search(beam=30)
-    assert not any(map(repeats, search(beam=1, no_repeat_ngram=n)))
+    assert search(beam=30, block=block) == expected != search(beam=30)
+    assert not any(map(repeats, search(beam=1, block=block)))
 
 
 def test_reranking_finds_the_best_sum_of_both_scores():

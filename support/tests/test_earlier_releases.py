@@ -15,7 +15,7 @@ import training
 import visualnews
 from experiments import baselines, closest, plus
 from experiments.closest.matching import Match
-from support.decoding.repeats import block_repeats
+from support.decoding import repeats
 from support.runs.checkpoints import read_checkpoint
 from support.runs.evaluating import write_captions
 from support.runs.fingerprints import new_samples
@@ -57,6 +57,13 @@ def plain_captions(captioner, model, corpus, **changes):
     """With the first release's decoding."""
     how = replace(captioner.decoding, no_repeat_ngram=0, tidy_names=False, **changes)
     return [result.caption for result in captioner.predict(model, corpus, EVERY, how)]
+
+
+def without_the_rule_for_names(model):
+    """No release up to ccfeac3 kept a name from beginning twice."""
+    if hasattr(model, "vocabulary"):
+        model.vocabulary.capitalised[:] = False
+    return model
 
 
 def count_kept(old_templates, results):
@@ -117,11 +124,10 @@ def test_a_run_of_eeb0ae2_writes_what_it_wrote(corpus, name):
     expected = SECOND_RUNS[name]
     captioner = CAPTIONERS[expected["model"]]
     model = captioner.load(SECOND / "runs" / name, "cpu")
-    with pytest.MonkeyPatch.context() as patch:  # as then, any word may stand twice in a row
-        block = block_repeats
-        patch_everywhere(
-            patch, "block_repeats", lambda p, words, n, *_: block(p, words, n, range(999))
-        )
+    with pytest.MonkeyPatch.context() as patch:  # as then, only n-grams are blocked
+        patch.setattr(repeats, "FIRST_TAG", 0)
+        patch.setattr(repeats, "FIRST_WORD", 999)
+        without_the_rule_for_names(model)
         results = write_captions(captioner, model, corpus, EVERY, captioner.decoding)
     assert [result.template for result in results] == expected["templates"]
     if expected["model"] in ("plus", "closest"):  # the papers' models now choose names better

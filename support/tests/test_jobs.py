@@ -40,9 +40,9 @@ def test_each_field_of_the_decoding_switches_only_its_own_step(monkeypatch, pape
     def note(name, is_on=lambda *_: True):
         function = getattr(paper, name)
 
-        def noting(*arguments):
-            steps.update([name] if is_on(*arguments) else [])
-            return function(*arguments)
+        def noting(*arguments, **named):
+            steps.update([name] if is_on(*arguments, **named) else [])
+            return function(*arguments, **named)
 
         monkeypatch.setattr(paper, name, noting)
 
@@ -52,7 +52,7 @@ def test_each_field_of_the_decoding_switches_only_its_own_step(monkeypatch, pape
         "close_holes": {"close_holes"},
     }
     model, every = paper.load(trained(paper), "cpu"), set().union(*own_steps.values())
-    note("block_repeats", lambda _, written, n: n > 0)
+    note("block_repeats", lambda _, written, n, capitalised: n > 0)
     for name in every - {"block_repeats"}:
         note(name)
     for field, own in own_steps.items():
