@@ -38,7 +38,7 @@ from support import collecting
 from support.base.aliases import Argv, Fields, StrPath, TextFields
 from support.base.devices import autocast, device_of, pick_device, to_device
 from support.base.devices import full_precision as full_precision  # for the models
-from support.base.digests import digest, story_key, weights_digest
+from support.base.digests import digest, weights_digest
 from support.base.files import locked_unless
 from support.base.flags import given
 from support.base.messages import UserError, printable, progress, run_command, say
@@ -55,6 +55,7 @@ from support.reading.layouts import SPLITS
 from support.reading.photos import Photo, find_moved_images, open_image
 from support.reading.preparation import OWN_FEATURES, Preparation, refuse_other_options
 from support.reading.records import Record
+from support.reading.sameness import fingerprints
 from support.reading.shards import annotate_in_shards
 from support.reading.sources import Source, preparing_code, survey
 from support.reading.vectors import read_vectors
@@ -459,8 +460,8 @@ def image_features(pixels: Tensor, resnet: str) -> Tensor:
 
 
 def article_groups(keys: Sequence[Sequence[str]]) -> list[int]:
-    """Group the records that share a story, an article_id or a photo, directly or through other
-    records. `keys` has those three for each record. A group is known by its first record."""
+    """Group the records that share any of their `keys`, such as a story or a photo, directly or
+    through other records. This is union-find, and a group is known by its first record."""
     earlier = list(range(len(keys)))  # for each record, an earlier one of its group, or itself
 
     def first_of(record: int) -> int:
@@ -469,10 +470,10 @@ def article_groups(keys: Sequence[Sequence[str]]) -> list[int]:
             record = earlier[record]
         return record
 
-    first_with: dict[tuple[int, str], int] = {}
+    first_with: dict[str, int] = {}
     for record, own in enumerate(keys):
-        for kind, key in enumerate(own):
-            other = first_with.setdefault((kind, key), record) if key else record
+        for key in filter(None, own):
+            other = first_with.setdefault(key, record)
             first, second = sorted([first_of(other), first_of(record)])
             earlier[second] = first  # which joins the two groups
     return [first_of(record) for record in range(len(keys))]
@@ -519,15 +520,16 @@ def balance_sources(ids_by_source: Collection[list[str]], split: str) -> list[st
 
 def _split_rows(rows: list[Fields]) -> None:
     """Give each row of a source its split, or else the `problem` that keeps it out.
-    A row has hashes in the place of its `article` and its `photo`, and `story` is its story_key."""
+    A row's `article`, `story` and `photo` are hashes."""
     kept = stored.usable(rows)
-    firsts = article_groups([(row["story"], row["article_id"], row["photo"]) for row in kept])
-    splits = assign_splits([kept[i]["article"] for i in firsts], [row["split"] for row in kept])
-    pairs = [(row["story"], story_key(row["caption"])) for row in kept]
-    held_out = {pair for pair, split in zip(pairs, splits, strict=True) if split != "train"}
-    for row, pair, split in zip(kept, pairs, splits, strict=True):
+    same = fingerprints([row["marks"] for row in kept])  # rows that share one are the same sample
+    keys = [[row["story"], row["article_id"], row["photo"], *same[i]] for i, row in enumerate(kept)]
+    groups = [kept[first]["article"] for first in article_groups(keys)]
+    splits = assign_splits(groups, [row["split"] for row in kept])
+    held_out = {key for i, split in enumerate(splits) if split != "train" for key in same[i]}
+    for row, own, split in zip(kept, same, splits, strict=True):
         row["split"] = split
-        if split == "train" and pair in held_out:
+        if split == "train" and held_out.intersection(own):
             row["problem"] = "also in validation or test"
 
 

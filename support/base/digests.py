@@ -64,7 +64,3 @@ def array_digest(array: np.ndarray) -> str:
 def letters(text: str) -> str:
     """What is the same in copies of a text that differ only in spacing, case or punctuation."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold())
-
-
-def story_key(text: str) -> str:
-    return digest(letters(text))

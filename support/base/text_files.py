@@ -40,11 +40,10 @@ def decode(content: bytes, name: object, unzipped: int = MAX_UNZIPPED) -> str:
         text, encoding = ftfy.guess_bytes(content)
         if "\0" not in text:
             if not encoding.startswith("utf"):
-                say_once(
-                    f"{name} is not all UTF-8, so it is read as {encoding.removeprefix('sloppy-')}."
-                )
+                encoding = encoding.removeprefix("sloppy-")
+                say_once(f"{name} is not all UTF-8, so it is read as {encoding}.")
             return re.sub(r"\r\n?", "\n", re.sub("\ufeff|ï»¿", "", text))  # no byte-order marks
-    raise NotText(f"{name} is no text, or has a NUL in it. Save it as UTF-8 (a table as CSV).")
+    raise NotText(f"{name} is not a text file, or has a NUL. Save it as UTF-8 (a table as CSV).")
 
 
 def fix_encoding(text: str) -> str:

@@ -20,12 +20,13 @@ from PIL import Image
 
 from support.base.aliases import Fields
 from support.base.devices import cores
-from support.base.digests import digest, letters, story_key
+from support.base.digests import digest
 from support.base.files import replacing
 from support.base.messages import UserError, progress
 from support.reading.photos import BadImage, open_image, photo_digest
 from support.reading.preparation import Preparation
 from support.reading.records import Record
+from support.reading.sameness import marks_of
 from support.reading.sources import Source, preparing_code
 
 SHARD = 256  # records
@@ -61,8 +62,9 @@ def _shards(records: Iterable[Record], clean: Callable[[Record], Record]) -> Ite
             if row["article"] not in articles:
                 articles[row["article"]] = add(record.article)
             row["texts"] = add(record.caption), articles[row["article"]], add(record.headline)
-            row["story"] = story_key(record.article)
-            row["uncleaned"] = digest(letters(raw.caption), letters(raw.article))
+            row["marks"] = marks = marks_of(record.caption, record.article)
+            row["story"] = marks.story
+            row["uncleaned"] = marks_of(raw.caption, raw.article).whole
             row["photo"] = photo_digest(record.image)
         rows.append(row)
         if len(rows) == SHARD or sum(map(len, texts)) > 1_000_000:

@@ -22,8 +22,8 @@ from support.reading.records import Record, read_records
 # the records that they give are hashed themselves.
 PREPARING_FILES = """data.py support/base/digests.py support/base/resnets.py
     support/base/spacy_pipelines.py support/reading/cleaning.py support/reading/features.py
-    support/reading/own_features.py support/reading/photos.py support/reading/shards.py
-    support/reading/stored.py""".split()
+    support/reading/own_features.py support/reading/photos.py support/reading/sameness.py
+    support/reading/shards.py support/reading/stored.py""".split()
 
 
 @cache

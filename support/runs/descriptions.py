@@ -52,8 +52,8 @@ def names_of_parts(corpus: Corpus) -> TextFields:
 RUNNING_FILES = """training.py data.py metrics.py support/decoding/*.py support/base/devices.py
     support/base/digests.py support/base/ranks.py support/base/resnets.py support/base/spacing.py
     support/base/spacy_pipelines.py support/base/stems.py support/base/treebank.py
-    support/reading/photos.py support/runs/evaluating.py support/runs/fingerprints.py
-    support/runs/stopping.py""".split()
+    support/reading/photos.py support/reading/sameness.py support/runs/evaluating.py
+    support/runs/fingerprints.py support/runs/stopping.py""".split()
 
 
 def code_files(captioner: Captioner, patterns: Sequence[str]) -> dict[str, Path]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,9 +10,9 @@ from data import Corpus
 from support.base.aliases import Fields
 from support.base.digests import digest
 from support.base.flags import Options
-from support.base.messages import UserError, say
+from support.base.messages import UserError
 from support.runs.descriptions import describe_run
-from support.runs.fingerprints import of_training_split
+from support.runs.fingerprints import of_samples
 
 
 def upgraded(checkpoint: Fields, path: Path, decoding: Options) -> Fields:
@@ -54,12 +55,18 @@ def recover_fingerprints(clues: Fields, own: Corpus | None, corpus: Corpus) -> T
 
     for one in filter(None, (own, corpus)):
         if (has_the_source(one) or (one is own and not clues["source"])) and has_the_splits(one):
-            return of_training_split(one.with_train_size(clues["train_size"]))
+            trained = of_samples(one, one.with_train_size(clues["train_size"]).split("train"))
+            held_out = of_samples(one, np.append(one.split("val"), one.split("test")))
+            ends = np.setdiff1d(trained[:, 2:], held_out)  # so that its own splits stay whole
+            return torch.from_numpy(np.union1d(trained[:, :2], ends))
     if has_the_source(corpus):
         raise UserError(
             f"{corpus.title} is no longer split as it was for this run, which may have trained on "
             f"its test samples. Put {clues['data']} back as it was, or train with --fresh."
         )
     if clues["data"]:  # shipped weights have none
-        say(f"{clues['data']} is gone, so this run cannot tell which samples it was trained on.")
+        raise UserError(
+            f"{clues['data']} is gone or changed, so this run cannot tell which samples it was "
+            "trained on. Put it back, or give --split all to score every sample."
+        )
     return torch.zeros(0, dtype=torch.long)

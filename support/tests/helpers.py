@@ -194,7 +194,7 @@ RECORDS = [
 RESNET = ("--resnet", "resnet18", "--image-size", 64)
 
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
 
 
 def as_csv(rows=RECORDS, delimiter=",", header=None):

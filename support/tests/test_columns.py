@@ -51,7 +51,7 @@ def test_two_columns_that_could_be_the_article_are_refused(capsys, names):
 
 
 def test_the_one_column_of_picture_files_is_the_image_whatever_its_name():
-    rows = [ROW | {"id": "a.png", "Snap": name} for name in ("", photo("a.jpg"), "no-suffix")]
+    rows = [ROW | {"id": "a.png", "Snap": name} for name in ("", photo("a.jpg"), "b.jpg", "c")]
     assert fields_in(write_rows("a.jsonl", rows), "image")[:2] == [("",), (here("a.jpg"),)]
     rows = [ROW | {"image": name, "thumb": "small.jpg"} for name in ("a.jpg", "")]
     assert fields_in(write_rows("a.jsonl", rows), "image") == [(here("a.jpg"),), ("",)]
@@ -64,3 +64,13 @@ def test_two_columns_of_picture_files_are_refused_until_one_is_named(cells):
         fields_in(source)
     assert fields_in(source, "image", columns=["image=photo"])[0] == (here("a.jpg"),)
     assert fields_in(source, "image", columns=["image="])[0] == ("",)
+
+
+def test_two_columns_of_picture_files_do_not_matter_where_no_image_is_used():
+    source = write_rows("a.jsonl", [ROW | {"photo": "a.jpg", "thumb": "b.jpg"}])
+    assert data.prepare(source, resnet="").photo(0) == ""
+
+
+def test_a_row_without_the_named_column_takes_no_picture_from_another():
+    rows = [ROW | {"avatar": "b.jpg"}, ROW | {"image": "a", "avatar": "b.jpg"}]
+    assert fields_in(write_rows("a.jsonl", rows), "image") == [("",), (here("a"),)]

@@ -37,6 +37,7 @@ FIXTURES = ROOT / "support" / "tests" / "fixtures"
 SECOND = FIXTURES / "v1-eeb0ae2"
 THIRD = FIXTURES / "v1-e5b49e7"
 FOURTH = FIXTURES / "v2-659303a"
+FIFTH = FIXTURES / "v3-ccfeac3"
 CAPTIONERS = {m.CAPTIONER.name: m.CAPTIONER for m in (goodnews, visualnews, plus, closest)}
 CAPTIONERS |= baselines.CAPTIONERS
 COMMANDS = dict(goodnews=goodnews, visualnews=visualnews, plus=plus, closest=baselines)
@@ -57,13 +58,6 @@ def plain_captions(captioner, model, corpus, **changes):
     """With the first release's decoding."""
     how = replace(captioner.decoding, no_repeat_ngram=0, tidy_names=False, **changes)
     return [result.caption for result in captioner.predict(model, corpus, EVERY, how)]
-
-
-def without_the_rule_for_names(model):
-    """No release up to ccfeac3 kept a name from beginning twice."""
-    if hasattr(model, "vocabulary"):
-        model.vocabulary.capitalised[:] = False
-    return model
 
 
 def count_kept(old_templates, results):
@@ -124,10 +118,9 @@ def test_a_run_of_eeb0ae2_writes_what_it_wrote(corpus, name):
     expected = SECOND_RUNS[name]
     captioner = CAPTIONERS[expected["model"]]
     model = captioner.load(SECOND / "runs" / name, "cpu")
-    with pytest.MonkeyPatch.context() as patch:  # as then, only n-grams are blocked
+    with pytest.MonkeyPatch.context() as patch:  # as then, any word may stand twice in a row
         patch.setattr(repeats, "FIRST_TAG", 0)
         patch.setattr(repeats, "FIRST_WORD", 999)
-        without_the_rule_for_names(model)
         results = write_captions(captioner, model, corpus, EVERY, captioner.decoding)
     assert [result.template for result in results] == expected["templates"]
     if expected["model"] in ("plus", "closest"):  # the papers' models now choose names better
@@ -212,14 +205,16 @@ def test_a_run_of_e5b49e7_scores_the_same_and_resumes_to_the_same_loss(capsys, c
     assert last["format"] == 3 and before.items() <= last["decoding"].items()
 
 
-# ---- 659303a --------------------------------------------------------------------------------
+# ---- 659303a and ccfeac3 --------------------------------------------------------------------
 
 
 @both_models
-def test_a_run_of_659303a_writes_and_scores_the_same_and_resumes(capsys, corpus, paper):
-    expected = stored(FOURTH, "expected.json")[paper.__name__]
-    source = "prepared" if paper is goodnews else shutil.copy(FOURTH / "news.jsonl", ".")
-    shutil.copytree(FOURTH / "runs" / paper.__name__, "run")
+@pytest.mark.parametrize("release", [FOURTH, FIFTH], ids=lambda folder: folder.name)
+def test_a_later_run_writes_and_scores_the_same_and_resumes(capsys, corpus, paper, release):
+    expected = stored(release, "expected.json")[paper.__name__]
+    own_source = FOURTH / "news.jsonl" if release is FOURTH else FIFTH / "updated"
+    source = "prepared" if paper is goodnews else own_source
+    shutil.copytree(release / "runs" / paper.__name__, "run")
     model, own = paper.load("run", "cpu"), data.prepare(source)
     every = own.split("all")
     assert model(data.one_batch(model, own, every)).item() == pytest.approx(expected["loss"], 1e-4)
@@ -246,3 +241,11 @@ def test_without_that_folder_it_still_knows_its_own_file(capsys, monkeypatch):
     monkeypatch.setattr(data, "assign_splits", lambda *given: assign(*given)[::-1])
     patch_everywhere(monkeypatch, "preparing_code", lambda: "split anew")
     assert "no longer split as it was" in refusal(capsys, visualnews, *command)
+
+
+def test_an_old_run_that_cannot_tell_its_training_rows_scores_only_with_split_all(capsys):
+    rows = (FOURTH / "news.jsonl").read_text().splitlines()
+    Path("edited.jsonl").write_text("\n".join(rows[1:]))
+    command = "eval", "--run", FOURTH / "runs/visualnews", "--data", "edited.jsonl"
+    assert "--split all" in refusal(capsys, visualnews, *command)
+    assert run_json(capsys, visualnews, *command, "--split", "all")["n"] == 19

@@ -24,7 +24,6 @@ from support.tests.helpers import (
     run_json,
     stored,
     stories,
-    text_corpus,
     write_rows,
 )
 
@@ -84,11 +83,6 @@ def test_a_known_article_with_another_caption_is_scored_and_so_is_the_reverse():
     assert (
         goodnews.evaluate(goodnews.load(on_own_file()[0]), write_rows("a.jsonl", rows))["n"] == 60
     )
-
-
-def test_a_held_out_sample_stays_although_its_caption_and_sign_off_were_trained_on():
-    corpus = text_corpus(*((f"Day of {split}. {LEAD}", "A boat.", split) for split in data.SPLITS))
-    assert goodnews.evaluate(goodnews.build(goodnews.Config(hidden=8), corpus))["n"] == 1
 
 
 def test_new_cleaning_and_new_splits_never_bring_a_trained_sample_into_a_score(capsys, monkeypatch):

@@ -112,3 +112,10 @@ def test_a_prepared_folder_takes_other_features_without_being_annotated_again(ca
     np.save("f.npy", np.ones((59, 5)))
     assert "60 lines" in refusal(capsys, data, *how, "--out", "short")
     assert snapshot(old.folder) == before and not Path("short").exists()
+
+
+def test_rows_that_differ_only_in_their_features_are_no_repeats():
+    np.save("f.npy", [[0.0, 1], [1, 0], [0, 1]])
+    corpus = prepare(table("news.jsonl", [BOATS[0]] * 3), image_features="f.npy")
+    assert corpus.features.tolist() == [[[0, 1]], [[1, 0]]]
+    assert corpus.info["skipped"] == {"repeated record": 1}

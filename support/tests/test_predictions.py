@@ -140,7 +140,7 @@ def test_other_ids_or_other_references_are_refused(capsys):
 def test_the_place_of_an_article_is_no_photo(column, value):
     rows = [{"id": n, column: value, "caption": f"Boat {n}", "generation": "Boat"} for n in (1, 2)]
     assert list(read_predictions(write_rows("p.jsonl", rows))) == ["1", "2"]
-    rows = [row | {column: "a.jpg"} for row in rows]
+    rows = [row | {"file_name": "a.jpg"} for row in rows]
     assert list(read_predictions(write_rows("p.jsonl", rows))) == ["1"]
 
 
@@ -151,3 +151,33 @@ def test_pycocoevalcaps_dictionaries_are_read(count, as_item):
     Path("gts.json").write_text(json.dumps(gts))
     Path("res.json").write_text(json.dumps({k: [as_item(t)] for k, (_, t) in samples.items()}))
     assert read_predictions(Path("res.json"), Path("gts.json")) == samples
+
+
+def test_an_object_of_captions_is_read():
+    Path("gts.json").write_text(json.dumps({"a": SEVERAL[0][0], "b": "A kite."}))
+    Path("res.json").write_text(json.dumps({"a": "A boat.", "b": ""}))
+    expected = {"a": (SEVERAL[0][0], "A boat."), "b": (["A kite."], "")}
+    assert read_predictions(Path("res.json"), Path("gts.json")) == expected
+
+
+def test_two_text_files_are_scored_line_by_line(capsys):
+    Path("ref.txt").write_bytes(b'"Stop," she said\r\nA boat, at sea.\r\nA kite.')
+    Path("hyp.txt").write_text("She said stop.\n\nA red kite.\n")
+    assert list(read_predictions(Path("hyp.txt"), Path("ref.txt")).values()) == [
+        (['"Stop," she said'], "She said stop."),
+        (["A boat, at sea."], ""),
+        (["A kite."], "A red kite."),
+    ]
+    Path("hyp.txt").write_text("She said stop.\nA red kite.\n")
+    assert "2 lines and ref.txt has 3" in refusal(
+        capsys, metrics, "hyp.txt", "--references", "ref.txt"
+    )
+
+
+def test_a_table_in_a_text_file_is_never_scored_as_lines(capsys):
+    Path("ref.txt").write_text("image,caption\na.jpg,A boat.\n")
+    Path("hyp.txt").write_text("image,caption\na.jpg,A ship.\n")
+    assert read_predictions(Path("hyp.txt"), Path("ref.txt")) == {"a.jpg": (["A boat."], "A ship.")}
+    for name, text in {"tabs.txt": "a.jpg\tA boat.\n", "other.csv": "id,text\n1,A boat.\n"}.items():
+        Path(name).write_text(text)
+        assert "no header" in refusal(capsys, metrics, name, "--references", name)

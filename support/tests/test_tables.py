@@ -35,7 +35,8 @@ from support.tests.helpers import (
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_every_format_encoding_and_line_end_reads_alike(name, encoding):
     for end in ("\n", "\r\n", "\r"):
-        content = FORMS[name]().replace("\n", end).encode(encoding)
+        is_an_old_mac = (encoding, end) == ("cp1252", "\r")  # as Excel saves "Macintosh" CSV
+        content = FORMS[name]().replace("\n", end).encode("macroman" if is_an_old_mac else encoding)
         assert (
             records_in(name, content) == records_in(f"{name}.gz", gzip.compress(content)) == RECORDS
         )

@@ -7,18 +7,15 @@ import pytest
 
 from support.base.messages import UserError
 from support.base.text_files import decode
-from support.tests.helpers import (
-    RECORDS,
-    as_csv,
-    in_scratch_folder,  # noqa: F401
-    records_in,
-)
+from support.reading.cleaning import clean
+from support.tests.helpers import in_scratch_folder  # noqa: F401
 
 
-def test_a_line_says_when_a_file_is_read_as_windows_1252(capsys):
+def test_a_line_says_when_a_file_is_read_as_windows_1252_and_cleaning_repairs_its_utf8(capsys):
     assert decode("Zoë".encode(), "clean.csv") == "Zoë" and not capsys.readouterr().err
-    decode("Zoë, ".encode() + "José met Ann.".encode("cp1252"), "mixed.csv")
-    assert "mixed.csv is not UTF-8, so all of it is read as Windows-1252" in capsys.readouterr().err
+    text = decode("“Zoë,” ".encode() + "José said.".encode("cp1252"), "mixed.csv")
+    assert "mixed.csv is not all UTF-8, so it is read as windows-1252" in capsys.readouterr().err
+    assert clean(text) == "“Zoë,” José said."
 
 
 @pytest.mark.parametrize("text", ["£3", "“Hi”", "“It’s €5–€10,” said O’Neill… “Zoë’s won’t.”"])
@@ -52,8 +49,12 @@ def test_utf8_is_not_taken_for_another_encoding(text):
     assert decode(text.encode(), "a.txt") == text
 
 
-def test_a_stray_nul_does_not_make_a_file_binary():
-    assert records_in("a.csv", as_csv().replace("train", "train\0")) == RECORDS
+@pytest.mark.parametrize(
+    "content", [b"a\0b", "Ann".encode("utf-16-le"), "Ann".encode("utf-16")[:-1]]
+)
+def test_a_nul_or_broken_utf16_is_refused(content):
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        decode(content, "a.csv")
 
 
 def test_a_gzipped_file_has_a_limit():
