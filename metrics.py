@@ -591,9 +591,9 @@ def interval(difference: float, resampled: np.ndarray) -> Numbers:
 def interval_over_seeds(ours: np.ndarray, theirs: np.ndarray, resampled: np.ndarray) -> Numbers:
     """The difference of two methods, from each one's score with every seed. Other seeds would
     change it as well as other samples, so this is Welch's 95% t-interval with both variances.
-    With one seed there is no telling how much, and so no interval."""
+    Two seeds estimate their variance too poorly for it to cover 95%, so it needs three."""
     difference = float(ours.mean() - theirs.mean())
-    if min(len(ours), len(theirs)) < 2:
+    if min(len(ours), len(theirs)) < 3:
         return {"difference": difference}
     of_seeds = np.array([scores.var(ddof=1) / len(scores) for scores in (ours, theirs)])
     variance = of_seeds.sum() + resampled.var()

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from operator import truediv
 from pathlib import Path
 
@@ -11,10 +10,7 @@ from experiments.course.tasks import EXERCISES
 from support.base.aliases import Numbers, TextFields
 from support.base.files import replacing
 from support.base.messages import UserError, say
-
-# A spreadsheet takes these names for formulas, numbers or dates, unless an apostrophe comes first.
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_NOT_TEXT = re.compile(rf"\s*[=+\-@']|[\W\de]*\d\W*$|{_MONTH}\W?\d+$|(true|false)$", re.I)
+from support.base.sheets import as_cell
 
 
 def shares(marks: Marks) -> Numbers:
@@ -57,6 +53,6 @@ def add_row(path: Path, student: str, marks: Marks) -> None:
     writer.writeheader()
     for one in rows:  # all of them, as a spreadsheet may have taken their apostrophes off
         name = one["submission"] if one is row else one["submission"].removeprefix("'")
-        writer.writerow(one | {"submission": f"'{name}" if _NOT_TEXT.match(name) else name})
+        writer.writerow(one | {"submission": as_cell(name)})
     with replacing(path) as file:
         file.write(text.getvalue().encode("utf-8-sig", "replace"))

@@ -240,6 +240,6 @@ def test_the_ablations_give_each_gain_beside_the_papers_on_a_text_only_corpus(ca
     ]
     assert re.fullmatch(r"\S+ \*\+0.6\*", rows["+ position LSTM"]["CIDEr gain"])  # 49.2 - 48.6
     assert len(list(Path("runs").glob("visualnews-*"))) == 7
-    how = "--hidden", 8, "--seeds", 2, "--rows", "avg + ctx", "avg + att"
+    how = "--hidden", 8, "--seeds", 3, "--rows", "avg + ctx", "avg + att"
     gain = table(capsys, "goodnews-ablations", *how, corpus=corpus)["avg + att"]["recall gain"]
     assert re.fullmatch(r"\S+ \[.*\] \*\+1.0\*", gain)  # 8.21 - 7.23

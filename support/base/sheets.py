@@ -1,10 +1,29 @@
-"""Parquet and Excel files, each through an optional package. A damaged file raises ValueError."""
+"""Files for spreadsheets. Parquet and Excel need optional packages, and raise ValueError."""
 
+import csv
+import io
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
+
+# A spreadsheet takes these texts for formulas, numbers or dates, unless an apostrophe comes first.
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_NOT_TEXT = re.compile(rf"\s*[=+\-@']|[\W\de]*\d\W*$|{_MONTH}\W?\d+$|(true|false)$", re.I)
+
+
+def as_cell(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and _NOT_TEXT.match(value) else value
+
+
+def as_csv(rows: list[dict[str, Any]], columns: list[str]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({name: as_cell(value) for name, value in row.items()} for row in rows)
+    return text.getvalue()
 
 
 def _value(cell: Any) -> Any:

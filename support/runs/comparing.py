@@ -1,14 +1,13 @@
 """The `runs` command: runs side by side, or pooled over seeds and tested against the first."""
 
 import argparse
-import csv
-import io
 import json
 import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -17,31 +16,32 @@ from support.base.aliases import Fields
 from support.base.files import stored_json
 from support.base.flags import flag
 from support.base.messages import UserError, printable, quoted, say
+from support.base.sheets import as_csv
 from support.reading.predictions import Predictions, in_order_of, read_predictions, sides
 from support.runs.checkpoints import RUNS
 from support.runs.contract import Captioner
 from support.runs.descriptions import describe_run
 from support.runs.jobs import default_settings
 from support.runs.scores import ABOUT_INTERVALS, HEADINGS, Score, Table, as_gain, over_seeds
+from support.runs.stopping import is_finished
 from support.showing.curves import check_plot, draw_curves
 
 _SHOWN = "bleu4", "rouge_l", "cider", "ne_precision", "ne_recall"
 
 
 def runs_command(captioner: Captioner, args: argparse.Namespace) -> None:
-    named = _named_groups(args.group or [])
-    compare = args.compare or bool(named)
+    named = _named(args.runs)
+    compare = args.compare or any(named.values())
     if args.csv and (args.json or not compare):
         raise UserError("--csv goes with --compare, and in place of --json.")
     if args.plot:
         check_plot(args.plot)
-    folders = [*named, *(folder for folder in args.runs if folder not in named)]
-    runs = [_summary(folder, captioner) for folder in folders or _own_runs(captioner.name)]
+    runs = [_summary(folder, captioner) for folder in named or _own_runs(captioner.name)]
     _label_digests(runs)
     if compare:
         members = _grouped([run for run in runs if _is_ready(run, args.split)], named)
         groups = _compared(members, args.split)
-        text = _as_csv(groups) if args.csv else _as_markdown(groups, args.split)
+        text = _as_csv(groups).rstrip() if args.csv else _as_markdown(groups, args.split)
         result = {"groups": groups}
     else:
         _keep_differences(runs)
@@ -54,15 +54,20 @@ def runs_command(captioner: Captioner, args: argparse.Namespace) -> None:
     print(json.dumps(result) if args.json else text)
 
 
-def _named_groups(groups: list[list[str]]) -> dict[Path, str]:
-    """For each folder after a --group, the name that comes first there."""
+def _named(arguments: list[list[Any]]) -> dict[Path, str]:
+    """Each run, in the order given, with the name of its --group or ''. The parser gives a list of
+    strings for each --group, and one of Paths for the other runs."""
     named: dict[Path, str] = {}
-    for name, *folders in groups:
-        if not folders or not name.strip() or (os.sep in name and os.path.isdir(name)):
-            raise UserError(f"--group {name} is unclear. Give a name, and then its runs.")
+    for some in filter(None, arguments):
+        name, *folders = ["", *some] if isinstance(some[0], Path) else some
+        if name == some[0] and (not folders or not name.strip() or describe_run(Path(name))):
+            raise UserError(
+                f"--group {name} is unclear. Give a name that is no run, then the runs."
+            )
         for folder in map(Path, folders):
-            if named.setdefault(folder, name) != name:
+            if name and named.get(folder) not in (None, "", name):
                 raise UserError(f"{folder} is in two groups. Give each run to one.")
+            named[folder] = name or named.get(folder, "")
     return named
 
 
@@ -78,12 +83,14 @@ def _summary(folder: Path, captioner: Captioner) -> Fields:
         raise UserError(f"{folder} is no run folder. Name ones that `train` wrote.")
     digests = {name: value[:6] for name, value in about.get("digests", {}).items()}
     history = stored_json(folder / "history.json") or []
+    ciders = [epoch["cider"] for epoch in history]
     settings = default_settings(captioner) | {"model": about["model"]} | about["settings"]
     return {
         "run": str(folder),
         "settings": settings | digests,
         "epochs": len(history),
-        "val_cider": max((epoch["cider"] for epoch in history), default=None),
+        "best_epoch": ciders.index(max(ciders)) + 1 if ciders else None,
+        "val_cider": max(ciders, default=None),
         "test": (stored_json(folder / "results.json") or {}).get("scores"),
         "history": history,
         "names": about.get("names", {}),
@@ -134,12 +141,13 @@ def _flags(run: Fields) -> str:
 
 def _as_list(runs: list[Fields]) -> str:
     width = max(len(run["run"]) for run in runs)
-    lines = [f"{'run':<{width}}  epochs  val CIDEr  test CIDEr  test recall  differs in"]
+    lines = [f"{'run':<{width}}  epochs  best  val CIDEr  test CIDEr  test recall  differs in"]
     for run in runs:
         test = run["test"] or {}
         scores = run["val_cider"], test.get("cider"), test.get("ne_recall")
         val, cider, recall = ("-" if score is None else f"{score:.1f}" for score in scores)
-        cells = f"{run['run']:<{width}}{run['epochs']:>8}{val:>11}{cider:>12}{recall:>13}"
+        epochs = f"{run['epochs']:>8}{run['best_epoch'] or '-':>6}"
+        cells = f"{run['run']:<{width}}{epochs}{val:>11}{cider:>12}{recall:>13}"
         lines.append(printable(f"{cells}  {_flags(run)}".rstrip()))
     return "\n".join(lines)
 
@@ -155,7 +163,8 @@ def _is_ready(run: Fields, split: str) -> bool:
     has_names = not run["test"] or "ne_recall" in run["test"]
     run["spacy"] = checkpoint["parts"]["spacy"] if has_names else None
     captions = folder / f"{split}.jsonl"
-    if not run["test"] and (split == "test" or not checkpoint["progress"].get("finished")):
+    has_finished = is_finished(SimpleNamespace(**checkpoint["config"]), run["history"])
+    if not has_finished or (split == "test" and not run["test"]):
         say(f"{folder} is left out, until its `train` command has finished and scored it.")
         return False
     if not captions.is_file():
@@ -171,10 +180,11 @@ def _grouped(runs: list[Fields], named: dict[Path, str]) -> dict[str, list[Field
         run["seed"] = run["settings"].pop("seed")
     groups = {
         name: _pooled(name, [run for run in runs if named.get(Path(run["run"])) == name])
-        for name in dict.fromkeys(named.values())
+        for name in dict.fromkeys(filter(None, named.values()))
     }
-    others = _by_settings([run for run in runs if Path(run["run"]) not in named])
-    return groups | {name + ", again" * (name in groups): some for name, some in others.items()}
+    others = _by_settings([run for run in runs if not named.get(Path(run["run"]))])
+    groups |= {name + ", again" * (name in groups): some for name, some in others.items()}
+    return dict(sorted(groups.items(), key=lambda group: runs.index(group[1][0])))  # as given
 
 
 def _pooled(name: str, runs: list[Fields]) -> list[Fields]:
@@ -226,7 +236,8 @@ def _compared(members: dict[str, list[Fields]], split: str) -> list[Fields]:
         scores = {key: score.summary() for key, score in own.items()}
         for key in own.keys() & baseline.keys():
             scores[key] |= own[key].minus(baseline[key])
-        groups.append({"name": name, "runs": [run["run"] for run in runs], "scores": scores})
+        each = {f"{key}s": [run[key] for run in runs] for key in ("run", "best_epoch")}
+        groups.append({"name": name, **each, "scores": scores})
     return groups
 
 
@@ -235,8 +246,10 @@ def _as_markdown(groups: list[Fields], split: str) -> str:
         rows = []
         for group in some:
             cells = [cell(group["scores"][key]) if key in group["scores"] else "" for key in _SHOWN]
-            rows.append([group["name"], len(group["runs"]), *cells])
-        return str(Table(title, ["", "seeds", *(HEADINGS[key] for key in _SHOWN)], rows, note))
+            best = ", ".join(map(str, group["best_epochs"]))
+            rows.append([group["name"], len(group["runs"]), *cells, best])
+        header = ["", "seeds", *(HEADINGS[key] for key in _SHOWN), "best epochs"]
+        return str(Table(title, header, rows, note))
 
     def spread(score: Fields) -> str:
         return ("{mean:.1f}" if score["std"] is None else "{mean:.1f} ± {std:.1f}").format(**score)
@@ -249,13 +262,9 @@ def _as_markdown(groups: list[Fields], split: str) -> str:
 
 
 def _as_csv(groups: list[Fields]) -> str:
-    text = io.StringIO()
-    columns = "group seeds score mean std standard_error difference low high".split()
-    writer = csv.DictWriter(text, columns, lineterminator="\n")
-    writer.writeheader()
-    for group in groups:
-        # A spreadsheet would take a name that begins with one of these signs for a formula.
-        name = re.sub(r"^(?=\s*[=+@-])", "'", group["name"].removeprefix("--"))
-        for key, score in group["scores"].items():
-            writer.writerow({"group": name, "seeds": len(group["runs"]), "score": key} | score)
-    return text.getvalue().rstrip()
+    rows = [
+        {"group": group["name"].removeprefix("--"), "seeds": len(group["runs"]), "score": key} | one
+        for group in groups
+        for key, one in group["scores"].items()
+    ]
+    return as_csv(rows, "group seeds score mean std standard_error difference low high".split())

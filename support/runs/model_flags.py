@@ -11,7 +11,7 @@ from support.runs.jobs import Execution
 
 
 def add_outputs(parser: Parser) -> None:
-    parser.add_path("--predictions", "FILE", help="write the captions here, as JSON Lines")
+    parser.add_path("--predictions", "FILE", help="write the captions here, as .jsonl or .csv")
     parser.add_path("--gallery", "OUT.html", help="show them on one page")
 
 
@@ -76,12 +76,13 @@ def model_parser(captioner: Captioner, prog: str | None) -> Parser:
         add_flags(command, {"": Execution()}, "hardware", without=only_train)
 
     runs = add("runs", help="list or compare runs")
-    runs.add_path("runs", "RUN", help="(default: all in runs/)", nargs="*")
+    runs.add_path("runs", "RUN", help="(default: all in runs/)", nargs="*", action="append")
     runs.add_switch("--compare", help="pool the seeds, and test each group against the first")
     runs.add_argument(
         "--group",
         nargs="+",
         action="append",
+        dest="runs",
         metavar=("NAME", "RUN"),
         help="pool these runs under this name; give it once for each row",
     )

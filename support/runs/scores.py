@@ -29,7 +29,7 @@ class Table(NamedTuple):
 
 ABOUT_INTERVALS = (
     "A 95% interval covers other seeds and other samples. If it has 0 in it, it does not show a "
-    "difference. A difference from one seed has no interval, so train another seed."
+    "difference. An interval needs three seeds on each side."
 )
 
 

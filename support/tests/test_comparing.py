@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import goodnews
@@ -58,7 +59,7 @@ def test_one_seed_gives_a_difference_and_asks_for_another(capsys):
     assert score == pytest.approx(dict(mean=62.5, std=25 / np.sqrt(2), difference=37.5))
     run(goodnews, "runs", *runs, "--compare")
     printed = capsys.readouterr().out
-    assert "62.5 ± 17.7" in printed and "| +37.5 |" in printed and "train another seed" in printed
+    assert "62.5 ± 17.7" in printed and "| +37.5 |" in printed and "three seeds" in printed
     run(goodnews, "runs", *runs, "--compare", "--csv")
     rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
     assert {"hidden 32,62.5"} < {f"{row['group']},{row['mean']}" for row in rows}
@@ -97,7 +98,15 @@ def test_the_list_has_only_the_settings_that_differ(capsys):
     runs = [with_captions(name, 0, hidden, ["x"] * 4) for name, hidden in (("a", 16), ("b", 32))]
     listed = run_json(capsys, goodnews, "runs", *runs)["runs"]
     assert [one["settings"] for one in listed] == [{"hidden": 16}, {"hidden": 32}]
-    assert set(listed[0]) == {"run", "settings", "epochs", "val_cider", "test", "history"}
+    assert set(listed[0]) == {
+        "run",
+        "settings",
+        "epochs",
+        "best_epoch",
+        "val_cider",
+        "test",
+        "history",
+    }
     assert "no run folder" in refusal(capsys, goodnews, "runs", ".")
 
 
@@ -176,13 +185,32 @@ def edited_run(name, seed, right, code="same", data="news"):
 
 def test_an_interval_has_the_seeds_in_it(capsys):
     """Every run of the second group is as good or better on each sample, yet seeds differ more."""
-    runs = [edited_run(f"a{seed}", seed, right) for seed, right in enumerate([0, 2])]
-    runs += [edited_run(f"b{seed}", seed, right, "mine") for seed, right in enumerate([2, 4])]
+    runs = [edited_run(f"a{seed}", seed, right) for seed, right in enumerate([0, 0, 0])]
+    runs += [edited_run(f"b{seed}", seed, right, "mine") for seed, right in enumerate([0, 4, 4])]
     first, second = run_json(capsys, goodnews, "runs", *runs, "--compare")["groups"]
     assert (first["name"], second["name"]) == ("goodnews.py v1", "goodnews.py v2")
-    score = second["scores"]["rouge_l"]  # each sample gains 50, so the samples add no variance
-    margin = 4.303 * np.sqrt(2 * 25**2)  # Student's t for two degrees of freedom
-    assert (score["difference"], score["high"] - 50) == pytest.approx((50, margin), rel=0.01)
+    score = second["scores"]["rouge_l"]  # each sample gains as much, so they add no variance
+    margin = 4.303 * 100 / 3  # Student's t for two degrees of freedom
+    assert (score["difference"], score["high"] - 200 / 3) == pytest.approx(
+        (200 / 3, margin), rel=0.01
+    )
+    _, of_two = run_json(capsys, goodnews, "runs", *runs[:5], "--compare")["groups"]
+    assert "low" not in of_two["scores"]["rouge_l"]
+
+
+def test_the_runs_given_first_are_the_baseline(capsys):
+    edited_run("a", 0, 1), edited_run("b", 0, 3, "mine")
+    for how, gain in (("a --compare --group mine b", 50), ("--group mine b --compare a", -50)):
+        _, second = run_json(capsys, goodnews, "runs", *how.split())["groups"]
+        assert second["scores"]["rouge_l"]["difference"] == pytest.approx(gain)
+
+
+def test_a_run_that_was_extended_and_stopped_is_left_out_and_best_epochs_are_shown(capsys):
+    edited_run("a", 0, 1), edited_run("b", 1, 2)
+    torch.save(torch.load("b/last.pt") | {"config": {"epochs": 6, "patience": 0}}, "b/last.pt")
+    write_json(Path("a/history.json"), [{"cider": 1}, {"cider": 5}, {"cider": 2}])
+    [group] = run_json(capsys, goodnews, "runs", "a", "b", "--compare")["groups"]
+    assert (group["runs"], group["best_epochs"]) == (["a"], [2])
 
 
 def test_named_groups_pool_other_code_and_say_so(capsys):
@@ -197,7 +225,7 @@ def test_named_groups_pool_other_code_and_say_so(capsys):
     assert {row["group"] for row in rows} == {"baseline", "'=_mine $1$"}
     assert "seed twice" in refusal(capsys, goodnews, "runs", "--group", "both", "a", "c")
     assert "two groups" in refusal(capsys, goodnews, *how, "a")
-    assert "Give a name" in refusal(capsys, goodnews, "runs", "--group", "./a", "b")
+    assert "Give a name" in refusal(capsys, goodnews, "runs", "--group", "a", "b")
 
 
 def test_another_corpus_is_shown_by_its_name(capsys):

@@ -215,6 +215,6 @@ def test_an_interval_over_seeds_seldom_shows_a_difference_where_there_is_none():
         metrics.interval_over_seeds(*rng.normal(20, 3, (2, 3)), np.zeros(2)) for _ in range(100)
     ]
     assert 1 <= sum(not one["low"] < 0 < one["high"] for one in found) <= 9
-    same = np.array([5.0, 5.0])
+    same = np.full(3, 5.0)
     only_samples = metrics.interval_over_seeds(same + 1, same, np.array([-2.0, 2.0]))
     assert only_samples == approx({"difference": 1, "low": 1 - 3.92, "high": 1 + 3.92}, abs=0.03)
