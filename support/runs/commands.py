@@ -59,9 +59,9 @@ def check_outputs(args: argparse.Namespace) -> None:
     if args.gallery:
         gallery.check(args.gallery)
     if args.predictions:
-        if re.search(r"\.([ct]sv|xlsx?|parquet|gz|html?)$", args.predictions.name, re.I):
-            raise UserError(f"{args.predictions} would be JSON Lines. Name a .jsonl file.")
-        mark = rb'^{"id": .*"generation": .*"template": '
+        if re.search(r"\.(tsv|xlsx?|parquet|gz|html?)$", args.predictions.name, re.I):
+            raise UserError(f"Cannot write {args.predictions}. Name a .jsonl or a .csv file.")
+        mark = rb'^({"id": .*"generation": .*"template": |...id,caption,generation,template)'
         check_ours(args.predictions, "--predictions", mark)
 
 
@@ -74,7 +74,8 @@ def write_outputs(
     causes: Sequence[Any] = (),
 ) -> None:
     if args.predictions:
-        write_predictions(args.predictions, corpus, indices, captions, causes)
+        with_image = args.command == "caption"
+        write_predictions(args.predictions, corpus, indices, captions, causes, with_image)
     if args.gallery:
         run = args.run.parent.name if "run" in args else ""  # not its path, as pages are shared
         title = f"{run or 'Captions'} on {corpus.title}, {split}"
@@ -162,8 +163,10 @@ def _caption_table(captioner: Captioner, model: Model, args: argparse.Namespace)
             indices = indices[has_photo]
     captions = write_captions(captioner, model, corpus, indices, how, _workers(args))
     write_outputs(args, corpus, indices, captions, "all")
-    ids = [corpus.record(index)["id"] for index in indices]
-    rows = [{"id": name} | _caption_fields(one) for name, one in zip(ids, captions, strict=True)]
+    rows = [
+        {"id": record["id"], "image": record["image"]} | _caption_fields(one)
+        for record, one in zip(map(corpus.record, indices), captions, strict=True)
+    ]
     text = "\n".join(f"{printable(row['id'])}\t{row['caption']}" for row in rows)
     print(json.dumps({"captions": rows}) if args.json else text)
 

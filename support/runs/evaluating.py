@@ -15,6 +15,7 @@ from support.base.aliases import Fields, StrPath, TextFields
 from support.base.files import json_line, replacing, stored_json, write_json
 from support.base.flags import Options, share_out
 from support.base.messages import UserError, say
+from support.base.sheets import as_csv
 from support.reading.demo import SIGN_OFF
 from support.reading.layouts import SPLITS
 from support.reading.preparation import Preparation
@@ -155,13 +156,19 @@ def write_predictions(
     indices: Indices,
     captions: list[Caption],
     causes: Sequence[Any] = (),
+    with_image: bool = False,
 ) -> None:
-    """In the form that metrics.py reads."""
+    """In the form that metrics.py reads: JSON Lines, or CSV if the file is named so."""
+    rows = []
+    for number, (record, one) in enumerate(zip(map(corpus.record, indices), captions, strict=True)):
+        row: Fields = {"id": record["id"], "caption": one.reference, "generation": one.caption}
+        row |= {"template": one.template} | ({"image": record["image"]} if with_image else {})
+        rows.append(row | ({"causes": causes[number]} if causes else {}))
     with replacing(path) as file:
-        for number, (index, one) in enumerate(zip(indices, captions, strict=True)):
-            row = {"id": corpus.record(index)["id"], "caption": one.reference}
-            row |= {"generation": one.caption, "template": one.template}
-            file.write(json_line(row | ({"causes": causes[number]} if causes else {})))
+        if path.suffix.lower() == ".csv":
+            file.write(as_csv(rows, list(rows[0])).encode("utf-8-sig", "replace"))
+        else:
+            file.writelines(map(json_line, rows))
 
 
 def stored_results(

@@ -1,6 +1,8 @@
 """Captioning one new article."""
 
 import codecs
+import csv
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +22,7 @@ from support.tests.helpers import (
     SMALL_IMAGES,
     STORY,
     both_models,
+    demo_corpus,
     demo_source,
     in_scratch_folder,  # noqa: F401
     photo,
@@ -29,6 +32,7 @@ from support.tests.helpers import (
     text_corpus,
     train_arguments,
     trained,
+    write_rows,
 )
 
 
@@ -144,3 +148,16 @@ def test_a_model_that_reads_headlines_says_when_it_has_none(capsys):
     for headline, is_said in (("", True), ("Rain in Oslo", False)):
         visualnews.caption(model, "It rained in Oslo.", headline=headline)
         assert ("was given none" in capsys.readouterr().err) == is_said
+
+
+def test_a_table_of_captions_names_each_photo_and_can_be_a_safe_csv(capsys):
+    image = demo_corpus().photo(0)
+    source = write_rows("a.jsonl", [{"id": "=1+1", "image": image, "article": "Zoë left Rome."}])
+    command = "caption", "--run", trained(goodnews), "--data", source, "--predictions"
+    [shown] = run_json(capsys, goodnews, *command, "out.jsonl")["captions"]
+    assert shown["image"] == json.loads(Path("out.jsonl").read_text())["image"] == image
+    run(goodnews, *command, "out.csv"), run(goodnews, *command, "out.csv")  # it replaces its own
+    [row] = csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines())
+    assert (row["id"], row["image"], row["generation"]) == ("'=1+1", image, shown["caption"])
+    Path("mine.csv").write_text("id,caption\n1,Mine\n")
+    assert "something else" in refusal(capsys, goodnews, *command, "mine.csv")

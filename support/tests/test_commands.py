@@ -102,7 +102,7 @@ def test_no_flag_that_names_an_output_replaces_another_file(capsys):
     for name, module, *arguments in commands[:5]:  # but its own file, it does replace
         Path(name).unlink()
         run(module, *arguments, name), run(module, *arguments, name)
-    assert "JSON Lines" in refusal(capsys, goodnews, "eval", *model, "--predictions", "new.csv")
+    assert ".jsonl" in refusal(capsys, goodnews, "eval", *model, "--predictions", "new.xlsx")
 
 
 @both_models
