@@ -39,16 +39,17 @@ def block_repeats(
 
 
 def without_loops(caption: str, longest: int, article: str) -> str:
-    """Where a phrase of up to `longest` words comes twice or more in a row, keep it once, unless
-    the article has it so too. This is for the models in experiments/ that write pieces of words.
-    Blocking a piece would make them misspell a name, so they write freely and are tidied after.
+    """Where a sentence, or a phrase of up to `longest` words, comes twice or more in a row, keep
+    it once, unless the article has it so too. This is for the models in experiments/ that write BPE
+    tokens. Blocking one would make them misspell a name, so they write freely and are tidied after.
 
     >>> without_loops("Duran Duran play in the park in the park, Oslo, Oslo.", 8, "By Duran Duran")
     'Duran Duran play in the park, Oslo.'
     """
     if not longest:
         return caption
-    phrase = rf"(?<!\S)(\S+(?: \S+){{0,{longest - 1}}}?)"
-    again = r"(?: \1(?![\w-]|[.,]\d)|, \1(?=[,.](?!\d)|$))+"  # the whole words, not their start
-    shorter = re.sub(f"(?i){phrase}{again}", lambda m: m[0] if m[0] in article else m[1], caption)
+    phrase = rf"(?<!\S)(\S+(?: \S+){{0,{longest - 1}}}?|\S.*?[.!?][”’\"]?)"
+    word_ends = r"(?=[,.;:!?)”’\"]*(?: |$))"
+    again = rf"(?: \1{word_ends}|, \1(?=[,.]|$){word_ends})+"
+    shorter = re.sub(phrase + again, lambda m: m[0] if m[0] in article else m[1], caption)
     return caption if shorter == caption else without_loops(shorter, longest, article)
