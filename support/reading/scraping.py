@@ -18,6 +18,7 @@ _NO_PHOTO = re.compile(r"(\b|_)(logo|avatar|sprite)s?(\b|_)|placeholder\S*\.|\.s
 _BOX = re.compile(r"float|align|left|right|img|image|photo|pic|width", re.I)
 _BUTTON = re.compile(r"\s?\(?(Click (image )?to enlarge\.?|(hide|show|toggle) caption\b)\)?", re.I)
 _LAZY = re.compile(r"data-[\w-]*(src|original|lazy|url|image|echo)")
+_SHOWN = ".//img[not(ancestor::noscript)]"
 _IN_LINE = set("a abbr b em font i mark small span strong sub sup time u wbr".split())
 _AGENCY = r"(AP|AFP|PA|EPA|Reuters|REUTERS|Getty|Alamy|Shutterstock|Flickr|Wikimedia)"
 _NAME = r"[A-Z][\w.’'-]*"
@@ -134,7 +135,7 @@ def _marked(caption: Element) -> Element | None:
             break
         if box.tag == "figure" and not box.xpath(".//figure//figcaption"):
             return box if images else None
-        one = images and len(box.xpath(".//img[not(ancestor::noscript)]")) < 2
+        one = images and len(box.xpath(_SHOWN)) < 2
         if one and len(text_of(box)) < len(text_of(caption)) + 150:
             return box
         if images:
@@ -190,6 +191,7 @@ def _take_marked(tree: Element, page: set[Element]) -> list[Figure]:
             if not _is_furniture(box, page):
                 credits = _take_credits(box) + _take_credits(caption)
                 figures.append(_figure(text_of(caption), credits, images))
+                figures += [_figure("", [], [image]) for image in box.xpath(_SHOWN)[1:]]
             for element in (caption, *images):
                 if element.getparent() is not None:
                     element.drop_tree()
@@ -220,5 +222,10 @@ def take_figures(tree: Element) -> list[Figure]:
     left = [text_of(e) for e in tree.iter() if _is_caption(e) and not _is_furniture(e, page)]
     if not figures and not tree.xpath("//figcaption | //*[@class='caption']"):
         figures = _take_unmarked(tree, page)
+    paragraphs = {text_of(element) for element in tree.xpath("//p | //li")}
+    for image in tree.xpath(f"//figure/{_SHOWN}"):  # its alt is its caption if the page shows that
+        if not _is_furniture(image.getparent(), page):
+            alt = " ".join(image.get("alt", "").split())
+            figures.append(_figure(alt if alt in paragraphs else "", [], [image]))
     figures += [Figure(text, "", [""]) for text in dict.fromkeys(left) if 0 < len(text) < 1000]
     return figures

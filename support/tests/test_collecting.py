@@ -195,7 +195,10 @@ def test_each_photo_gets_its_own_caption_or_none():
     video = "<figure><iframe></iframe><figcaption>Watch it.</figcaption></figure>"
     assert paired(below) == [("a.jpg", "Pier a."), ("b.jpg", "Pier b.")]
     assert paired(above) == [("", "Pier a."), ("", "Pier b.")]
-    assert paired(f"<div><figure>{images[0]}</figure>{video}</div>") == [("", "Watch it.")]
+    assert paired(f"<div><figure>{images[0]}</figure>{video}</div>") == [
+        ("a.jpg", ""),
+        ("", "Watch it."),
+    ]
 
 
 def test_no_caption_remains_in_the_story():
@@ -444,3 +447,19 @@ def test_a_bad_or_missing_key_is_named_as_the_cause(capsys, monkeypatch, site, a
 def test_a_redirect_is_encoded_once(site, place):
     site.files |= {"/old": [(301, {"Location": place})], "/caf%C3%A9": "Here"}
     assert visiting.Visitor(0, [site.url]).get(f"{site.url}/old")[1] == b"Here"
+
+
+def test_every_photo_of_a_figure_is_kept_or_listed_and_its_caption_leaves_the_story(capsys):
+    shown = "Bo Lind paints the last rail of the pier"
+    inside = f"""<figure><img src="0.png"><img src="1.png">
+    <figcaption>{CAPTION}</figcaption></figure>
+    <figure><img src="2.png" alt="{shown}"></figure><ul><li><p>{shown}</p></li></ul>
+    <figure><img src="3.png" alt="A grey sea"></figure>"""
+    Path("pages").mkdir()
+    Path("pages/a.html").write_text(page(inside))
+    for n in range(4):
+        Path(f"pages/{n}.png").write_bytes(picture(n))
+    result = run_json(capsys, data, "collect", "pages", "--out", "out")
+    assert result["skipped"] == {"photo: no caption, or only a credit": 2}
+    assert [record["caption"] for record in records()] == [CAPTION, shown]
+    assert "Bo Lind" not in records()[0]["article"]
