@@ -229,6 +229,10 @@ class Corpus:
     def entities(self, index: int, field: str) -> list[Entity]:
         return entities(self.text(index, field), self.lexicon)
 
+    def glove(self, text: Text) -> Tensor:
+        """The GloVe vector of each token: (tokens, D)."""
+        return torch.from_numpy(self.vectors[text["word"]])
+
     def record(self, index: int) -> TextFields:
         """A sample's id, caption, image, article_id and source, as strings."""
         start, end = self.samples["record"][index]
@@ -678,7 +682,7 @@ def with_cached_features(corpus: Corpus, device: torch.device, workers: int = -1
     if not corpus.parts["resnet"] or corpus.features is not None:
         return corpus
     assert corpus.folder
-    path = corpus.folder / "features.npy"
+    path = stored.features_file(corpus.folder)
     with locked_unless(path.exists, path) as is_missing:
         if is_missing:
             loader = Loader(corpus, no_text, device, with_images=True, workers=workers)

@@ -154,12 +154,13 @@ def encode_sentence(vectors: Tensor, tf: Tensor, config: Config) -> Tensor:
     raise UserError(f"There is no encoding {config.encoding}. Add it to `encode_sentence`.")
 
 
-def encode_text(text: Text, glove: Tensor, tf: Tensor, config: Config) -> Tensor:
+def encode_text(text: Text, glove: np.ndarray | Tensor, tf: Tensor, config: Config) -> Tensor:
     """A row (M, D) for each sentence. `glove` and `tf` have a row for each word of the lexicon."""
-    words = torch.from_numpy(text["word"].astype(np.int64))
+    words = text["word"].astype(np.int64)
     lengths = [len(sentence) for sentence in data.sentences(text)]
-    sentences = zip(glove[words].split(lengths), tf[words].split(lengths), strict=True)
-    return torch.stack([encode_sentence(vectors, shares, config) for vectors, shares in sentences])
+    vectors = torch.as_tensor(glove[words])  # (tokens, D)
+    sentences = zip(vectors.split(lengths), tf[words].split(lengths), strict=True)
+    return torch.stack([encode_sentence(rows, shares, config) for rows, shares in sentences])
 
 
 def first_component(second_moment: Tensor) -> Tensor:
@@ -219,12 +220,11 @@ def _frequencies(tf: Numbers, lexicon: list[str], ignore_case: bool = True) -> T
 
 def _fit_encoding(config: Config, corpus: Corpus, tf: Tensor) -> tuple[Tensor, float]:
     """u and the scale, in one pass over the training articles."""
-    glove = torch.from_numpy(corpus.vectors)
     second_moment = torch.tensor(0.0)  # the first sum gives these two their shapes
     total = torch.tensor(0.0)
     count = 0
     for text in corpus.training_texts("article", label="Fitting the encoding"):
-        A = encode_text(text, glove, tf, config).double()  # a few hundred articles' sentences
+        A = encode_text(text, corpus.vectors, tf, config).double()  # many articles' sentences
         second_moment = second_moment + A.T @ A  # (D, D)
         total = total + A.sum(0)  # (D,)
         count += len(A)
@@ -293,7 +293,7 @@ class Collate:
     def article(self, index: int) -> Tensor:
         """A_f: (M, D)."""
         text = self.corpus.text(index, "article")
-        sentences = encode_text(text, torch.from_numpy(self.corpus.vectors), self.tf, self.config)
+        sentences = encode_text(text, self.corpus.vectors, self.tf, self.config)
         if self.config.encoding == "tbb":
             sentences = remove_first_component(sentences, self.component)
         return limit_sentences(self.scale * sentences, self.config.sentences)
@@ -541,11 +541,10 @@ def fill(
     if how.insertion == "rand":  # seeded by the sample, so that its batch makes no difference
         scores = random_scores(entities, random.Random(f"{model.config.seed} {record['id']}"))
     elif how.insertion == "ctx":
-        glove = torch.from_numpy(corpus.vectors)
         words = model.fitted.word_vectors[model.vocabulary.encode(template)]
         if how.gold_templates:  # these have words outside the vocabulary too
-            words = glove[gold["word"][gold["tag"] == 0].tolist()]
-        averages = [average(glove[one["word"].tolist()]) for one in data.sentences(article)]
+            words = corpus.glove(gold[gold["tag"] == 0])
+        averages = [average(corpus.glove(one)) for one in data.sentences(article)]
         scores = context_scores(words, torch.stack(averages), entities)
     elif how.insertion in ("att", "att-mean") and beta is not None:
         scores = attention_scores(beta[: len(template)], entities, how.insertion == "att-mean")

@@ -47,7 +47,7 @@ class Seen(NamedTuple):
 
 def _sif(text: Text, corpus: Corpus, frequency: Callable[[str], float]) -> Tensor:
     shares = torch.tensor([frequency(corpus.lexicon[word]) for word in text["word"]])
-    return goodnews.weighted_average(torch.from_numpy(corpus.vectors[text["word"]]), shares)
+    return goodnews.weighted_average(corpus.glove(text), shares)
 
 
 def directions(match: Match, vectors: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class Salience:
     def __init__(self, match: matching.Match, corpus: Corpus) -> None:
         lexicon = corpus.lexicon
         self.corpus = corpus
-        self.directions = matching.directions(match, torch.from_numpy(corpus.vectors))
+        self.directions = matching.directions(match, torch.tensor(corpus.vectors))
         self.capital = np.array([word[0].isupper() for word in lexicon])
         self.content = np.array([w.isalnum() and w.lower() not in FUNCTION_WORDS for w in lexicon])
         lowered = {word.lower(): i for i, word in enumerate(lexicon)}

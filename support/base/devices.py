@@ -23,6 +23,10 @@ def cores() -> int:
     return max(1, int(limit))
 
 
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]
+
+
 def pick_device(name: str = "auto") -> torch.device:
     """By its name. For "auto", CUDA if there is a GPU, else Apple's MPS, else the CPU."""
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
@@ -44,10 +48,9 @@ def pick_device(name: str = "auto") -> torch.device:
             warnings.simplefilter("ignore")  # they say the same as the error, in many lines
             torch.ones(1, device=f"cuda:{index}").add(1).item()
     except Exception as error:  # of several kinds
-        cause = str(error).strip().partition("\n")[0][:200]
         raise UserError(
-            f"GPU {index} cannot be used ({cause}). If it is busy, free it. If it or its driver is "
-            "old, install torch for an older CUDA. Or give --device cpu, which is far slower."
+            f"GPU {index} cannot be used ({_cause(error)}). If it is busy, free it. If it or its "
+            "driver is old, install torch for an older CUDA. Or give --device cpu, which is slow."
         ) from None
     torch.cuda.set_device(index)
     torch.set_float32_matmul_precision("high")  # TF32
@@ -92,6 +95,10 @@ def to_device(batch: Any, device: torch.device) -> Any:
 def compile_for_training(network: nn.Module, method: str) -> None:
     """Shapes are dynamic, so that a new length needs no new compilation. Validation runs the plain
     method, as its other shapes and modes would use up PyTorch's limit of 8 compilations."""
+    try:
+        torch.compile(torch.neg)(torch.ones(2, device=device_of(network)))
+    except Exception as error:  # of several kinds: a GPU needs Triton, and a CPU a C++ compiler
+        raise UserError(f"--compile does not work here ({_cause(error)}). Drop it.") from None
     plain = getattr(network, method)
     compiled = torch.compile(plain, dynamic=True)
     vars(network)[method] = lambda *inputs: (compiled if network.training else plain)(*inputs)

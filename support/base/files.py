@@ -1,7 +1,6 @@
 """Writing files so that neither a crash nor a second process loses any."""
 
 import json
-import multiprocessing
 import os
 import re
 import time
@@ -97,10 +96,6 @@ def locked(target: Path, wait: bool = True) -> Iterator[None]:
     try:
         held = lock.acquire(blocking=False)
     except filelock.Timeout:
-        is_child = multiprocessing.current_process().name != "MainProcess"
-        if is_child and not multiprocessing.parent_process():
-            # A spawned worker is running its parent's script again, and the parent has the lock.
-            raise SystemExit(1) from None
         if not wait:
             message = f"{target} is in use by another process. Wait, or change --out."
             raise UserError(message) from None

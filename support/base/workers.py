@@ -1,9 +1,14 @@
-"""Processes that load batches while a GPU works."""
+"""Worker processes, which load batches while a GPU works."""
 
+import ast
+import inspect
+import multiprocessing
 import os
 import pickle
 import shutil
 import signal
+import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +18,25 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from support.base.devices import cores
-from support.base.messages import UserError
+from support.base.messages import UserError, say_once
 
 Job = tuple[np.ndarray, tuple[int, ...]]  # a batch's samples, and the seed for its crops, if any
+
+
+def can_start_workers(method: str) -> bool:
+    """A worker that is not forked, as on macOS and Windows, runs the main script again. That is
+    safe only if this call comes from under the script's `if __name__ == "__main__":`."""
+    main = sys.modules["__main__"]
+    script = getattr(main, "__file__", "")  # a notebook has none
+    if method == "fork" or not script or script.endswith("__main__.py"):  # which is not run again
+        return True
+    lines = [call.lineno for call in inspect.stack(0) if call.frame.f_locals is vars(main)]
+    for node in ast.parse(inspect.getsource(main)).body:
+        is_a_guard = isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
+        if is_a_guard and lines and node.lineno <= lines[-1] <= (node.end_lineno or 0):
+            return True
+    say_once(f'No workers start, as {script} has no `if __name__ == "__main__":` around its work.')
+    return False
 
 
 def default_workers(batch: Any) -> int:
@@ -53,11 +74,21 @@ def unchanged(batch: Any) -> Any:
 
 
 def leave_signals_to_parent(_: int) -> None:
-    """On Ctrl-C the parent first saves the run, and then stops its workers."""
+    """Ctrl-C and Slurm's SIGTERM reach the workers too. The parent first saves the run, and then
+    stops its workers with a SIGTERM of its own."""
+
+    def wait_for_parent(pid: int | None) -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != pid:
+            pass
+        os._exit(0)
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if hasattr(os, "setpgrp"):
         os.setpgrp()
+    if sys.platform == "linux" and (parent := multiprocessing.parent_process()):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=wait_for_parent, args=[parent.pid], daemon=True).start()
 
 
 def data_loader(
@@ -69,6 +100,8 @@ def data_loader(
         # A CPU has no cores to spare, and workers take seconds to start on Windows and macOS.
         worthwhile = device.type != "cpu" and len(jobs) > 50
         workers = default_workers(read(jobs[0])) if worthwhile else 0
+    if workers and not can_start_workers(multiprocessing.get_start_method()):
+        workers = 0
     return DataLoader(
         Reader(read),
         sampler=jobs,

@@ -17,6 +17,7 @@ from support.reading.own_features import describe_own_features, read_own_feature
 from support.reading.stored import (
     begin_folder,
     check_digest,
+    features_file,
     finish_folder,
     is_prepared,
     map_file,
@@ -66,7 +67,7 @@ def features_digest(corpus: Any) -> str:
     file has been replaced since we wrote it, the ResNet's own hash stands for them."""
     assert corpus.folder and corpus.features is not None
     found = array_digest(corpus.features)
-    written = corpus.folder / "features.json"
+    written = features_file(corpus.folder).with_suffix(".json")
     is_ours = written.exists() and read_json(written) == found
     return corpus.parts["resnet_id"] if is_ours else found
 

@@ -23,6 +23,7 @@ from support.base.devices import cores
 from support.base.digests import digest
 from support.base.files import replacing
 from support.base.messages import UserError, progress
+from support.base.workers import can_start_workers
 from support.reading.photos import BadImage, open_image, photo_digest
 from support.reading.preparation import Preparation
 from support.reading.records import Record
@@ -123,11 +124,12 @@ def annotate_in_shards(
     write = partial(_write_shard, how=how, annotate=annotate, sampling_problem=sampling_problem)
     workers = min(cores(), math.ceil(source.size / SHARD), 61)  # Windows allows no more
     # Forked workers share one loaded spaCy. Elsewhere forking is unsafe, and each loads its own.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    method = "fork" if sys.platform == "linux" else "spawn"
+    workers = workers if workers > 1 and can_start_workers(method) else 1
     made_by = preparing_code(), how.spacy, how.sampling, bool(how.resnet), how.captioned
     paths = []
     pending: deque[Future[None]] = deque()
-    pool = ProcessPoolExecutor(workers, context, _start_worker)
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context(method), _start_worker)
     try:
         records = progress(source.records(), "Annotating", total=source.size, unit=" records")
         for shard in _shards(records, clean):
@@ -142,10 +144,8 @@ def annotate_in_shards(
         for job in pending:
             job.result()
     except BrokenProcessPool:
-        raise UserError(
-            "A worker died. In a script, put the work under `if __name__ == '__main__':`. "
-            "Otherwise memory ran out: run the same command with OMP_NUM_THREADS set lower."
-        ) from None
+        cure = "Run the same command with OMP_NUM_THREADS set lower."
+        raise UserError(f"A worker died, probably as memory ran out. {cure}") from None
     finally:
         pool.shutdown(cancel_futures=True)
     rows, lengths = [], [0]

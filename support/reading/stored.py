@@ -1,6 +1,7 @@
 """Writing and reading the files of a prepared folder, which docs/data.md describes."""
 
 import json
+import os
 import shutil
 from collections import Counter
 from collections.abc import Callable
@@ -10,8 +11,8 @@ from typing import IO, Any
 import numpy as np
 
 from support.base.aliases import Fields
-from support.base.digests import weights_digest
-from support.base.files import is_taken, json_line, publish, replacing, write_json
+from support.base.digests import file_digest, weights_digest
+from support.base.files import cache_folder, is_taken, json_line, publish, replacing, write_json
 from support.base.messages import UserError, progress
 from support.reading.layouts import SPLITS
 from support.reading.own_features import read_own_features
@@ -142,8 +143,7 @@ def map_file(path: Path) -> np.ndarray:
     try:
         if path.suffix == ".jsonl":
             return np.asarray(np.memmap(path, np.uint8, "r"))
-        writable = path.name == "vectors.npy"  # torch wants to be able to, though it never does
-        return np.asarray(np.load(path, "c" if writable else "r", allow_pickle=False))
+        return np.asarray(np.load(path, "r", allow_pickle=False))
     except (OSError, ValueError, EOFError):
         raise _damaged(path) from None
 
@@ -157,6 +157,13 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
         raise _damaged(path) from None
+
+
+def features_file(folder: Path) -> Path:
+    """Where a folder's image features are cached: in the cache, if the folder is read-only."""
+    if (folder / "features.npy").exists() or os.access(folder, os.W_OK):
+        return folder / "features.npy"
+    return cache_folder("data") / f"features-{file_digest(folder / 'corpus.json')}" / "features.npy"
 
 
 def is_prepared(path: Path) -> bool:

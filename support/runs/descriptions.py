@@ -23,6 +23,7 @@ from support.base.files import cache_folder, stored_json
 from support.base.flags import Options
 from support.reading.features import features_digest
 from support.reading.preparation import OWN_FEATURES
+from support.reading.stored import features_file
 from support.runs.contract import Captioner, Config
 
 
@@ -93,7 +94,7 @@ def corpus_digests(corpus: Corpus, with_features: bool) -> TextFields:
 
 def with_stored_features(corpus: Corpus) -> Corpus:
     """The corpus with its cached image features, if it has any. None are computed."""
-    is_cached = corpus.folder and (corpus.folder / "features.npy").exists()
+    is_cached = corpus.folder and features_file(corpus.folder).exists()
     return data.with_cached_features(corpus, torch.device("cpu")) if is_cached else corpus
 
 

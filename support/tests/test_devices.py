@@ -152,3 +152,13 @@ def test_compiling_changes_no_result_and_stops_after_the_first_steps(monkeypatch
     assert len(counts) == 12 and 0 < counts[1] == len(graphs)
     training.train_run(paper.CAPTIONER, corpus, out="plain", **settings)
     torch.testing.assert_close(weights("compiled"), weights("plain"), atol=1e-4, rtol=1e-3)
+
+
+def test_compile_is_refused_where_it_cannot_work(capsys, monkeypatch):
+    def no_triton(graph, _):
+        raise RuntimeError("Cannot find a working triton installation.")
+
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **how: compile(f, backend=no_triton, **how))
+    message = refusal(capsys, goodnews, *train_arguments("run", "--compile"))
+    assert "--compile does not work here" in message and not Path("run").exists()

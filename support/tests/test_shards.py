@@ -22,18 +22,17 @@ from support.tests.helpers import (
 
 
 @pytest.mark.slow
-def test_a_script_with_no_main_guard_ends_under_spawn():
+def test_a_script_with_no_main_guard_prepares_where_workers_are_spawned():
     script = f"""
-import multiprocessing, data
-spawn = multiprocessing.get_context("spawn")
-multiprocessing.get_context = lambda _=None: spawn
+import types, data
 from support.reading import shards
+shards.sys = types.SimpleNamespace(platform="darwin")
 shards.cores = lambda: 2
 shards.SHARD = 30
 data.main(["prepare", {str(demo_source())!r}, "--out", "out", *map(str, {RESNET})])
 """
     Path("script.py").write_text(script)
-    assert "__name__ == '__main__'" in finish(start("script.py"), status=1)[1]
+    assert "No workers start" in finish(start("script.py"))[1] and Path("out/corpus.json").exists()
 
 
 @posix_only

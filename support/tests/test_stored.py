@@ -17,15 +17,20 @@ from support.tests.helpers import (
     RECORDS,
     RESNET,
     ROW,
+    assert_same_weights,
     demo_corpus,
     demo_source,
     in_scratch_folder,  # noqa: F401
     lines,
     photo,
     refusal,
+    run,
     run_json,
     run_prepare,
+    snapshot,
     table,
+    train_arguments,
+    trained,
     write_rows,
 )
 
@@ -122,3 +127,18 @@ def test_rows_that_differ_in_one_optional_column_are_both_kept(column):
     rows = [ROW | {column: value} for value in ("Dawn", "Dusk", "Dawn")]
     corpus = prepare(write_rows("a.jsonl", rows))
     assert [corpus.record(index)["id"] for index in corpus.split("all")] == ["line 1", "line 2"]
+
+
+def test_a_read_only_folder_keeps_its_image_features_in_the_cache(monkeypatch):
+    shutil.copytree(demo_corpus().folder, "input", ignore=shutil.ignore_patterns("features.*"))
+    before, access = snapshot("input"), os.access  # root could write in spite of a chmod
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK and access(path, mode))
+    run(goodnews, *train_arguments("run", "--data", "input"))
+    assert snapshot("input") == before
+    assert_same_weights("run", trained(goodnews))
+    run(goodnews, *train_arguments("run", "--data", "input", epochs=3))  # it is still the same run
+
+
+def test_no_array_is_mapped_copy_on_write():
+    """Windows would commit all of it in each worker."""
+    assert not demo_corpus().vectors.flags.writeable

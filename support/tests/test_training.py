@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import signal
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -125,30 +126,44 @@ def test_learn_and_evaluate_are_the_commands_from_python(capsys, paper):
 
 
 SPAWNING = """
-import multiprocessing, os, sys, time, goodnews, training
+import multiprocessing, os, sys, goodnews, training
 
 def record(self, loss):
     if self.step == 1:
-        os.killpg(0, int(sys.argv[1]))  # as a terminal or `timeout` does
-        time.sleep(0.5)
+        [worker] = multiprocessing.active_children()
+        for pid in (worker.pid, os.getpid()):  # from outside, as Slurm sends it
+            os.system(f"kill -TERM {pid}; sleep 0.5")
     return loss
 
 if __name__ == "__main__":
-    multiprocessing.set_start_method("spawn")
+    multiprocessing.set_start_method(sys.argv[1])
     training.Run.record = record
     training.run_command(lambda: goodnews.main([*sys.argv[2:], "--workers", "1"]))
 """
 
 
-@posix_only
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, a worker stops at any SIGTERM")
 @pytest.mark.slow
-def test_a_signal_to_spawned_loaders_too_saves_the_run():
-    kind = signal.SIGTERM
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_signal_to_the_workers_too_saves_the_run(method):
     Path("script.py").write_text(SPAWNING)
-    process = start("script.py", int(kind), *train_arguments("run"), start_new_session=True)
-    _, err = finish(process, 128 + kind)
+    process = start("script.py", method, *train_arguments("run"), start_new_session=True)
+    _, err = finish(process, 143)
     assert "Traceback" not in err
     assert progress("run/last.pt")["batch"] == 2
+
+
+@pytest.mark.slow
+def test_a_script_with_no_main_guard_trains_where_workers_are_spawned():
+    script = f"""
+import multiprocessing, goodnews
+multiprocessing.set_start_method("spawn", force=True)
+for _ in range(1):
+    goodnews.main({train_arguments("run", "--workers", 1)})
+"""
+    Path("script.py").write_text(script)
+    assert "No workers start" in finish(start("script.py"))[1]
+    assert_same_weights("run", trained(goodnews))
 
 
 @posix_only
