@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import data
 from data import Corpus, Text
 from experiments.closest import matching
-from experiments.closest.passages import Breaks, prose
+from experiments.closest.passages import Breaks, prose, whole_sentences
 from experiments.closest.salience import Salience
 
 
@@ -45,10 +44,10 @@ _IN_WORDS = {
     "first": "is|isn't the story's first sentence",
     "place": "comes later|earlier in the story",
     "length": "is less|more like a caption in length",
-    "capitals": "has more|fewer words with capitals",
+    "capitals": "has a larger|smaller share of words with capitals",
     "person": "names somebody|nobody",
     "overlap": "has more|fewer of the words that a caption is likely to use",
-    "in_headline": "repeats more|less of the headline",
+    "in_headline": "has a larger|smaller share of its words in the headline",
 }
 
 
@@ -84,7 +83,7 @@ class Candidates:
     ) -> tuple[list[Text], Tensor]:
         """The texts, headline first, and their clues (texts, Clues), given the photo's `seen`."""
         title = self.corpus.text(index, "headline")
-        sentences = data.sentences(self.corpus.text(index, "article"))
+        sentences = whole_sentences(self.corpus.text(index, "article"), self.corpus.lexicon)
         if only_prose:  # before they are numbered, or a byline would count as the first sentence
             sentences = prose(sentences, self.corpus.lexicon)
         sentences = [self._cut(sentence) for sentence in sentences]

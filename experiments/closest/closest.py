@@ -29,6 +29,7 @@ import training
 from data import Caption, Corpus, Indices, Text, spell
 from experiments.closest import matching
 from experiments.closest.candidates import Candidates, Clues, reasons
+from experiments.closest.passages import whole_sentences
 from experiments.closest.salience import Salience, WordClues
 from support.base.aliases import Fields
 from support.base.messages import progress
@@ -233,7 +234,8 @@ def explain(model: Closest, corpus: Corpus, result: Caption) -> Any:
 def _with_its_cut(candidate: Text, corpus: Corpus) -> str:
     """A candidate, and the rest of its sentence if it was cut short."""
     kept = spell(candidate, corpus.lexicon)
-    sentences = [spell(one, corpus.lexicon) for one in data.sentences(corpus.text(0, "article"))]
+    texts = whole_sentences(corpus.text(0, "article"), corpus.lexicon)
+    sentences = [spell(text, corpus.lexicon) for text in texts]
     if kept == corpus.spelt(0, "headline") or any(one.endswith(kept) for one in sentences):
         return kept
     rest = next(one.partition(kept)[2] for one in sentences if kept in one)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import data
 from data import BOS, EOS, Text, spell
 from metrics import FUNCTION_WORDS
 
@@ -24,6 +25,11 @@ CLAUSE_OPENERS = frozenset(
 AFTER_COMMA = frozenset("and so then where which who with".split())
 # A cut may not follow one of these, a clause opener or a function word.
 UNFINISHED = frozenset(", - ! ? described even just known only seen used versus well".split())
+# spaCy takes the full stop after these titles and ranks for a token, and often for an ending.
+TITLES = frozenset(
+    """Amb Asst Atty Brig Capt Cdr Ch Cllr Cmdr Col Const Cpl Dep Det Fr Ft Hon Insp Lt Maj Mgr Msgr
+    Ofc Pfc Pres Pte Pvt Revd Rt Sec Sgt Snr Spc Sr Ste Supt""".split()
+)
 
 _SENTENCE_END = re.compile(r"""[.!?…][”’"')\s]*$""")
 _DASH = re.compile(r"—|--|(?<!\S)[-–](?= )")  # but not the one in "US–China"
@@ -46,6 +52,15 @@ def _without_dateline(sentence: Text, lexicon: list[str]) -> Text:
     rest = sentence[first:].copy()
     rest["sentence"][0] = True
     return rest
+
+
+def whole_sentences(text: Text, lexicon: list[str]) -> list[Text]:
+    """As `data.sentences`, but none ends at a title such as "Det."."""
+    text = text.copy()
+    for start in np.flatnonzero(text["sentence"][2:]) + 2:
+        title, stop = (lexicon[word] for word in text["word"][start - 2 : start])
+        text["sentence"][start] = not (title in TITLES and stop == ".")
+    return data.sentences(text)
 
 
 def prose(sentences: list[Text], lexicon: list[str]) -> list[Text]:
@@ -74,7 +89,7 @@ class Breaks:
         self._opener = among(CLAUSE_OPENERS)
         self._comma = among({","})
         self._after_comma = among(CLAUSE_OPENERS | AFTER_COMMA) | participle
-        self._loose = among(FUNCTION_WORDS | CLAUSE_OPENERS | UNFINISHED)
+        self._loose = among(FUNCTION_WORDS | CLAUSE_OPENERS | UNFINISHED | TITLES)
         self._quote = among(set("'\"‘’“”()"))
 
     def __call__(self, text: Text) -> np.ndarray:

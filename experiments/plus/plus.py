@@ -39,6 +39,7 @@ from experiments.closest.passages import (
     first_two_sentences,
     follow_passage,
     splices,
+    whole_sentences,
 )
 from experiments.plus import reranking
 from metrics import FUNCTION_WORDS
@@ -225,7 +226,7 @@ class Collate(visualnews.Collate):
         its sentence's and its own."""
         assert self._chooser and self._candidates
         seen = self._seen(index)
-        sentences = data.sentences(self.corpus.text(index, "article"))
+        sentences = whole_sentences(self.corpus.text(index, "article"), self.corpus.lexicon)
         clues = self._candidates(index, seen)[1][-len(sentences) :]  # without the headline's
         order = self._chooser(clues).argsort(descending=True, stable=True).tolist()
         text = np.concatenate([sentences[i] for i in order])

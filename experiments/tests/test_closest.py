@@ -276,3 +276,10 @@ def test_shipping_takes_the_photos_weight_from_one_corpus_and_the_rest_from_the_
 def test_the_shipped_weights_are_level_with_the_lead_on_the_guardian_corpus(capsys):
     folder = prepare(real_data("guardian")).folder
     assert run_json(capsys, baselines, "eval", "--model", "closest", "--data", folder)["cider"] > 26
+
+
+@pytest.mark.parametrize("rank", ["Det. Sgt.", "Supt.", "Lt. Col.", "Insp."])
+def test_a_caption_does_not_end_at_a_title(rank):
+    found = "Two stolen kites were found in the old market on Friday morning by"
+    story = f"{found} {rank} Bo Lind of the Leeds police. All is well."
+    assert f"{rank} Bo Lind" in closest.caption(closest.load(), story).caption
