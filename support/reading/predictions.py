@@ -84,26 +84,26 @@ def _from_one_file(path: Path) -> Predictions:
     return samples
 
 
-def _rows_or_lines(path: Path, columns: set[str], cure: str) -> list[Row]:
-    """A .txt file with no header and no tab has a caption on each line, which is its id."""
+def _rows_or_lines(path: Path, columns: set[str], cure: str, wanted: int = 0) -> list[Row]:
+    """A .txt file with no header and no tab has a caption on each line, which is its id. Blank
+    lines at its end count only if so many lines are `wanted`."""
     try:
         return list(read_rows(path, lambda names: bool(columns & set(names)), cure))
     except NoHeader:
         if path.suffix.lower() != ".txt" or "\t" in (text := read_text(path)):
             raise
-    lines = enumerate(text.removesuffix("\n").split("\n"), 1)
+    count = max(wanted, text.rstrip().count("\n") + 1)
+    lines = enumerate(text.removesuffix("\n").split("\n")[:count], 1)
     return [Row(f"line {n}", {"caption": line}, key=f"line {n}") for n, line in lines]
 
 
 def _from_two_files(path: Path, references: Path) -> Predictions:
     cure = "Give rows of image_id and caption, or two .txt files with only a caption on each line."
     given = _rows_or_lines(references, {"caption"}, cure)
-    written = _rows_or_lines(path, {"caption", "generation"}, cure)
+    written = _rows_or_lines(path, {"caption", "generation"}, cure, len(given))
     if len(given) != len(written) and any(row.key == row.where for row in given + written):
-        raise UserError(
-            f"{path} has {len(written):,} lines and {references} has {len(given):,}. "
-            "Give each one line for each sample, and remove any blank lines after the last."
-        )
+        lengths = f"{path} has {len(written):,} lines and {references} has {len(given):,}"
+        raise UserError(f"{lengths}. Give both a line for each sample.")
     wanted: dict[str, list[str]] = {}
     for row in given:
         wanted.setdefault(_id(row), []).extend(_references(references, row, cure))

@@ -162,7 +162,7 @@ def test_an_object_of_captions_is_read():
 
 def test_two_text_files_are_scored_line_by_line(capsys):
     Path("ref.txt").write_bytes(b'"Stop," she said\r\nA boat, at sea.\r\nA kite.')
-    Path("hyp.txt").write_text("She said stop.\n\nA red kite.\n")
+    Path("hyp.txt").write_text("She said stop.\n\nA red kite.\n\n \n")
     assert list(read_predictions(Path("hyp.txt"), Path("ref.txt")).values()) == [
         (['"Stop," she said'], "She said stop."),
         (["A boat, at sea."], ""),
