@@ -45,7 +45,7 @@ from support.base.messages import UserError, printable, progress, run_command, s
 from support.base.resnets import load_resnet
 from support.base.spacing import detokenize
 from support.base.spacy_pipelines import SPACY, load_spacy
-from support.base.workers import Job, data_loader
+from support.base.workers import Request, data_loader
 from support.reading import stats, stored
 from support.reading.cleaning import clean, clean_caption
 from support.reading.data_flags import data_parser
@@ -57,7 +57,7 @@ from support.reading.preparation import OWN_FEATURES, Preparation, refuse_other_
 from support.reading.records import Record
 from support.reading.sameness import fingerprints
 from support.reading.shards import annotate_in_shards
-from support.reading.sources import Source, preparing_code, survey
+from support.reading.sources import RawSource, preparing_code, survey
 from support.reading.vectors import read_vectors
 
 # ---- 1. Sentences and entities (GoodNews §4, Visual News §4.2) -------------------------------
@@ -599,7 +599,7 @@ def _prepare_source(path: Path, out: Path | None, how: Preparation) -> Corpus:
     return corpus
 
 
-def _write_prepared(out: Path, source: Source) -> None:
+def _write_prepared(out: Path, source: RawSource) -> None:
     """Every step from a source's records to the files that a Corpus reads."""
     how = source.how
     folder = stored.begin_folder(out)
@@ -711,9 +711,9 @@ def similar_batches(
     return [batches[i] for i in rng.permutation(len(batches))]
 
 
-def read_batch(corpus: Corpus, collate: Collate, with_images: bool, job: Job) -> Any:
+def read_batch(corpus: Corpus, collate: Collate, with_images: bool, request: Request) -> Any:
     """The CPU's part of loading a batch: the texts, and the images' features or else pixels."""
-    indices, crop_seed = job
+    indices, crop_seed = request
     batch = collate(indices)
     if not with_images:
         return batch
@@ -744,16 +744,16 @@ class Loader:
         self._resnet = corpus.parts["resnet"] if corpus.features is None else ""
         self._device = device
         self._workers = workers  # -1 is as many as are worthwhile
-        self._jobs: list[Job] = []
+        self._requests: list[Request] = []
         self._loader: DataLoader[Any] | None = None
 
     def __call__(
         self, batches: Sequence[Indices], crop_seed: tuple[int, ...] = ()
     ) -> Iterator[Any]:
         """A Batch for each array of samples. Crops are random if there is a `crop_seed`."""
-        self._jobs[:] = [(indices, crop_seed) for indices in batches]
+        self._requests[:] = [(indices, crop_seed) for indices in batches]
         if self._loader is None:
-            self._loader = data_loader(self._read, self._jobs, self._workers, self._device)
+            self._loader = data_loader(self._read, self._requests, self._workers, self._device)
         for batch in self._loader:
             if isinstance(batch, str):  # a worker's error, such as a missing photo
                 raise UserError(batch)

@@ -314,7 +314,7 @@ class Collate:
 # ---- 4. Template generation (§4.1) -----------------------------------------------------------
 
 
-class Source(NamedTuple):
+class KeysValues(NamedTuple):
     """What one attention reads: the image's K regions, or the article's M sentences."""
 
     features: Tensor  # f: (B, K, C) or (B, M, D)
@@ -334,11 +334,11 @@ class AdditiveAttention(nn.Module):
         self.query = nn.Linear(hidden, hidden, bias=False)  # W_h
         self.score = nn.Linear(hidden, 1, bias=False)  # v
 
-    def source(self, features: Tensor, mask: Tensor | None = None) -> Source:
+    def source(self, features: Tensor, mask: Tensor | None = None) -> KeysValues:
         keys = self.key(features)
-        return Source(features.to(keys.dtype), keys, mask)  # bfloat16 on a GPU, as the keys are
+        return KeysValues(features.to(keys.dtype), keys, mask)  # bfloat16 on a GPU, as the keys are
 
-    def forward(self, h: Tensor, source: Source) -> tuple[Tensor, Tensor]:
+    def forward(self, h: Tensor, source: KeysValues) -> tuple[Tensor, Tensor]:
         query = self.query(h)[:, None]  # (B, 1, H)
         theta = self.score(torch.tanh(source.keys + query))[..., 0]  # (B, M)
         if source.mask is not None:
@@ -349,13 +349,14 @@ class AdditiveAttention(nn.Module):
 
 def lstm_step(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     """The next (h, c), from the cell c (B, H) and gates = W [input; h] + b of shape (B, 4H)."""
-    write, keep, candidate, show = gates.float().chunk(4, -1)  # in bfloat16, c would drift
-    c = keep.sigmoid() * c + write.sigmoid() * candidate.tanh()
-    return show.sigmoid() * c.tanh(), c
+    gates = gates.float()  # in bfloat16, c would drift
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
+    c = forget_gate.sigmoid() * c + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * c.tanh(), c
 
 
 State = tuple[Tensor, ...]  # h and c: (B, H) each
-Memory = tuple[Source | None, Source | None]  # the image and the article
+Memory = tuple[KeysValues | None, KeysValues | None]  # the image and the article
 Attention = tuple[Tensor | None, Tensor | None]  # α over the image's regions, β over sentences
 
 
@@ -462,13 +463,13 @@ class GoodNews(nn.Module):
         `generate` does not keep its attention, so the LSTM is run again on its words."""
         caption = _caption_ids(templates, self.vocabulary)
         _, steps = self.unroll(batch._replace(caption=caption.to(batch.caption.device)))
-        real = caption[:, 1:, None] != PAD  # (B, T, 1)
+        padding_mask = caption[:, 1:, None] != PAD  # (B, T, 1): false on padding
         results: list[Tensor | None] = []
         for weights in zip(*steps, strict=True):  # every step's α, then every step's β
             if weights[0] is None:  # the model has no such attention
                 results.append(None)
             else:
-                results.append(torch.stack(weights, 1).float().cpu() * real)
+                results.append(torch.stack(weights, 1).float().cpu() * padding_mask)
         return results
 
 

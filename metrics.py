@@ -598,9 +598,9 @@ def interval_over_seeds(ours: np.ndarray, theirs: np.ndarray, resampled: np.ndar
     of_seeds = np.array([scores.var(ddof=1) / len(scores) for scores in (ours, theirs)])
     variance = of_seeds.sum() + resampled.var()
     # A few seeds give their variance only roughly: few degrees of freedom, and a wide interval.
-    roughness = of_seeds[0] ** 2 / (len(ours) - 1) + of_seeds[1] ** 2 / (len(theirs) - 1)
-    freedom = min(1000, variance**2 / roughness) if roughness else 1000
-    t = np.quantile(abs(np.random.default_rng(0).standard_t(freedom, 200_000)), 0.95)
+    welch_denominator = of_seeds[0] ** 2 / (len(ours) - 1) + of_seeds[1] ** 2 / (len(theirs) - 1)
+    degrees_of_freedom = min(1000, variance**2 / welch_denominator) if welch_denominator else 1000
+    t = np.quantile(abs(np.random.default_rng(0).standard_t(degrees_of_freedom, 200_000)), 0.95)
     margin = float(t * math.sqrt(variance))
     return {"difference": difference, "low": difference - margin, "high": difference + margin}
 

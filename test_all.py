@@ -556,7 +556,7 @@ def test_embedding_adds_the_lstm_of_the_positions():
 @pytest.mark.parametrize("mask", [None, torch.ones(3, 5).tril(2) > 0, torch.arange(5) < 2])
 def test_attention_equals_pytorchs_own_with_any_mask(mask):
     q, k, v = learnable(2, 4, 3, 6), learnable(2, 4, 5, 6), learnable(2, 4, 5, 6)
-    result, weights = visualnews.attention(q, visualnews.Source(k, v, mask))
+    result, weights = visualnews.attention(q, visualnews.KeysValues(k, v, mask))
     wide = None if mask is None else mask.expand(3, 5)
     expected = F.scaled_dot_product_attention(q, k, v, wide)
     assert_same((result, weights @ v), (expected, expected), q, k, v)
@@ -567,9 +567,9 @@ def test_multi_head_attention_equals_pytorchs_own():
     theirs.in_proj_weight.data = torch.cat([ours.query.weight, ours.key.weight, ours.value.weight])
     theirs.in_proj_bias.data = torch.cat([ours.query.bias, torch.zeros(8), ours.value.bias])
     theirs.out_proj.load_state_dict(ours.out.state_dict())
-    q, x, real = learnable(2, 3, 8), learnable(2, 5, 8), torch.arange(5) < tensor([[5], [2]])
-    result, weights = ours(q, ours.source(x, real[:, None, None]), weigh=True)
-    expected, expected_weights = theirs(q, x, x, key_padding_mask=~real)
+    q, x, mask = learnable(2, 3, 8), learnable(2, 5, 8), torch.arange(5) < tensor([[5], [2]])
+    result, weights = ours(q, ours.source(x, mask[:, None, None]), weigh=True)
+    expected, expected_weights = theirs(q, x, x, key_padding_mask=~mask)
     assert_same((result, weights), (expected, expected_weights), q, x)
 
 

@@ -279,7 +279,7 @@ class Embedding(nn.Module):
         return self.dropout(self.word(tokens) + positions[: tokens.shape[1]])  # (B, S, H)
 
 
-class Source(NamedTuple):
+class KeysValues(NamedTuple):
     """What an attention reads, projected once however many queries come."""
 
     keys: Tensor  # (B, heads, S, H / heads)
@@ -291,7 +291,7 @@ class Source(NamedTuple):
 Attended = tuple[Tensor, Tensor | None]
 
 
-def attention(queries: Tensor, source: Source) -> tuple[Tensor, Tensor]:
+def attention(queries: Tensor, source: KeysValues) -> tuple[Tensor, Tensor]:
     """softmax(queries · keysᵀ / √d) · values for each head, and the weights (B, heads, T, S)."""
     d = queries.shape[-1]  # H / heads
     scores = (queries / math.sqrt(d)) @ source.keys.transpose(-1, -2)  # (B, heads, T, S)
@@ -315,10 +315,10 @@ class MultiHead(nn.Module):
     def _split(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, heads, S, H / heads)
 
-    def source(self, x: Tensor, mask: Tensor | None = None) -> Source:
-        return Source(self._split(self.key(x)), self._split(self.value(x)), mask)
+    def source(self, x: Tensor, mask: Tensor | None = None) -> KeysValues:
+        return KeysValues(self._split(self.key(x)), self._split(self.value(x)), mask)
 
-    def forward(self, q: Tensor, source: Source, weigh: bool = False) -> Attended:
+    def forward(self, q: Tensor, source: KeysValues, weigh: bool = False) -> Attended:
         heads, weights = attention(self._split(self.query(q)), source)
         joined = heads.transpose(1, 2).flatten(2)  # (B, T, H)
         return self.out(joined), weights.mean(1) if weigh else None
@@ -337,10 +337,10 @@ class AoA(nn.Module):
         self.gate = nn.Linear(2 * hidden, hidden)  # W_g
         self.information = nn.Linear(2 * hidden, hidden)  # W_a
 
-    def source(self, x: Tensor, mask: Tensor | None = None) -> Source:
+    def source(self, x: Tensor, mask: Tensor | None = None) -> KeysValues:
         return self.attention.source(x, mask)
 
-    def forward(self, q: Tensor, source: Source, weigh: bool = False) -> Attended:
+    def forward(self, q: Tensor, source: KeysValues, weigh: bool = False) -> Attended:
         v, weights = self.attention(q, source, weigh)  # Eq. 3a
         both = torch.cat([v, q], -1)  # (B, T, 2H)
         return self.gate(both).sigmoid() * self.information(both), weights  # Eq. 3b to 3d
@@ -370,17 +370,17 @@ class VisualSelective(nn.Module):
         # Differs from the paper: W_v has a bias, which `start_weights` sets to 1: an open gate.
         self.gate = nn.Linear(hidden, hidden)  # W_v
 
-    def forward(self, w: Tensor, real: Tensor, image: Source) -> Tensor:
-        share = real / real.sum(1, keepdim=True)  # (B, S): `real` comes from `visible`
+    def forward(self, w: Tensor, mask: Tensor, image: KeysValues) -> Tensor:
+        share = mask / mask.sum(1, keepdim=True)  # (B, S): `mask` comes from `padding_mask`
         pooled = share[:, None] @ w  # Eq. 4: (B, 1, H)
         attended, _ = self.aoa(pooled, image)
         g = self.gate(attended).tanh()  # Eq. 5
         return w * g  # Eq. 6
 
 
-def visible(tokens: Tensor) -> Tensor:
-    """Where attention may look: (B, S). Position 0 is always visible, or an empty text would
-    make the softmax NaN."""
+def padding_mask(tokens: Tensor) -> Tensor:
+    """(B, S): true where attention may look, and false on padding. Position 0 is always true, or
+    an empty text would make the softmax NaN."""
     first = torch.arange(tokens.shape[1], device=tokens.device) == 0
     return (tokens != PAD) | first
 
@@ -396,13 +396,13 @@ class EncoderLayer(nn.Module):
         self.visual_selective = VisualSelective(H, config.heads, image_dim) if gated else None
         self.feed_forward = FeedForward(config)
 
-    def forward(self, w: Tensor, real: Tensor, image: Source | None) -> Tensor:
-        own = self.aoa.source(w, real[:, None, None])  # the text attends to itself
+    def forward(self, w: Tensor, mask: Tensor, image: KeysValues | None) -> Tensor:
+        own = self.aoa.source(w, mask[:, None, None])  # the text attends to itself
         attended, _ = self.aoa(w, own)  # Eq. 3
         # Differs from the paper: here and after Eq. 8, the Transformer's usual residual and norm.
         w = self.norm(w + self.dropout(attended))  # w̃
         if self.visual_selective:
-            w = self.visual_selective(w, real, image)
+            w = self.visual_selective(w, mask, image)
         return self.feed_forward(w)  # Eq. 7
 
 
@@ -423,11 +423,12 @@ class Encoder(nn.Module):
 
     def read(self, w: list[Tensor], texts: Sequence[Tensor], image: Tensor | None) -> list[Tensor]:
         """Pass each embedded text w through the layers. Its ids tell where its padding is."""
+        masks = [padding_mask(text) for text in texts]
         for layer in self.layers:
             regions = None
             if layer.visual_selective and image is not None:
                 regions = layer.visual_selective.aoa.source(image)  # once for both texts
-            w = [layer(one, visible(text), regions) for one, text in zip(w, texts, strict=True)]
+            w = [layer(one, mask, regions) for one, mask in zip(w, masks, strict=True)]
         return w
 
 
@@ -447,8 +448,13 @@ class DecoderLayer(nn.Module):
         self.feed_forward = FeedForward(config)
 
     def forward(
-        self, x: Tensor, past: Source | None, sources: Sequence[Source], filled: Tensor, last: bool
-    ) -> tuple[Tensor, Source, list[Attended]]:
+        self,
+        x: Tensor,
+        past: KeysValues | None,
+        sources: Sequence[KeysValues],
+        filled: Tensor,
+        last: bool,
+    ) -> tuple[Tensor, KeysValues, list[Attended]]:
         """x (B, T, H) is a whole caption, or one new token after the cached `past`. Returns x*,
         the next `past`, and A', E' and V', with their weights if this is the `last` layer.
         `filled` (B, sources) says which sources have any tokens."""
@@ -458,8 +464,8 @@ class DecoderLayer(nn.Module):
             values = torch.cat([past.values, values], 2)
         T = x.shape[1]
         seen = keys.shape[2]  # the past's tokens, and these T
-        earlier = torch.ones(T, seen, dtype=torch.bool, device=x.device).tril(seen - T)
-        attended, _ = self.masked(x, Source(keys, values, earlier))  # Eq. 8
+        causal_mask = torch.ones(T, seen, dtype=torch.bool, device=x.device).tril(seen - T)
+        attended, _ = self.masked(x, KeysValues(keys, values, causal_mask))  # Eq. 8
         x = self.masked_norm(x + self.dropout(attended))  # x^a
         reads = []
         for i, aoa in enumerate(self.multi_modal):
@@ -468,7 +474,7 @@ class DecoderLayer(nn.Module):
             reads.append((vector, weights))
         context = sum(vector for vector, _ in reads)  # Eq. 12
         x = self.context_norm(x + self.dropout(context))  # Eq. 13
-        return self.feed_forward(x), Source(keys, values, None), reads  # Eq. 14
+        return self.feed_forward(x), KeysValues(keys, values, None), reads  # Eq. 14
 
 
 # ---- 5. Pointer-generator (§4.3) -------------------------------------------------------------
@@ -510,12 +516,12 @@ def safe_log(probabilities: Tensor) -> Tensor:
 class Memory(NamedTuple):
     """All that the decoder needs from the encoder. Sources run: article, entities, image."""
 
-    sources: tuple[tuple[Source, ...], ...]  # for each decoder layer
+    sources: tuple[tuple[KeysValues, ...], ...]  # for each decoder layer
     tokens: tuple[Tensor, ...]  # the ids of the texts, to copy from
     filled: Tensor  # (B, sources): false for an empty entity set
 
 
-Cache = tuple[Source, ...]  # each decoder layer's keys and values for the caption so far
+Cache = tuple[KeysValues, ...]  # each decoder layer's keys and values for the caption so far
 
 
 class Decoded(NamedTuple):
@@ -535,19 +541,20 @@ class VisualNews(nn.Module):
         self.vocabulary = Vocabulary(fitted.words)
         H = config.hidden
         W = len(self.vocabulary)
-        n_texts = 2 if config.entity_guide else 1
-        n_images = 1 if fitted.image_dim else 0
+        texts = ["article", "entities"] if config.entity_guide else ["article"]
+        images = ["image"] if fitted.image_dim else []
+        self.source_names = texts + images  # what the decoder attends to, in this order
         self.encoder = Encoder(config, W, fitted.image_dim)
-        self.resize_image = nn.Linear(fitted.image_dim, H) if n_images else None  # V to Ṽ
+        self.resize_image = nn.Linear(fitted.image_dim, H) if images else None  # V to Ṽ
         # Differs from the paper: §4.3 embeds captions with "the encoder", but Table 5's parameter
         # counts need a second table and position LSTM.
         self.embedding = Embedding(config, W, config.max_length + 1)
-        layers = [DecoderLayer(config, n_texts + n_images) for _ in range(config.decoder_layers)]
+        layers = [DecoderLayer(config, len(texts + images)) for _ in range(config.decoder_layers)]
         self.layers = cast(list[DecoderLayer], nn.ModuleList(layers))
         self.output = nn.Linear(H, W)
         self.switches = nn.ModuleList()  # W_p and W_q
         if config.pointer:
-            self.switches.extend(nn.Linear((2 + n_images) * H, 1) for _ in range(n_texts))
+            self.switches.extend(nn.Linear((2 + len(images)) * H, 1) for _ in texts)
         start_weights(self)  # it overwrites many of the weights made above
 
     def collate(self, corpus: Corpus) -> Collate:
@@ -561,7 +568,7 @@ class VisualNews(nn.Module):
     def remember(self, batch: Batch, inputs: list[Tensor]) -> Memory:
         """Project the `inputs` A and E, and Ṽ, to each layer's keys and values, once for all t."""
         texts = (batch.article, batch.entities)[: len(inputs)]
-        masks: list[Tensor | None] = [visible(text)[:, None, None] for text in texts]
+        masks: list[Tensor | None] = [padding_mask(text)[:, None, None] for text in texts]
         filled = torch.stack([text[:, 0] != PAD for text in texts], 1)  # (B, texts)
         if self.resize_image:
             inputs = [*inputs, self.resize_image(batch.image)]
@@ -573,7 +580,7 @@ class VisualNews(nn.Module):
         )
         return Memory(sources, texts, filled)
 
-    def decode(self, x_t: Tensor, memory: Memory, cache: Sequence[Source] = ()) -> Decoded:
+    def decode(self, x_t: Tensor, memory: Memory, cache: Sequence[KeysValues] = ()) -> Decoded:
         """Run the decoder layers and the switches on the embedded tokens x_t (B, T, H)."""
         x = x_t
         new_cache = []
@@ -582,15 +589,16 @@ class VisualNews(nn.Module):
             last = i == len(self.layers) - 1
             x, past, reads = layer(x, past, memory.sources[i], memory.filled, last)
             new_cache.append(past)
-        vectors, weights = zip(*reads, strict=True)  # the last layer's (A', E', V'), and attention
+        vectors, weights = zip(*reads, strict=True)  # of the last layer
         switches = None
         if self.config.pointer:
-            n_texts = len(memory.tokens)  # 2, or 1 without the entity guide
-            image = vectors[n_texts:]  # (V',), or () without images
-            logits = [  # Eq. 16, 17: W_p [x_t; A'; V'] and W_q [x_t; E'; V'], (B, T, 1) each
-                self.switches[i](torch.cat([x_t, vectors[i], *image], -1)) for i in range(n_texts)
-            ]
-            switches = switch(torch.cat(logits, -1), memory.filled[:, None, :n_texts])
+            attended = dict(zip(self.source_names, vectors, strict=True))  # A', E' and V'
+            image = [attended["image"]] if "image" in attended else []
+            logits = self.switches[0](torch.cat([x_t, attended["article"], *image], -1))  # Eq. 16
+            if self.config.entity_guide:
+                q = self.switches[1](torch.cat([x_t, attended["entities"], *image], -1))  # Eq. 17
+                logits = torch.cat([logits, q], -1)  # (B, T, 2)
+            switches = switch(logits, memory.filled[:, None, : len(self.switches)])
         return Decoded(x, switches, list(weights), tuple(new_cache))
 
     def follow(self, words: Tensor, memory: Memory) -> Decoded:

@@ -45,7 +45,7 @@ from support.runs.evaluating import (
 from support.runs.model_flags import add_scoring_flags
 from training import option
 
-Step = tuple[Tensor, State, Attention]
+LstmOutput = tuple[Tensor, State, Attention]
 _WORDS_READ = 300  # by BreakingNews
 
 
@@ -139,14 +139,14 @@ class Att2in2(_Attending):
         super().__init__(config, fitted, inputs=1, gates=5, states=2)
         self.image_to_cell = nn.Linear(config.hidden, 2 * config.hidden, bias=False)
 
-    def advance(self, x_t: Tensor, state: State, memory: Memory) -> Step:
+    def advance(self, x_t: Tensor, state: State, memory: Memory) -> LstmOutput:
         h, c = state
         I_t, alpha = self.attend(h, memory[0])
         gates = self.word_gates(x_t) + self.context_gates(h)
-        write, keep, show, *candidates = gates.float().chunk(5, -1)
+        input_gate, forget_gate, output_gate, *candidates = gates.float().chunk(5, -1)
         both = torch.cat(candidates, -1) + self.image_to_cell(I_t)
-        c = keep.sigmoid() * c + write.sigmoid() * torch.maximum(*both.chunk(2, -1))
-        h = show.sigmoid() * c.tanh()
+        c = forget_gate.sigmoid() * c + input_gate.sigmoid() * torch.maximum(*both.chunk(2, -1))
+        h = output_gate.sigmoid() * c.tanh()
         return h, (h, c), (alpha, None)
 
 
@@ -158,7 +158,7 @@ class UpDown(_Attending):
         super().__init__(config, fitted, inputs=3, gates=4, states=4)
         self.language_gates = nn.Linear(3 * config.hidden, 4 * config.hidden)
 
-    def advance(self, x_t: Tensor, state: State, memory: Memory) -> Step:
+    def advance(self, x_t: Tensor, state: State, memory: Memory) -> LstmOutput:
         h1, c1, h2, c2 = state
         assert memory[0]
         context = torch.cat([memory[0].features.mean(1), h2, h1], -1)
@@ -175,7 +175,7 @@ class Adaptive(_Attending):
     def __init__(self, config: goodnews.Config, fitted: Fitted) -> None:
         super().__init__(config, fitted, inputs=2, gates=5, states=2)
 
-    def advance(self, x_t: Tensor, state: State, memory: Memory) -> Step:
+    def advance(self, x_t: Tensor, state: State, memory: Memory) -> LstmOutput:
         h, c = state
         assert memory[0]
         v, keys, _ = memory[0]
@@ -183,8 +183,8 @@ class Adaptive(_Attending):
         gates, sentinel_gate = gates.split(4 * h.shape[1], -1)
         h, c = lstm_step(gates, c)
         s = self.attend.source((sentinel_gate.sigmoid() * c.tanh())[:, None])
-        source = goodnews.Source(torch.cat([v, s.features], 1), torch.cat([keys, s.keys], 1), None)
-        context, alpha = self.attend(h, source)
+        features, keys = torch.cat([v, s.features], 1), torch.cat([keys, s.keys], 1)
+        context, alpha = self.attend(h, goodnews.KeysValues(features, keys, None))
         return context + h, (h, c), (alpha[:, :-1], None)
 
 

@@ -51,7 +51,7 @@ EXERCISES = {  # from easy to hard, then the bugs
         "goodnews.py",
         "AdditiveAttention.forward",
         "additive_attention_matches_its_formula additive_attention_ignores_padding",
-        "From h (B, H) and a Source, return the result and β. The source's mask may be None.",
+        "From h (B, H) and a KeysValues, return the result and β. The source's mask may be None.",
     ),
     "tag-cleaning": Exercise(
         "visualnews.py",
@@ -76,7 +76,7 @@ EXERCISES = {  # from easy to hard, then the bugs
         "visualnews.py",
         "VisualSelective.forward",
         "visual_gate_comes_from_the_mean_of_the_real_tokens",
-        "Eq. 4 to 6, for w (B, S, H). `real` (B, S) is false on padding. Return (B, S, H).",
+        "Eq. 4 to 6, for w (B, S, H). `mask` (B, S) is false on padding. Return (B, S, H).",
     ),
     "insertion": Exercise(
         "goodnews.py",
@@ -120,7 +120,7 @@ EXERCISES = {  # from easy to hard, then the bugs
         "EncoderLayer.forward",
         "the_encoder_depends_on_the_image_only_through_the_visual_gate",
         "--no-visual-selective changes the number of parameters, and nothing that is computed.",
-        ("w = self.visual_selective(w, real, image)", "self.visual_selective(w, real, image)"),
+        ("w = self.visual_selective(w, mask, image)", "self.visual_selective(w, mask, image)"),
     ),
     "bug-3": Exercise(
         "visualnews.py",

@@ -50,11 +50,11 @@ def embeddings(name: str) -> Tensor:
 
 
 @torch.no_grad()
-def outputs(name: str, ids: Tensor, real: Tensor) -> Tensor:
+def outputs(name: str, ids: Tensor, mask: Tensor) -> Tensor:
     """Of every layer, for ids (B, S): (B, S, L, D), in float16 as the cached ones are."""
     network = _network(name).to(ids.device)
     with data.autocast(ids.device, frozen=True):
-        result = network(ids.masked_fill(~real, PAD), real.long(), output_hidden_states=True)
+        result = network(ids.masked_fill(~mask, PAD), mask.long(), output_hidden_states=True)
     return torch.stack(result.hidden_states, 2).half()
 
 

@@ -39,7 +39,7 @@ from support.base.ranks import rank, world_size
 from support.decoding.beam import beam_search
 from support.decoding.repeats import without_loops
 from training import option
-from visualnews import MultiHead, Source
+from visualnews import KeysValues, MultiHead
 
 # ---- Configuration --------------------------------------------------------------------------
 
@@ -206,7 +206,7 @@ class DecoderLayer(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(
-        self, x: Tensor, past: Tensor | None, sources: Sequence[Source]
+        self, x: Tensor, past: Tensor | None, sources: Sequence[KeysValues]
     ) -> tuple[Tensor, Tensor]:
         value, gate = self.into(self.dropout(x)).chunk(2, -1)
         convolved, past = self.convolution(value * gate.sigmoid(), past)  # after the GLU
@@ -282,7 +282,7 @@ def sinusoids(positions: Tensor, hidden: int) -> Tensor:
 
 # ---- The model ------------------------------------------------------------------------------
 
-Memory = tuple[tuple[Source, ...], ...]  # for each layer, the article and then the image
+Memory = tuple[tuple[KeysValues, ...], ...]  # for each layer, the article and then the image
 Cache = tuple[Tensor, ...]  # each layer's `past`
 
 

@@ -158,9 +158,9 @@ def test_a_cell_is_left_out_only_of_the_handouts_that_it_would_spoil():
     other, spoilt = (
         dict(texts_in(Path(n)))[Path(n, "docs/tour.ipynb")] for n in ("other", "spoilt")
     )
-    assert gives_away(other, "aoa") and "σ(keep)" in other and "σ(keep)" not in spoilt
+    assert gives_away(other, "aoa") and "σ(forget)" in other and "σ(forget)" not in spoilt
     ours = tasks.text_of(tasks.read(ROOT / "goodnews.py"), "lstm_step")
-    assert gives_away(re.sub(r"\b(write|keep|candidate|show|c)\b", r"my_\1", ours), "lstm")
+    assert gives_away(re.sub(r"\b(\w+_gate|candidate|c)\b", r"my_\1", ours), "lstm")
 
 
 def test_a_handout_has_no_other_model_no_collector_and_only_its_own_lab():
@@ -192,7 +192,11 @@ WRONG = {  # plausible answers, as changes to ours
     "sif": [("a / (a + tf)", "1e-3 / (1e-3 + tf)"), ("[:, None] * vectors", " * vectors")],
     "row-55": [(".mean(0,", ".sum(0,"), ("rows - 1", "54"), ("[rows - 1 :]", "[rows:]")],
     "component": [("[:, -1]", "[:, 0]"), ("[:, -1]", "[-1]"), ("[..., None]", "[:, None]")],
-    "lstm": [("write, keep,", "keep, write,"), ("c.tanh()", "c"), ("(), c", "(), c.detach()")],
+    "lstm": [
+        ("input_gate, forget_gate,", "forget_gate, input_gate,"),
+        ("c.tanh()", "c"),
+        ("(), c", "(), c.detach()"),
+    ],
     "additive-attention": [("-torch.inf", "0"), ("torch.tanh", ""), ("is not None", "is None")],
     "tag-cleaning": [
         ("counts[entity.text, entity.tag]", "entities.count(entity)"),
@@ -208,7 +212,7 @@ WRONG = {  # plausible answers, as changes to ours
     ],
     "visual-gate": [
         ("share[:, None] @ w", "w.mean(1, keepdim=True)"),
-        ("real.sum(1, keepdim=True)", "real.sum()"),
+        ("mask.sum(1, keepdim=True)", "mask.sum()"),
         (".tanh()", ".sigmoid()"),
     ],
     "insertion": [

@@ -48,7 +48,7 @@ def insertion():
 
 def attention():
     keys = torch.stack([torch.ones(4), torch.zeros(4)])
-    source = visualnews.Source(keys, keys, None)
+    source = visualnews.KeysValues(keys, keys, None)
     return [visualnews.attention(n * torch.ones(1, 4), source)[1][0, 0] for n in (1, 2)]
 
 

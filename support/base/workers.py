@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 from support.base.devices import cores
 from support.base.messages import UserError, say_once
 
-Job = tuple[np.ndarray, tuple[int, ...]]  # a batch's samples, and the seed for its crops, if any
+Request = tuple[np.ndarray, tuple[int, ...]]  # a batch's samples, and any seed for its crops
 
 
 def can_start_workers(method: str) -> bool:
@@ -52,12 +52,12 @@ def default_workers(batch: Any) -> int:
 
 
 class Reader(Dataset[Any]):
-    def __init__(self, read: Callable[[Job], Any]) -> None:
+    def __init__(self, read: Callable[[Request], Any]) -> None:
         self._read = read
 
-    def __getitem__(self, job: Any) -> Any:
+    def __getitem__(self, request: Any) -> Any:
         try:
-            return self._read(job)
+            return self._read(request)
         except UserError as error:  # raised in a worker, it would arrive with a traceback
             return str(error)
 
@@ -92,19 +92,19 @@ def leave_signals_to_parent(_: int) -> None:
 
 
 def data_loader(
-    read: Callable[[Job], Any], jobs: list[Job], workers: int, device: torch.device
+    read: Callable[[Request], Any], requests: list[Request], workers: int, device: torch.device
 ) -> DataLoader[Any]:
-    """Each pass over it gives read(job) for the `jobs` that the list then holds, or a mistake as
-    text. With -1 `workers`, their number is chosen here."""
+    """Each pass over it gives read(request) for the `requests` that the list then holds, or an
+    error as text. With -1 `workers`, their number is chosen here."""
     if workers < 0:
         # A CPU has no cores to spare, and workers take seconds to start on Windows and macOS.
-        worthwhile = device.type != "cpu" and len(jobs) > 50
-        workers = default_workers(read(jobs[0])) if worthwhile else 0
+        worthwhile = device.type != "cpu" and len(requests) > 50
+        workers = default_workers(read(requests[0])) if worthwhile else 0
     if workers and not can_start_workers(multiprocessing.get_start_method()):
         workers = 0
     return DataLoader(
         Reader(read),
-        sampler=jobs,
+        sampler=requests,
         batch_size=None,
         collate_fn=unchanged,
         num_workers=workers,

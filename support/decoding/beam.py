@@ -9,7 +9,7 @@ from torch import Tensor
 import data
 
 # step(t, last tokens (R,), state, memory) -> log-probabilities (R, V), the next state
-Step = Callable[[int, Tensor, Any, Any], tuple[Tensor, Any]]
+NextToken = Callable[[int, Tensor, Any, Any], tuple[Tensor, Any]]
 # block(log-probabilities (R, V), the tokens so far (R, t)) -> the same, with -inf for some words
 Block = Callable[[Tensor, Tensor], Tensor]
 
@@ -23,7 +23,7 @@ def select(tree: Any, rows: Tensor | slice) -> Any:
 
 
 def beam_search(
-    step: Step,
+    step: NextToken,
     start: Tensor,
     state: Any,
     memory: Any,
@@ -88,7 +88,7 @@ def beam_search(
 
 
 def search(
-    step: Step, bos: Tensor, state: Any, memory: Any, length: int, beam: int, block: Block
+    step: NextToken, bos: Tensor, state: Any, memory: Any, length: int, beam: int, block: Block
 ) -> list[list[int]]:
     """`beam_search` as the papers' models call it, from BOS (B, 1)."""
     limits: Any = dict(end=data.EOS, max_length=length, block=block)

@@ -28,7 +28,7 @@ from support.reading.photos import BadImage, open_image, photo_digest
 from support.reading.preparation import Preparation
 from support.reading.records import Record
 from support.reading.sameness import marks_of
-from support.reading.sources import Source, preparing_code
+from support.reading.sources import RawSource, preparing_code
 
 SHARD = 256  # records
 
@@ -114,7 +114,7 @@ def _start_worker() -> None:
 
 
 def annotate_in_shards(
-    source: Source,
+    source: RawSource,
     folder: Path,
     clean: Callable[[Record], Record],
     annotate: Annotate,

@@ -32,7 +32,7 @@ def preparing_code() -> str:
     return digest([code_digest(ROOT / name) for name in PREPARING_FILES])
 
 
-class Source(NamedTuple):
+class RawSource(NamedTuple):
     path: Path
     how: Preparation  # with no ResNet if the source names no image
     size: int  # the number of its records
@@ -44,7 +44,7 @@ class Source(NamedTuple):
         return islice(read_records(self.path, self.how.images, self.columns), self.size)
 
 
-def survey(path: Path, how: Preparation) -> Source:
+def survey(path: Path, how: Preparation) -> RawSource:
     """One pass over the records, which tells whether a folder has them already."""
     columns = Columns(how.columns, how.captioned, bool(how.resnet) and not how.image_features)
     records = islice(read_records(path, how.images, columns), how.limit or None)
@@ -73,7 +73,7 @@ def survey(path: Path, how: Preparation) -> Source:
     info |= {"digest": _with_options(content, how), "source": content, "code": preparing_code()}
     # The images' paths are part of the folder's name, because live features are read from them.
     folder = f"prepared-{digest(info['digest'], image_paths, info['code'])}"
-    return Source(path, how, size, info, cache_folder("data") / folder, columns)
+    return RawSource(path, how, size, info, cache_folder("data") / folder, columns)
 
 
 def _with_options(content: str, how: Preparation) -> str:
