@@ -448,8 +448,8 @@ def crop(image: Image.Image, size: int = 224, rng: np.random.Generator | None = 
 
 @torch.no_grad()
 def image_features(pixels: Tensor, resnet: str) -> Tensor:
-    """I_f = CNN(I): a frozen ResNet's last convolutional map, as K = 7 × 7 regions. The papers'
-    ResNet-152 has C = 2048. The generated demo corpus takes a ResNet-18, on small pictures."""
+    """GoodNews Eq. 2, I_f = CNN(I): a frozen ResNet's last feature map, as K = 7 × 7 regions. The
+    papers' ResNet-152 has C = 2048. The generated demo takes a ResNet-18, on small pictures."""
     mean = (0.485, 0.456, 0.406)  # ImageNet's, for red, green and blue
     deviation = (0.229, 0.224, 0.225)
     channels = [(pixels[..., c] / 255 - mean[c]) / deviation[c] for c in range(3)]

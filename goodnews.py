@@ -12,7 +12,7 @@ tag is filled with a name from the article, found through the same attention ove
 
 Shapes: B samples, K image regions of C channels, M sentences of D GloVe dimensions, N words in a
 sentence, T steps in a caption, H hidden units, V words in the vocabulary. In the paper's setting
-K = 49, C = 2048, D = 300 and H = 512. A § is a section of the paper.
+K = 49, C = 2048, D = 300 and H = 512. "§" and "Eq." refer to the paper.
 
     1. Configuration       4. Template generation     7. The commands
     2. Article encoding    5. Named entity insertion
@@ -94,7 +94,7 @@ class Config(training.Settings):
     dropout: float = option(0.2, "on the LSTM's output", low=0, high=0.99)
     batch_size: int = option(32, "samples in a step, over all processes")
     learning_rate: float = option(0.002, "for Adam", low=1e-12)
-    decay: float = option(0.8, "factor on the learning rate", low=1e-3, high=1)
+    decay: float = option(0.8, "learning-rate decay: its factor", low=1e-3, high=1)
     decay_after: int = option(10, "epochs before --decay-every starts counting", low=0)
     decay_every: int = option(8, "epochs between decays")
     epochs: int = option(150, "passes over the training split, at most")
@@ -131,17 +131,17 @@ class Decoding(training.Options):
 
 
 def average(vectors: Tensor) -> Tensor:
-    """A_avg = (1/N) Σ_i w_i, over the GloVe vectors (N, D) of a sentence's words."""
+    """Eq. 3: A_avg = (1/N) Σ_i w_i, over the GloVe vectors (N, D) of a sentence's words."""
     return vectors.mean(0)  # (D,)
 
 
 def sif_weight(tf: Tensor, a: float = 1e-3) -> Tensor:
-    """Smoothed inverse frequency, p(w) = a / (a + tf(w)): near 1 for a rare word, 0 for 'the'."""
+    """Eq. 4: smoothed inverse frequency, p(w) = a / (a + tf(w)). It is near 1 for a rare word."""
     return a / (a + tf)
 
 
 def weighted_average(vectors: Tensor, tf: Tensor, a: float = 1e-3) -> Tensor:
-    """A_wavg = (1/N) Σ_i p(w_i) w_i, where tf (N,) holds the words' relative frequencies."""
+    """Eq. 4: A_wavg = (1/N) Σ_i p(w_i) w_i, where tf (N,) holds the words' relative frequencies."""
     return average(sif_weight(tf, a)[:, None] * vectors)  # (D,)
 
 
@@ -149,7 +149,7 @@ def encode_sentence(vectors: Tensor, tf: Tensor, config: Config) -> Tensor:
     """One sentence's word vectors (N, D) as one vector (D,)."""
     if config.encoding == "avg":
         return average(vectors)
-    if config.encoding in ("wavg", "tbb"):  # tbb goes on in `Collate.article`
+    if config.encoding in ("wavg", "tbb"):  # tbb is completed in `Collate.article`
         return weighted_average(vectors, tf, config.sif_a)
     raise UserError(f"There is no encoding {config.encoding}. Add it to `encode_sentence`.")
 
@@ -164,7 +164,7 @@ def encode_text(text: Text, glove: np.ndarray | Tensor, tf: Tensor, config: Conf
 
 
 def first_component(second_moment: Tensor) -> Tensor:
-    """The first right singular vector u of the matrix A of all training sentences.
+    """Eq. 5: the first right singular vector u of the matrix A of all training sentences.
 
     A = UΓVᵀ gives AᵀA = VΓ²Vᵀ, so u is the top eigenvector of AᵀA. That is only (D, D), and can
     be summed a few sentences at a time.
@@ -175,7 +175,7 @@ def first_component(second_moment: Tensor) -> Tensor:
 
 
 def remove_first_component(sentences: Tensor, u: Tensor) -> Tensor:
-    """Tough-to-beat baseline: A_tbb = A_wavg - (A_wavg · u) u.
+    """Eq. 5, the tough-to-beat baseline: A_tbb = A_wavg - (A_wavg · u) u.
 
     All sentences share one large direction u, mostly syntax and common words.
     What is left after removing it is what tells them apart.
@@ -291,7 +291,7 @@ class Collate:
         return data.template(text, self.corpus.lexicon)
 
     def article(self, index: int) -> Tensor:
-        """A_f: (M, D)."""
+        """Eq. 6: A_f, of shape (M, D)."""
         text = self.corpus.text(index, "article")
         sentences = encode_text(text, self.corpus.vectors, self.tf, self.config)
         if self.config.encoding == "tbb":
@@ -323,7 +323,7 @@ class KeysValues(NamedTuple):
 
 
 class AdditiveAttention(nn.Module):
-    """θ_tj = v · tanh(W_f f_j + W_h h_t-1);  β_t = softmax(θ_t);  result = Σ_j β_tj f_j."""
+    """Eq. 7: θ_tj = v · tanh(W_f f_j + W_h h_t-1) and β_t = softmax(θ_t). Eq. 6: Σ_j β_tj f_j."""
 
     # Differs from the paper: it says only "a fully connected layer", but that alone would add the
     # same term in h to every θ_tj, which the softmax ignores. This is Show, Attend and Tell's.
@@ -400,25 +400,25 @@ class GoodNews(nn.Module):
         return state.chunk(2, -1), (regions, article)
 
     def advance(self, x_t: Tensor, state: State, memory: Memory) -> tuple[Tensor, State, Attention]:
-        """One step, in training and in decoding: o_t = LSTM([x_t; I_t; A_t]), all (B, ...)."""
+        """Eq. 1: o_t = LSTM([x_t; I_t; A_t]), all (B, ...). One step, in training and decoding."""
         h, c = state
         regions, article = memory
         context = []
         alpha = beta = None
         if self.image_attention:
-            I_t, alpha = self.image_attention(h, regions)  # I_t = Att(h_t-1, I_f)
+            I_t, alpha = self.image_attention(h, regions)  # Eq. 2: I_t = Att(h_t-1, I_f)
             context.append(I_t)
         if self.sentence_attention:
-            A_t, beta = self.sentence_attention(h, article)  # A_t = Σ_j β_tj A_fj
+            A_t, beta = self.sentence_attention(h, article)  # Eq. 6, 7: A_t = Σ_j β_tj A_fj
             context.append(A_t)
         gates = self.word_gates(x_t) + self.context_gates(torch.cat([*context, h], -1))  # (B, 4H)
         h, c = lstm_step(gates, c)
         return h, (h, c), (alpha, beta)  # the output o_t is h_t
 
     def unroll(self, batch: Batch) -> tuple[Tensor, list[Attention]]:
-        """Feed in the batch's own captions. Returns o_t (B, T, H), and each step's attention."""
+        """Teacher forcing: feed in the true captions. Returns o_t (B, T, H) and the attention."""
         state, memory = self.start(batch)
-        embedded = self.embedding(batch.caption[:, :-1])  # x_t = W_e w_t: (B, T, H)
+        embedded = self.embedding(batch.caption[:, :-1])  # Eq. 1: x_t = W_e w_t, (B, T, H)
         outputs, attention = [], []
         for x_t in embedded.unbind(1):
             o_t, state, weights = self.advance(x_t, state, memory)
@@ -427,7 +427,7 @@ class GoodNews(nn.Module):
         return torch.stack(outputs, 1), attention
 
     def forward(self, batch: Batch) -> Tensor:
-        """L = -Σ_t log softmax(W_ie o_t)[w_t+1], summed over the batch."""
+        """Eq. 1: L = -Σ_t log softmax(W_ie o_t)[w_t+1], summed over the batch."""
         outputs, _ = self.unroll(batch)
         logits = self.output(self.dropout(outputs)).flatten(0, 1)  # (B T, V)
         targets = batch.caption[:, 1:].flatten()  # w_t+1: (B T,)

@@ -340,7 +340,7 @@ Mention = tuple[str, str]  # an entity's text and its tag
 
 
 def find_entities(captions: Sequence[str], spacy: str = SPACY) -> list[list[Mention]]:
-    """The entities of each caption as printed: case and punctuation are the recogniser's clues.
+    """The entities of each caption as printed: case and punctuation are the NER model's features.
     The style of quotation marks is none, so they are all made straight first."""
     docs = load_spacy(spacy).pipe((_straight(plain(text)) for text in captions), batch_size=128)
     docs = iter(progress(docs, "Finding entities", total=len(captions)))

@@ -66,7 +66,7 @@ class Settings(Options):
     image: bool = option(True, "use the image")
     batch_size: int = option(32, "samples in a step, over all processes")
     epochs: int = option(10, "passes over the training split, at most")
-    patience: int = option(0, "stop after this many epochs with no gain; 0 never does", low=0)
+    patience: int = option(0, "early stopping: epochs with no gain in CIDEr; 0 is off", low=0)
     seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
     train_size: int = option(0, "train on the first N training samples only; 0 is all", low=0)
 
@@ -313,7 +313,7 @@ class Run:
                     self._save("last.pt")
                 if signals:
                     command = "it again without --fresh" if self.folder.job.fresh else "it again"
-                    say(f"Stopped in epoch {len(self.history) + 1}. Run {command} to go on.")
+                    say(f"Stopped in epoch {len(self.history) + 1}. Run {command} to resume.")
                     sys.exit(128 + signals[0])
         if len(left) < len(order):  # a resumed epoch is short, so its loader has too few workers
             self._loader = None

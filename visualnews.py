@@ -98,16 +98,16 @@ class Config(training.Settings):
     dropout: float = option(0.1, "on embeddings and before each residual sum", low=0, high=0.99)
     batch_size: int = option(64, "samples in a step, over all processes")
     learning_rate: float = option(0.0005, "for Adam, after the warm-up", low=1e-12)
-    warmup: int = option(4000, "steps over which the learning rate rises", low=0)
-    decay: float = option(1.0, "factor on the learning rate, each epoch", low=1e-3, high=1)
+    warmup: int = option(4000, "steps of linear learning-rate warm-up", low=0)
+    decay: float = option(1.0, "learning-rate decay: its factor each epoch", low=1e-3, high=1)
     decay_after: int = option(0, "epochs before the decay starts", low=0)
     weight_decay: float = option(0.0, "decoupled, as in AdamW; the paper has none", low=0)
     hold_switches: int = option(0, "epochs before the pointer's switches start to learn", low=0)
     epochs: int = option(200, "passes over the training split, at most")
-    patience: int = option(20, "stop after this many epochs with no gain; 0 never does", low=0)
-    clip: float = option(0.0, "largest norm of a step's gradient; 0 is no limit", low=0)
+    patience: int = option(20, "early stopping: epochs with no gain in CIDEr; 0 is off", low=0)
+    clip: float = option(0.0, "gradient clipping: the largest norm; 0 is off", low=0)
     headline_length: int = option(0, "tokens of the headline put before the article", low=0)
-    linear_fall: bool = option(False, "lower the learning rate in a straight line, to 0 at the end")
+    linear_fall: bool = option(False, "linear learning-rate decay, to 0 at the last step")
     glove_init: bool = option(False, "initialise the embeddings and the output layer from GloVe")
 
     def __post_init__(self) -> None:
@@ -602,7 +602,7 @@ class VisualNews(nn.Module):
         return Decoded(x, switches, list(weights), tuple(new_cache))
 
     def follow(self, words: Tensor, memory: Memory) -> Decoded:
-        """`decode` along the given words (B, T), all at once."""
+        """Teacher forcing: `decode` along the given words (B, T), all at once."""
         positions = self.embedding.positions(words.shape[1])
         return self.decode(self.embedding(words, positions), memory)
 
@@ -804,7 +804,7 @@ def build(config: Config, corpus: Corpus) -> VisualNews:
 
 
 def learning_rate(config: Config, step: int, epoch: int, total_steps: int) -> float:
-    """A linear rise to 0.0005. The paper names no decay, so its preset has none."""
+    """Linear warm-up to 0.0005. The paper names no decay, so its preset has none."""
     warm = min(1, (step + 1) / max(1, config.warmup))
     rate = config.learning_rate * warm * config.decay ** max(0, epoch - config.decay_after)
     return rate * (1 - step / total_steps) if config.linear_fall else rate

@@ -1,7 +1,7 @@
 """A pretrained language model, fine-tuned to write captions: BART (Lewis et al. 2020).
 
 The papers' models learn English from captions alone. BART knows it already, and can spell any name
-from byte pairs. Its encoder reads the photo's K regions as extra tokens before the article's S.
+from BPE tokens. Its encoder reads the photo's K regions as extra tokens before the article's S.
 
     python -m experiments.pretrained train --data news.jsonl --preset small
 """
@@ -31,13 +31,13 @@ BOS, PAD, EOS, UNK = range(4)  # BART's own, which are not data.py's
 @dataclass(frozen=True, kw_only=True)
 class Config(training.Settings):
     bart: str = option("facebook/bart-base", "its name on huggingface.co, or a folder")
-    article_length: int = option(128, "byte pairs of the headline and article", low=3, high=512)
-    max_length: int = option(60, "byte pairs in a caption, at most", high=1000)
+    article_length: int = option(128, "BPE tokens of the headline and article", low=3, high=512)
+    max_length: int = option(60, "BPE tokens in a caption, at most", high=1000)
     frozen_layers: int = option(3, "lowest encoder layers left as they are, for speed", low=0)
     dropout: float = option(0.0, "for training of several epochs", low=0, high=0.99)
     batch_size: int = option(8, "samples in a step, over all processes")
-    learning_rate: float = option(6e-5, "for AdamW; it falls to 0 over the epochs", low=1e-12)
-    warmup: int = option(30, "steps over which the rate rises")
+    learning_rate: float = option(6e-5, "for AdamW; it decays linearly to 0", low=1e-12)
+    warmup: int = option(30, "steps of learning-rate warm-up")
     epochs: int = option(1, "passes over the training split")
 
     def __post_init__(self) -> None:
@@ -60,7 +60,7 @@ class Fitted(NamedTuple):
 
 class Batch(NamedTuple):
     image: Tensor | None  # the ResNet's regions, which the loader adds
-    article: Tensor  # (B, S): BOS, the byte pairs, EOS, and then PAD
+    article: Tensor  # (B, S): BOS, the BPE tokens, EOS, and then PAD
     caption: Tensor  # (B, T): the same after one more EOS, where BART's decoder always starts
 
 
@@ -107,7 +107,7 @@ class Pretrained(nn.Module):
         return dict(inputs_embeds=tokens, attention_mask=mask)
 
     def forward(self, batch: Batch) -> Tensor:
-        """-Σ_t log P(target_t) for each byte pair after BOS, summed over the batch."""
+        """-Σ_t log P(target_t) for each BPE token after BOS, summed over the batch."""
         output = self.bart(**self.inputs(batch), decoder_input_ids=batch.caption[:, :-1])
         logits = output.logits[:, 1:].flatten(0, 1).float()
         targets = batch.caption[:, 2:].flatten()
@@ -123,10 +123,10 @@ def spell_out(config: Config, ids: list[int]) -> str:
 
 @cache
 def opening_quotes(name: str) -> tuple[list[int], list[list[int]]]:
-    """The byte pairs that open a quotation by themselves, and those that do so after another.
+    """The BPE tokens that open a quotation by themselves, and those that do so after another.
 
     The tokeniser spells a space as Ġ. It spells ‘ as âĢĺ, “ as âĢľ and the apostrophe ’ as âĢĻ, and
-    cuts each after âĢ. So that pair, like a straight ', opens a quotation only if it starts a word,
+    cuts each after âĢ. So that token, like a straight ', opens a quotation only if it starts a word,
     which it does after a space, a bracket, a colon or a comma.
     """
     pairs = hub.tokeniser(name).get_vocab()

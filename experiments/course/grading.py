@@ -55,9 +55,9 @@ def _alone(sources: TextFields, name: str) -> tuple[str, ...]:
         if function not in EXERCISES[name].functions.split():
             ours = tasks.text_of(tasks.read(ROOT / file), function)
             with suppress(*_UNREADABLE):  # the tests will show what is broken
-                mended = tasks.replaced(sources[file], function, ours)
-                tasks.find(mended, function)  # it may not fit a class that was indented anew
-                sources[file] = mended
+                fixed = tasks.replaced(sources[file], function, ours)
+                tasks.find(fixed, function)  # it may not fit a class that was indented anew
+                sources[file] = fixed
     return tuple(sources[file] for file in MODULES)
 
 

@@ -21,7 +21,7 @@ def read_votes(path: Path) -> dict[str, Counter[str]]:
         image, choice = (_label(row.fields.get(name)) for name in ("image", "choice"))
         if row.problem or not image or not choice:
             problem = row.problem or "give both an 'image' and a 'choice'"
-            raise UserError(f"{path}, {row.where}: {problem}. Mend or remove it.")
+            raise UserError(f"{path}, {row.where}: {problem}. Fix or remove it.")
         votes.setdefault(image, Counter())[choice] += 1
     if not 1 <= len(found := systems(votes)) <= 2:
         named = ", ".join(name[:30] for name in found[:5]) or "none"

@@ -144,8 +144,8 @@ class Study:
         written = [one.caption for one in captions]
         spacy = self.corpus.parts["spacy"]
         has_names = row.decoding.get("insertion") != "none"
-        recogniser = spacy if has_names else None
-        return metrics.sample_counts(references, written, self.cased, recogniser, self.protocol)
+        ner_model = spacy if has_names else None
+        return metrics.sample_counts(references, written, self.cased, ner_model, self.protocol)
 
 
 def _seconds_for_a_sample(

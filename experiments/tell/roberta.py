@@ -1,4 +1,4 @@
-"""A frozen RoBERTa and its byte pairs, from the optional `transformers`, and a cache of outputs."""
+"""A frozen RoBERTa and its BPE tokens, from the optional `transformers`, and a cache of outputs."""
 
 import shutil
 from collections.abc import Iterable, Sequence
@@ -26,9 +26,9 @@ def _network(name: str) -> Any:
 
 
 def check(name: str, length: int) -> None:
-    """Refuse, before any training, a model that is damaged or cannot read so many byte pairs."""
+    """Refuse, before any training, a model that is damaged or cannot read so many BPE tokens."""
     if length > (positions := hub.sizes(name).max_position_embeddings - 2):
-        raise UserError(f"{name} reads {positions} byte pairs at most. Lower --article-length.")
+        raise UserError(f"{name} reads {positions} BPE tokens at most. Lower --article-length.")
     _network(name)
 
 
@@ -39,13 +39,13 @@ def shape(name: str) -> tuple[int, int]:
 
 
 def encode(name: str, text: str, length: int) -> np.ndarray:
-    """BOS, the text's byte pairs and EOS: `length` ids at most."""
+    """BOS, the text's BPE tokens and EOS: `length` ids at most."""
     ids = hub.tokeniser(name).encode(text[: 50 * length], add_special_tokens=False)
     return np.array([BOS, *ids[: length - 2], EOS])
 
 
 def embeddings(name: str) -> Tensor:
-    """Its vector for each byte pair, before any layer: (V, D)."""
+    """Its vector for each BPE token, before any layer: (V, D)."""
     return _network(name).get_input_embeddings().weight.cpu()
 
 

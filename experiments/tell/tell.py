@@ -1,6 +1,6 @@
 """Transform and Tell (Tran et al. 2020), without its face and object streams.
 
-The third answer to unknown names, after templates and the pointer: write byte pairs, of which any
+The third answer to unknown names, after templates and the pointer: write BPE tokens, of which any
 word can be made. A frozen RoBERTa reads the article, and the decoder looks back over its own
 caption with dynamic convolutions, not with attention.
 
@@ -8,8 +8,8 @@ caption with dynamic convolutions, not with attention.
     caption so far -> GLU -> dynamic convolution ----------+-> FFN -> adaptive softmax
     photo -> ResNet -------------------------> attention --+
 
-Shapes: B samples, S byte pairs of the article, L outputs of RoBERTa of width D, T byte pairs of
-the caption, H hidden units, K places in a kernel, V byte pairs in all.
+Shapes: B samples, S BPE tokens of the article, L outputs of RoBERTa of width D, T BPE tokens of
+the caption, H hidden units, K places in a kernel, V BPE tokens in all.
 
     python -m experiments.tell train
     python -m experiments.tell eval --beam 3
@@ -43,7 +43,7 @@ from visualnews import KeysValues, MultiHead
 
 # ---- Configuration --------------------------------------------------------------------------
 
-CUTOFFS = 5_000, 20_000  # RoBERTa numbers its byte pairs from the commonest to the rarest
+CUTOFFS = 5_000, 20_000  # RoBERTa numbers its BPE tokens from the commonest to the rarest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,9 +52,9 @@ class Config(training.Settings):
 
     roberta: str = option("FacebookAI/roberta-large", "its name on huggingface.co, or a folder")
     standardise: bool = option(False, "scale each of RoBERTa's channels; the paper does not")
-    copy_init: bool = option(False, "initialise the decoder to copy byte pairs; the paper does not")
-    article_length: int = option(512, "byte pairs of the headline and article", low=3, high=512)
-    max_length: int = option(100, "byte pairs in a caption, at most", high=5000)
+    copy_init: bool = option(False, "initialise the decoder to copy BPE tokens; the paper does not")
+    article_length: int = option(512, "BPE tokens of the headline and article", low=3, high=512)
+    max_length: int = option(100, "BPE tokens in a caption, at most", high=5000)
     hidden: int = option(1024, "H", high=16384)
     heads: int = option(16, "of the attentions and the convolutions; must divide H")
     feed_forward: int = option(4096, "width inside each FFN", high=65536)
@@ -64,7 +64,7 @@ class Config(training.Settings):
     learning_rate: float = option(1e-4, "for Adam, at its peak", low=1e-12)
     warmup_share: float = option(0.05, "of the steps, over which it rises", low=0, high=0.99)
     clip: float = option(0.1, "largest norm of a step's gradient", low=1e-9)
-    epochs: int = option(16, "passes over the training split; the rate falls to 0 over them")
+    epochs: int = option(16, "passes over the training split; the learning rate decays to 0")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -104,18 +104,18 @@ class Decoding(training.Options):
 
 
 class Fitted(NamedTuple):
-    words: list[str]  # RoBERTa's byte pairs
+    words: list[str]  # RoBERTa's BPE tokens
     image_dim: int  # or 0 without images
     text_layers: int  # L
     text_dim: int  # D
 
 
 def describe(config: Config, image_dim: int) -> Fitted:
-    """Nothing is fitted on the corpus: the byte pairs come with RoBERTa."""
+    """Nothing is fitted on the corpus: the BPE tokens come with RoBERTa."""
     tokeniser = hub.tokeniser(config.roberta)
     words = tokeniser.convert_ids_to_tokens(list(range(len(tokeniser))))
     if words[:3] != ["<s>", "<pad>", "</s>"] or len(words) <= CUTOFFS[-1]:
-        raise UserError(f"{config.roberta} does not have RoBERTa's byte pairs. Change --roberta.")
+        raise UserError(f"{config.roberta} does not have RoBERTa's BPE tokens. Change --roberta.")
     return Fitted(words, image_dim, *roberta.shape(config.roberta))
 
 
@@ -124,7 +124,7 @@ class Batch(NamedTuple):
     article: Tensor  # (B, S)
     article_mask: Tensor  # (B, S): false on padding
     outputs: Tensor | None  # RoBERTa's for the article, (B, S, L, D), if they are cached
-    caption: Tensor  # (B, T + 1): BOS, the byte pairs, EOS
+    caption: Tensor  # (B, T + 1): BOS, the BPE tokens, EOS
     caption_mask: Tensor
 
 
@@ -221,10 +221,10 @@ class DecoderLayer(nn.Module):
 
 
 class Adaptive(nn.Module):
-    """One table for reading and writing byte pairs, in bands by frequency (Baevski and Auli 2019).
+    """One table for reading and writing BPE tokens, in bands by frequency (Baevski and Auli 2019).
 
     The head is a softmax over the commonest band and a class for each other band. For a rarer
-    pair, P(w) = P(band) P(w | band), so training seldom needs the large softmaxes.
+    token, P(w) = P(band) P(w | band), so training seldom needs the large softmaxes.
     """
 
     def __init__(self, hidden: int, words: int) -> None:
@@ -266,7 +266,7 @@ class Adaptive(nn.Module):
         common, *rare = self._tables()
         band = torch.stack([targets >= cutoff for cutoff in CUTOFFS]).sum(0)
         sizes = F.one_hot(band, len(self.bands)).sum(0).tolist()  # a step's only wait for the GPU
-        in_head = torch.where(band > 0, len(common) + band - 1, targets)  # a rare pair's class
+        in_head = torch.where(band > 0, len(common) + band - 1, targets)  # a rare token's class
         total = F.nll_loss(self._head(x, common), in_head, reduction="sum")
         for i, rows in enumerate(band.argsort().split(sizes)[1:]):
             log_p = self._tail(x[rows], i, rare[i])
@@ -336,14 +336,14 @@ class Tell(nn.Module):
         return self.adaptive.loss(x.flatten(0, 1), targets.flatten())
 
     def generate(self, batch: Batch, beam: int = 1) -> list[list[int]]:
-        def next_pair(t: int, last: Tensor, cache: Cache, memory: Memory) -> tuple[Tensor, Cache]:
+        def next_token(t: int, last: Tensor, cache: Cache, memory: Memory) -> tuple[Tensor, Cache]:
             x, cache = self.decode(last[:, None], memory, cache, t)
             log_p = self.adaptive.log_probabilities(x[:, 0])
             log_p[:, [BOS, PAD, UNK, -1]] = -torch.inf  # the last is RoBERTa's <mask>
             return log_p, cache
 
         return beam_search(
-            next_pair,
+            next_token,
             batch.caption[:, 0],
             (),
             self.encode(batch),
@@ -374,7 +374,7 @@ def predict(
 
 
 def article_tokens(model: Tell, corpus: Corpus, count: int) -> tuple[Tensor, Tensor]:
-    """The byte pairs (N,) of the first training articles, and RoBERTa's mixed outputs (N, D)."""
+    """The BPE tokens (N,) of the first training articles, and RoBERTa's mixed outputs (N, D)."""
     collate = model.collate(corpus)
     articles = [torch.tensor(collate.article(i))[None] for i in corpus.split("train")[:count]]
     mixed = []
@@ -386,7 +386,7 @@ def article_tokens(model: Tell, corpus: Corpus, count: int) -> tuple[Tensor, Ten
 
 @torch.no_grad()
 def initialise_to_copy(model: Tell, corpus: Corpus) -> None:
-    """Start as a model that writes whichever byte pair of the article it attends to.
+    """Start as a model that writes whichever BPE token of the article it attends to.
 
     Training then only has to teach it where to look, and that carries over to names it never saw.
     """
@@ -402,7 +402,7 @@ def initialise_to_copy(model: Tell, corpus: Corpus) -> None:
     for projection in (*model.adaptive.inputs, *model.adaptive.tails):
         nn.init.eye_(projection.weight)
 
-    # Ridge regression finds the W that turns RoBERTa's output for a pair into its embedding.
+    # Ridge regression finds the W that turns RoBERTa's output for a token into its embedding.
     ids, mixed = article_tokens(model, corpus, 300)
     x = (mixed - model.text_mean) / model.text_deviation  # (N, D)
     y = math.sqrt(H) * table[ids]  # (N, H)
@@ -424,14 +424,14 @@ def build(config: Config, corpus: Corpus) -> Tell:
         model.text_mean.copy_(mixed.mean(0))
         model.text_deviation.copy_(mixed.std(0) + 1e-6)
     # Differs from the paper, if set: it learns its table from 400,000 captions. From 10,000 most
-    # byte pairs are never seen, and the model cannot write them.
+    # BPE tokens are never seen, and the model cannot write them.
     if config.copy_init:
         initialise_to_copy(model, corpus)
     return training.made_from(model, corpus)
 
 
 def learning_rate(config: Config, step: int, steps: int) -> float:
-    """A linear rise over the first 5% of the steps, then a linear fall to 0."""
+    """Linear warm-up over the first 5% of the steps, then linear decay to 0."""
     rise = (step + 1) / max(1, config.warmup_share * steps)
     fall = (1 - step / steps) / (1 - config.warmup_share)
     return config.learning_rate * min(1, rise, fall)

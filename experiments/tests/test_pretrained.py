@@ -1,4 +1,4 @@
-"""The fine-tuned BART, with a tiny untrained network and byte pairs learnt from the demo."""
+"""The fine-tuned BART, with a tiny untrained network and BPE tokens learnt from the demo."""
 
 import json
 import os
@@ -131,7 +131,7 @@ def test_a_caption_that_reaches_the_limit_loses_its_last_word(beam):
 
 
 def made_to_write(model, text):
-    """Whatever it reads, the model now finds these byte pairs by far the likeliest."""
+    """Whatever it reads, the model now finds these BPE tokens by far the likeliest."""
     ids = [*hub.tokeniser(tiny_bart()).encode(text, add_special_tokens=False), *[EOS] * 60]
     steps = iter(ids)
 

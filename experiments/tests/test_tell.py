@@ -1,4 +1,4 @@
-"""Transform and Tell, with RoBERTa's real byte pairs and a tiny untrained network."""
+"""Transform and Tell, with RoBERTa's real BPE tokens and a tiny untrained network."""
 
 import shutil
 import sys
@@ -211,5 +211,5 @@ def test_a_roberta_with_too_few_positions_or_no_tokeniser_is_refused():
         path.unlink()
     with pytest.raises(UserError, match="tokeniser"):
         tell.build(replace(SMALL_TELL, roberta="roberta"), demo_corpus())
-    with pytest.raises(UserError, match="512 byte pairs at most"):
+    with pytest.raises(UserError, match="512 BPE tokens at most"):
         roberta.check(tiny_roberta(), 513)

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 
 class UserError(Exception):
-    """A problem the user can mend. The message gives the file, the cause and the cure."""
+    """A problem the user can fix. The message gives the file, the cause and the cure."""
 
 
 def _is_first_process() -> bool:
@@ -51,7 +51,7 @@ def progress(items: Iterable[Any] | None, label: str, **options: Any) -> "tqdm[A
 
 
 def run_command(command: Callable[[], object]) -> None:
-    """Run a command. A failure that the user can mend gives one line, not a traceback."""
+    """Run a command. A failure that the user can fix gives one line, not a traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a Windows pipe cannot encode every name
             stream.reconfigure(errors="backslashreplace")
@@ -67,13 +67,13 @@ def run_command(command: Callable[[], object]) -> None:
         if not re.search("MemoryError|out of memory|DefaultCPUAllocator", repr(error)):
             raise
         print(
-            "error: out of memory. Free some, and run the same command to go on. "
+            "error: out of memory. Free some, and run the same command to resume. "
             "In training, a lower --batch-size or --beam needs less, and starts a new run.",
             file=sys.stderr,
         )
         raise SystemExit(2) from None
     except KeyboardInterrupt:
-        print("\nStopped. Run the same command to go on.", file=sys.stderr)
+        print("\nStopped. Run the same command to resume.", file=sys.stderr)
         raise SystemExit(130) from None
 
 

@@ -26,7 +26,7 @@ _WHEEL = "https://github.com/explosion/spacy-models/releases/download/{0}/{0}-py
 
 
 class NoSpacy(UserError):
-    """spaCy or its pipeline is not available. Work from a prepared folder goes on without it."""
+    """spaCy or its pipeline is not available. Work from a prepared folder does without it."""
 
 
 def _fetch_spacy(name: str, folder: Path) -> None:
@@ -86,7 +86,7 @@ def _load_without(name: str, pipes: list[str]) -> "Language":
 
 @cache
 def load_spacy(name: str = SPACY) -> "Language":
-    """Only the entity recogniser and a sentence splitter: twice as fast as the whole pipeline."""
+    """Only the NER model and a sentence splitter: twice as fast as the whole pipeline."""
     nlp = _load_without(name, ["tok2vec", "tagger", "parser", "attribute_ruler", "lemmatizer"])
     if "senter" in nlp.disabled:
         nlp.enable_pipe("senter")

@@ -85,7 +85,7 @@ def json_document(text: str, path: Path) -> Any:
     except RecursionError:
         raise UserError(f"{path}: JSON nested too deep. Flatten it.") from None
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Mend it there.") from None
+        raise UserError(f"{path} is not valid JSON ({error}). Fix it there.") from None
 
 
 def _records_in(document: Fields, path: Path, fits: Fits, needed: str) -> list[Any] | None:

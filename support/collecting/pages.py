@@ -189,7 +189,7 @@ def _plan(source: str, nyt: str, out: Path, delay: float) -> tuple[Visitor | Sav
 
 
 def collect(source: str, out: Path, delay: float, nyt: str) -> Fields:
-    """Go on from wherever an earlier run into `out` stopped. Returns counts of all so far."""
+    """Resume from wherever an earlier run into `out` stopped. Returns counts of all so far."""
     extra("trafilatura", PACKAGES, "Collecting")
     out = out.resolve()
     if not 0 <= delay < 1e6:
@@ -223,7 +223,7 @@ def collect(source: str, out: Path, delay: float, nyt: str) -> Fields:
         finally:  # so that what there is can be used, even after Ctrl-C
             counts = _write_table(out)
     if later:
-        say(f"{later:,} pages had trouble that may pass. The same command tries them again.")
+        say(f"{later:,} pages had a temporary problem. The same command tries them again.")
     if not counts["kept"]:
         reasons = ", ".join(counts["skipped"])
         raise UserError(f"Nothing was collected ({reasons}). See {out / 'skipped.txt'}.")

@@ -24,7 +24,7 @@ def read_own_features(path: StrPath, one_image: bool = False) -> np.ndarray:
         each = "the image" if one_image else "each record"
         raise UserError(f"{path} has shape {array.shape}. Give (K, C) or (C) for {each}.")
     if rows.dtype.kind not in "fiu" or not -65504 <= rows.min() <= rows.max() <= 65504:
-        raise UserError(f"{path} has values that are no finite float16. Mend or rescale them.")
+        raise UserError(f"{path} has values that are no finite float16. Fix or rescale them.")
     return rows.reshape(len(rows), -1, rows.shape[-1])
 
 

@@ -36,7 +36,7 @@ def _texts(path: Path, row: Row, name: str, cure: str) -> list[str]:
     some of the rows would mislead."""
     where = f"{path}, {row.where}"
     if row.problem:
-        raise UserError(f"{where}: {row.problem}. Mend or remove it.")
+        raise UserError(f"{where}: {row.problem}. Fix or remove it.")
     value = listed(row.fields.get(name))
     texts: list[Any] = value if isinstance(value, list) else [value]
     spelt_out = re.compile(r"""(\[?{|c\()['"]""")  # a Python dict, or an R vector

@@ -1,4 +1,4 @@
-"""Annotating records on every core, in shards, so that an interrupted `prepare` can go on."""
+"""Annotating records on every core, in shards, so that an interrupted `prepare` can resume."""
 
 import json
 import math

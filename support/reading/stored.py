@@ -51,7 +51,7 @@ _CURES = {
     "no caption or article field": "Name yours, as in --columns caption=alt article=body.",
     "image is a web address, and nothing is fetched": "Download the pictures first.",
     "article is a web address": "Nothing is fetched: give the text, or see `data.py collect`.",
-    "not in img_splits.json": "Mend that file, or remove it to split by article.",
+    "not in img_splits.json": "Fix that file, or remove it to split by article.",
     "unknown split name": "Name the splits train, val and test.",
     "caption outside 5 to 31 words": "Drop --sampling visualnews.",
     "image under 180 pixels": "Drop --sampling visualnews.",
@@ -69,7 +69,7 @@ def write_samples(folder: Path, annotated: Annotated, sample: np.dtype, source: 
         example = f"{first['where']} {first['detail'][:300]}".strip()
         raise UserError(
             f"{source} has no usable record. The likeliest cause is '{reason}', in {count} of "
-            f"{len(rows)} (first: {example}). {_CURES.get(reason, 'Mend those.')}"
+            f"{len(rows)} (first: {example}). {_CURES.get(reason, 'Fix those.')}"
         )
     with replacing(folder / "skipped.jsonl") as file:
         for row in rows:

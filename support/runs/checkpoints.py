@@ -120,5 +120,5 @@ def last_checkpoint(captioner: Captioner, folder: Path, needed: bool) -> Fields:
         if path.is_file():
             return read_checkpoint(path, captioner)
     if needed:
-        raise UserError(f"{folder} holds no run to go on with. Check --out, or drop --resume.")
+        raise UserError(f"{folder} holds no run to resume. Check --out, or drop --resume.")
     return {}

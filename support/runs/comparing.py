@@ -175,7 +175,7 @@ def _is_ready(run: Fields, split: str) -> bool:
 
 def _grouped(runs: list[Fields], named: dict[Path, str]) -> dict[str, list[Fields]]:
     if not runs:
-        raise UserError("No run is ready to be compared. Mend what the lines above say.")
+        raise UserError("No run is ready to be compared. Fix what the lines above say.")
     for run in runs:
         run["seed"] = run["settings"].pop("seed")
     groups = {
@@ -190,7 +190,7 @@ def _grouped(runs: list[Fields], named: dict[Path, str]) -> dict[str, list[Field
 def _pooled(name: str, runs: list[Fields]) -> list[Fields]:
     """The runs that the user says belong together."""
     if not runs:
-        raise UserError(f"No run of {name} is ready to be compared. Mend what the lines above say.")
+        raise UserError(f"No run of {name} is ready to be compared. Fix what the lines above say.")
     if len({run["seed"] for run in runs}) < len(runs):
         raise UserError(f"{name} has a seed twice, which hides its spread. Give each seed once.")
     _keep_differences(runs)

@@ -72,7 +72,7 @@ def read_job(
     if preset not in captioner.presets:
         raise UserError(f"There is no preset {preset}. Give {' or '.join(captioner.presets)}.")
     if fresh and resume:
-        raise UserError("--fresh starts again, and --resume goes on. Give only one of them.")
+        raise UserError("--fresh starts again, and --resume continues. Give only one of them.")
     config = captioner.presets[preset]
     is_large = preset == "paper" and config != captioner.presets.get("small", config)
     stored_decoding: Fields = {}
@@ -123,5 +123,5 @@ def default_settings(captioner: Captioner) -> Fields:
 
 def stored_run(captioner: Captioner, folder: Path) -> tuple[Any, Origin]:
     checkpoint = last_checkpoint(captioner, folder, needed=True)
-    say(f"{folder} goes on with its own settings, in place of a preset's.")
+    say(f"{folder} resumes with its own settings, in place of a preset's.")
     return stored_config(captioner, checkpoint, folder), origin_in(checkpoint)

@@ -40,7 +40,7 @@ def model_parser(captioner: Captioner, prog: str | None) -> Parser:
     )
     train.add_path("--out", "RUN", help="(default: in runs/, with a name for the settings)")
     train.add_switch("--fresh", help="set the run aside and start again")
-    train.add_switch("--resume", help="go on with the run although the code has changed")
+    train.add_switch("--resume", help="resume the run although the code has changed")
     add_flags(train, captioner.presets, "model and training")
     add_preparation_flags(train)
 

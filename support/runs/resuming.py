@@ -79,7 +79,7 @@ def find_run(job: Job, corpus: Corpus) -> Found:
 
 
 def choose_features(job: Job, corpus: Corpus) -> str:
-    """Cached or live. A run that has begun keeps its kind, on whichever device it goes on."""
+    """Cached or live. A run that has begun keeps its kind, on whichever device it resumes."""
     if job.features == "live" and corpus.parts["resnet"] == OWN_FEATURES:
         raise UserError(f"There is no ResNet to run with {OWN_FEATURES}. Drop --features live.")
     if not job.config.image or corpus.parts["resnet"] in ("", OWN_FEATURES):
@@ -120,7 +120,7 @@ def _default_folder(job: Job, corpus: Corpus, about: Fields) -> Path:
     beside = folder.with_name(f"{folder.name}-{digest(about['digests'])[:6]}")
     if (files := changed(folder, about["digests"])) and (beside.exists() or not job.resume):
         reason = f"{files} changed since {folder} began, so a new run starts. "
-        reason += f"To go on with the old one, give --out {quoted(folder)} --resume"
+        reason += f"To resume the old one, give --out {quoted(folder)} --resume"
         folder = beside
     config = stopping_rule(job.config, corpus)
     if went_too_far(stored_json(folder / "history.json") or [], config):
@@ -133,7 +133,7 @@ def _default_folder(job: Job, corpus: Corpus, about: Fields) -> Path:
 
 
 def _checkpoint_in(path: Path, job: Job) -> Fields:
-    """The checkpoint to go on from, or nothing for a new run."""
+    """The checkpoint to resume from, or nothing for a new run."""
     if is_taken(path) and not our_description(path):
         raise UserError(
             f"{path} is no run folder, or its run.json is damaged. Choose another --out."
@@ -167,7 +167,7 @@ def _refuse_another_run(
     if not job.resume and (files := changed(path, about["digests"])):
         raise UserError(
             f"{files} changed since {path} began. Give --fresh to set that run aside and "
-            "start again, or --resume to go on with it."
+            "start again, or --resume to continue it."
         )
     if went_too_far(checkpoint["progress"]["history"], stopping_rule(job.config, corpus)):
         raise UserError(

@@ -14,7 +14,7 @@ from support.decoding.names import with_full_names
 CAUSES = {  # an entity gets the first of these that applies to it
     "right": "right",
     "not_in_article": "not in the article",
-    "recogniser": "missed or mistagged by the recogniser",
+    "recogniser": "missed or mistagged by the NER model",
     "not_read": "past the part that the model reads",
     "no_slot": "no slot of that type written",
     "another_name": "another name chosen",

@@ -50,7 +50,7 @@ def _marked(text: str, names: list[str], others: list[str], miss: str) -> list[t
     """The text in pieces, each with its class. A name is 'right' if one of the `others` matches it,
     'repeated' if its match is taken by an earlier mention, and else `miss`."""
     matched = metrics.match_entities(others, names, partial=False)
-    text = plain(text)  # as the recogniser saw it
+    text = plain(text)  # as the NER model saw it
     pieces = []
     for j, name in enumerate(names):
         if found := name_pattern(name).search(text):

@@ -115,7 +115,7 @@ def test_a_finished_run_that_is_resumed_is_scored_again_by_the_new_code(capsys):
 def test_resume_needs_a_run(capsys):
     Path("empty").mkdir()
     for arguments in (train_arguments("empty"), train_arguments("absent"), in_default_folder()):
-        assert "holds no run to go on with" in refusal(capsys, goodnews, *arguments, "--resume")
+        assert "holds no run to resume" in refusal(capsys, goodnews, *arguments, "--resume")
     assert "only one" in refusal(capsys, goodnews, *train_arguments("run", "--resume", "--fresh"))
 
 
