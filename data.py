@@ -12,7 +12,7 @@
 
     python data.py demo my-demo                 # a small synthetic corpus in the GoodNews layout
     python data.py prepare my-demo --out prepared --resnet resnet18
-    python data.py show --data prepared         # one sample, from its text to its ids
+    python data.py show --data prepared         # one sample, with its entities and template
 """
 
 import json
@@ -830,7 +830,7 @@ def finish(
 
 
 def show(corpus: Corpus, name: str | None = None) -> str:
-    """The sample with this id, or the first, from its text to what the two models read."""
+    """The sample with this id, or the first, with its sentences, entities and template."""
     ids = [corpus.record(index)["id"] for index in corpus.split("all")]
     if name is not None and name not in ids:
         raise UserError(f"{corpus.title} has no sample {name!r}. Give an id such as {ids[0]!r}.")
@@ -849,48 +849,16 @@ def show(corpus: Corpus, name: str | None = None) -> str:
         if sentence["entity"].any():
             rows.append(("  entities", names_in(sentence)))
 
+    article = corpus.text(index, "article")
     caption = corpus.text(index, "caption")
     rows += [
+        ("entity set", " ".join(corpus.lexicon[i] for i in entity_set(article, article["word"]))),
         ("caption", record["caption"]),
         ("  tokens", " | ".join(corpus.lexicon[word] for word in caption["word"])),
         ("  entities", names_in(caption)),
-        *_as_goodnews_reads(corpus, index),
-        *_as_visual_news_reads(corpus, index),
+        ("  template", " ".join(template(caption, corpus.lexicon))),
     ]
     return "\n".join(f"{label:<14}{printable(value)}" for label, value in rows)
-
-
-def _as_goodnews_reads(corpus: Corpus, index: int) -> list[tuple[str, str]]:
-    counts = count_words(corpus, "caption", in_entities=False)
-    vocabulary = Vocabulary(common_words(corpus.lexicon, counts, 4, len(counts)))
-    words = template(corpus.text(index, "caption"), corpus.lexicon)
-    target = [BOS, *vocabulary.encode(words).tolist(), EOS]
-    return [
-        ("GoodNews", "knows the words that training captions have 4 times or more"),
-        ("  template", " ".join(words)),
-        ("  ids", str(target)),
-        ("  read back", " ".join(vocabulary.decode(target))),
-    ]
-
-
-def _as_visual_news_reads(corpus: Corpus, index: int) -> list[tuple[str, str]]:
-    counts = count_words(corpus, "caption") + count_words(corpus, "article", 300)
-    vocabulary = Vocabulary(common_words(corpus.lexicon, counts, 4, 42_000))
-    table = vocabulary.encode(corpus.lexicon)
-    article = corpus.text(index, "article")
-    caption = corpus.text(index, "caption")
-    article_ids = tag_unknown_entities(article, table[article["word"]])
-    caption_ids = tag_unknown_entities(caption, table[caption["word"]])
-
-    def read_back(ids: np.ndarray) -> str:
-        return " ".join(vocabulary.decode(ids[ids != PAD].tolist()))
-
-    return [
-        ("Visual News", "counts the articles' words too, and reads an unknown name as its tag"),
-        ("  article", read_back(article_ids[:300])),
-        ("  entity set", read_back(entity_set(article, article_ids)) or "none"),
-        ("  target", read_back(caption_ids)),
-    ]
 
 
 def main(argv: Argv = None) -> None:

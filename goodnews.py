@@ -59,9 +59,9 @@ from data import (
     Vocabulary,
 )
 from support.decoding import (
+    beam_search,
     block_repeats,
     close_holes,
-    search,
     with_a_subject,
     with_full_names,
     without_repeats,
@@ -449,7 +449,7 @@ class GoodNews(nn.Module):
         written = batch.caption[:, :1]  # BOS: (B, 1)
         block = partial(block_repeats, n=no_repeat_ngram, capitalised=self.vocabulary.capitalised)
         if beam > 1:
-            return search(self.next_word, written, state, memory, length, beam, block)
+            return beam_search(self.next_word, written[:, 0], state, memory, length, beam, block)
         for t in range(length):
             log_probs, state = self.next_word(t, written[:, -1], state, memory)
             log_probs = block(log_probs, written[:, 1:])

@@ -60,9 +60,9 @@ from data import (
     Vocabulary,
 )
 from support.decoding import (
+    beam_search,
     block_repeats,
     close_holes,
-    search,
     with_a_subject,
     with_full_names,
     without_repeats,
@@ -649,7 +649,7 @@ class VisualNews(nn.Module):
         written = batch.caption[:, :1]  # BOS: (B, 1)
         block = partial(block_repeats, n=no_repeat_ngram, capitalised=self.vocabulary.capitalised)
         if beam > 1:
-            return search(next_word, written, cache, memory, length, beam, block)
+            return beam_search(next_word, written[:, 0], cache, memory, length, beam, block)
         for t in range(length):
             log_p, cache = next_word(t, written[:, -1], cache, memory)
             log_p = block(log_p, written[:, 1:])

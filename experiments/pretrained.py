@@ -126,8 +126,8 @@ def opening_quotes(name: str) -> tuple[list[int], list[list[int]]]:
     """The BPE tokens that open a quotation by themselves, and those that do so after another.
 
     The tokeniser spells a space as Ġ. It spells ‘ as âĢĺ, “ as âĢľ and the apostrophe ’ as âĢĻ, and
-    cuts each after âĢ. So that token, like a straight ', opens a quotation only if it starts a word,
-    which it does after a space, a bracket, a colon or a comma.
+    cuts each after âĢ. So that token, like a straight ', opens a quotation only if it starts a
+    word, as it does after a space, a bracket, a colon or a comma.
     """
     pairs = hub.tokeniser(name).get_vocab()
 

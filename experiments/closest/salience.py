@@ -1,7 +1,7 @@
 """Which words of an article its caption will have, and so how much of it a sentence holds.
 
-A logistic regression on each word's clues gives the probability p that the caption has it. With r the
-words' rarity and g a sentence's counts of them, the sentence's expected overlap with the caption is
+A logistic regression on each word's clues gives the probability p that the caption has it. With r
+the words' rarity and g a sentence's counts of them, its expected overlap with the caption is
 Σ p r² / |g r| over its words. That is CIDEr's cosine of single words, but for the caption's norm.
 """
 

@@ -498,18 +498,9 @@ class Plus(visualnews.VisualNews):
 
         bos = torch.full_like(breaks[:, 0], BOS)
         state = breaks[:, :0], (), breaks == 2
-        return beam_search(
-            step,
-            bos,
-            state,
-            (memory, breaks),
-            end=EOS,
-            max_length=config.max_length,
-            beam=beam,
-            length_penalty=how.length_penalty,
-            block=partial(repeats.block_repeats, n=no_repeat_ngram),
-            rerank=rerank,
-        )
+        block = partial(repeats.block_repeats, n=no_repeat_ngram)
+        search = partial(beam_search, length_penalty=how.length_penalty, rerank=rerank)
+        return search(step, bos, state, (memory, breaks), config.max_length, beam, block)
 
     def generate(
         self,

@@ -45,6 +45,7 @@ from support.base.messages import UserError, say
 from support.reading.data_flags import add_preparation_flags
 from support.reading.stats import summary
 from support.runs.contract import count_parameters
+from support.runs.corpora import without_features
 from support.runs.scores import ABOUT_INTERVALS, HEADINGS, Score, Table, as_gain
 
 _HEADINGS = HEADINGS | {"gain": "CIDEr gain"}
@@ -420,10 +421,8 @@ def _parser() -> Parser:
 
 def _corpus(args: argparse.Namespace) -> Corpus:
     """As `train` opens it, so that the two share their runs."""
-    options = given(args, Preparation) | {"features": "live"}
-    if args.data and args.image is False:
-        options["resnet"] = ""
-    corpus = data.prepare(args.data, None, "cpu", **options)
+    options = without_features(args.data, given(args, Preparation), args.image is not False)
+    corpus = data.prepare(args.data, **options)
     say(summary(corpus))
     return corpus
 

@@ -342,15 +342,8 @@ class Tell(nn.Module):
             log_p[:, [BOS, PAD, UNK, -1]] = -torch.inf  # the last is RoBERTa's <mask>
             return log_p, cache
 
-        return beam_search(
-            next_token,
-            batch.caption[:, 0],
-            (),
-            self.encode(batch),
-            end=EOS,
-            max_length=self.config.max_length,
-            beam=beam,
-        )
+        start, memory = batch.caption[:, 0], self.encode(batch)
+        return beam_search(next_token, start, (), memory, self.config.max_length, beam, end=EOS)
 
 
 @torch.no_grad()

@@ -27,12 +27,11 @@ def beam_search(
     start: Tensor,
     state: Any,
     memory: Any,
-    *,
-    end: int,
     max_length: int,
     beam: int = 1,
-    length_penalty: float = 1.0,
     block: Block = lambda log_probs, _: log_probs,
+    end: int = data.EOS,
+    length_penalty: float = 1.0,
     rerank: Callable[[int, list[int]], float] | None = None,
 ) -> list[list[int]]:
     """For each of B samples, the best caption found: its tokens, without `start` (B,) and `end`.
@@ -85,11 +84,3 @@ def beam_search(
             alive, scores = select((alive, scores), going)
             tokens, memory = select((tokens, memory), going.repeat_interleave(beam))
     return data.before_end(best, end)
-
-
-def search(
-    step: NextToken, bos: Tensor, state: Any, memory: Any, length: int, beam: int, block: Block
-) -> list[list[int]]:
-    """`beam_search` as the papers' models call it, from BOS (B, 1)."""
-    limits: Any = dict(end=data.EOS, max_length=length, block=block)
-    return beam_search(step, bos[:, 0], state, memory, beam=beam, **limits)

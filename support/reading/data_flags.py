@@ -7,19 +7,25 @@ from support.base.spacy_pipelines import SPACY
 from support.reading.demo import DEMO_SIZE
 
 
-def add_preparation_flags(parser: argparse.ArgumentParser) -> None:
-    """A flag for each field of Preparation. One that is not given stays None."""
+def add_preparation_flags(parser: argparse.ArgumentParser, captioned: bool = True) -> None:
+    """A flag for each field of Preparation, less those that only matter for a corpus that is
+    `captioned`. One that is not given stays None."""
     add = parser.add_argument_group("preparing a raw source").add_argument
     add("--images", metavar="DIR", help="the folder of images, if it is not beside the source")
     add("--resnet", metavar="NAME", help="a torchvision ResNet or its file (default: resnet152)")
     add("--spacy", metavar="NAME", help=f"a pipeline or its folder (default: {SPACY})")
     add("--limit", type=int, metavar="N", help="read only the first N records")
-    add("--image-size", type=int, metavar="N", help="the side of the ResNet's crop (default: 224)")
+    add("--image-features", metavar="FILE", help="your own encoder's, a row each in a .npy file")
     add(
-        "--image-features",
-        metavar="FILE",
-        help="your own encoder's, as .npy: a row for each sample",
+        "--columns",
+        nargs="+",
+        action="extend",
+        metavar="OURS=THEIRS",
+        help="a table's own names, as in article=body image=photo",
     )
+    if not captioned:
+        return
+    add("--image-size", type=int, metavar="N", help="the side of the ResNet's crop (default: 224)")
     add(
         "--sampling",
         choices=("all", "visualnews"),
@@ -32,13 +38,6 @@ def add_preparation_flags(parser: argparse.ArgumentParser) -> None:
         help="keep image features on disk, or run the ResNet on a random crop while training. "
         "auto is cached, except for a new run of the paper preset on a GPU",
     )
-    add(
-        "--columns",
-        nargs="+",
-        action="extend",
-        metavar="OURS=THEIRS",
-        help="a table's own names, as in article=body image=photo",
-    )
 
 
 def data_parser(description: str | None) -> Parser:
@@ -49,7 +48,7 @@ def data_parser(description: str | None) -> Parser:
     prepare.add_path("--out", "DIR", help="(default: in the cache)")
     prepare.add_argument("--device", default="auto", help="for the ResNet (default: auto)")
     stats = add("stats", help="describe a corpus, as the papers' Table 1 does")
-    show = add("show", help="follow one sample from its text to its ids")
+    show = add("show", help="print one sample, with its entities and template")
     show.add_argument("id", nargs="?", metavar="ID", help="(default: the first sample's)")
     demo = add("demo", help="write the synthetic demo corpus")
     demo.add_path("out", "OUT", help="a new folder")

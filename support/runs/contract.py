@@ -1,38 +1,10 @@
-"""What this folder needs of a model's file. training.py, which imports it, describes each field."""
+"""What this folder needs of a model's file. training.py, which imports it, declares the types."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from data import Caption
-from support.base.aliases import Fields, StrPath
-
+Captioner = Any  # a training.Captioner
 Model = Any  # a training.Model
 Config = Any  # a training.Settings
-
-
-@dataclass(frozen=True, kw_only=True)
-class Captioner(Protocol):
-    name: str
-    presets: Mapping[str, Config]
-    decoding: Any
-    build: Callable[..., Model]
-    restore: Callable[..., Model]
-    train: Callable[..., None]
-    predict: Callable[..., list[Caption]]
-    description: str | None
-    paper_decoding: Fields
-    needs_vectors: bool
-    needs_image: bool
-    reads_headline: Callable[..., bool]
-    reads: Callable[..., list[str]] | None
-    explain: Callable[..., Any] | None
-    also_uses: tuple[str, ...]
-    shipped: Path | None
-
-    def load(self, run: StrPath | None, device: str) -> Model: ...
-    def caption(self, *inputs: Any, **options: Any) -> Caption: ...
 
 
 def config_class(captioner: Captioner) -> type[Config]:

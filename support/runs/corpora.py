@@ -28,14 +28,6 @@ def without_features(source: object, options: Fields, with_images: bool) -> Fiel
     return options
 
 
-def open_corpus(
-    source: StrPath | None, options: Fields, vectors: StrPath | None, with_images: bool
-) -> Corpus:
-    corpus = data.prepare(source, **without_features(source, options, with_images))
-    warn_about_text(corpus)
-    return data.with_vectors(corpus, Path(vectors)) if vectors else corpus
-
-
 def own_folder(origin: Origin) -> Path:
     if origin.data and not os.path.exists(origin.data):
         raise UserError(f"{origin.data}, which this run was trained on, is gone. Give --data.")
@@ -66,8 +58,10 @@ def corpus_for(
         raise UserError(f"The model was trained with {OWN_FEATURES}. Give those of {source}.")
     else:
         options = {"spacy": parts["spacy"]} | preparation
-    vectors = parts["vectors"] if captioner.needs_vectors else ""
-    corpus = open_corpus(source, options, vectors, with_images)
+    corpus = data.prepare(source, **without_features(source, options, with_images))
+    warn_about_text(corpus)
+    if captioner.needs_vectors and parts["vectors"]:
+        corpus = data.with_vectors(corpus, Path(parts["vectors"]))
     if skipped := summary(corpus).partition("\n")[2]:  # its splits may not be the ones used
         say(skipped)
     features = preparation.get("features", "auto") if with_images else "live"

@@ -58,7 +58,7 @@ def model_parser(captioner: Captioner, prog: str | None) -> Parser:
     caption.add_argument("--headline", default="", metavar="TEXT", help="for models that read one")
     caption.add_argument("--explain", metavar="OUT", help="show attention in an .html or .png")
     add_outputs(caption)
-    add_preparation_flags(caption)
+    add_preparation_flags(caption, captioned=False)
 
     for command in (evaluate, caption):
         command.add_argument("--run", help="a run folder or a checkpoint (default: the latest run)")

@@ -134,17 +134,13 @@ def test_shuffling_gives_every_sample_another_image_of_its_split():
     assert sorted(image_of) == sorted(test) and (image_of != test).all()
 
 
-def test_show_follows_a_sample_to_its_ids(capsys):
+def test_show_follows_a_sample_to_its_template(capsys):
     rows = [("Albert Einstein lived in Paris. It rained.", "Albert Einstein in snow", "test")]
-    corpus = text_corpus(*rows, *[(f"Rain {n}.", "in", "train") for n in range(4)])
+    corpus = text_corpus(*rows)
     run(data, "show", "--data", corpus.folder)
     shown = dict(re.findall(r"^ *(\w+(?: \w+)?)  +(.*)", capsys.readouterr().out, re.M))
     assert shown["sentence 2"] == "It rained." and shown["template"] == "PERSON_ in snow"
-    assert shown["ids"].startswith(
-        str([data.BOS, data.FIRST_TAG, data.FIRST_WORD, data.UNK, data.EOS])
-    )
-    assert shown["entity set"] == "PERSON_ GPE_" and shown["target"] == "PERSON_ in <unk>"
-    assert shown["article"] == "PERSON_ <unk> in GPE_ . <unk> <unk> ."
+    assert shown["entity set"] == "Albert Einstein Paris"
     assert "no sample 'x'" in refusal(capsys, data, "show", "x", "--data", corpus.folder)
 
 
