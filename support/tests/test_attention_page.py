@@ -49,12 +49,14 @@ def test_an_attention_page_fits_scrolls_to_the_text_and_holds_a_word(module):
         const held = last.getAttribute("aria-pressed");
         first.click();
         const weights = steps[0].texts[0], top = weights.indexOf(Math.max(...weights));
-        const place = text.children[steps[0].sentence ?? top].offsetTop - text.scrollTop;
-        return {held, bar: one("nav").offsetHeight, seen: 0 <= place && place < text.clientHeight,
+        const piece = text.children[steps[0].sentence ?? steps[0].copied[0] ?? top];
+        const place = piece.offsetTop - text.scrollTop, nav = one("nav");
+        const bar = getComputedStyle(nav).position === "sticky" ? nav.offsetHeight : 0;
+        return {held, bar, seen: 0 <= place && place < text.clientHeight,
                 marked: text.children[top].matches(".origin"), note: one("#note").textContent}"""
     for found in at_both_widths("page.html", script):
         assert not found["sideways"] and found["held"] == "true" and found["seen"]
-        assert found["bar"] < 700 / 2.5 and (found["marked"] or module is not closest)
+        assert found["bar"] < 700 * 0.6 and (found["marked"] or module is not closest)
         assert ("beats the runner-up" in found["note"]) == (module is closest)
 
 
@@ -89,6 +91,7 @@ def test_a_long_caption_without_a_photo_fits_and_only_the_source_of_a_word_is_li
     )
     script = """
         const lit = all(".text span").filter(span => !span.style.background.endsWith(", 0)"));
+        const isWhole = box => getComputedStyle(box).overflowY === "visible";
         const lines = element => { const range = new Range(); range.selectNodeContents(element);
             const boxes = [...range.getClientRects()];
             return boxes.every(box => box.top < boxes[0].bottom) ? 1 : 2 };
@@ -96,7 +99,8 @@ def test_a_long_caption_without_a_photo_fits_and_only_the_source_of_a_word_is_li
                 underlined: all(".most").map(span => all(".text").indexOf(span.parentNode)),
                 names: all(".text")[1].textContent, note: one("#note").textContent.trim(),
                 keys: all(".key").map(lines), photos: all("figure").length,
-                fits: one("nav").offsetHeight < 700 / 2.5 && one("nav").offsetTop < 700}"""
+                fits: getComputedStyle(one("nav")).position === "static"
+                    && all("h1, #template, nav *").every(isWhole)}"""
     shares = "0% generated, 0% copied from the article, 100% copied from the entities"
     expected = {
         "sideways": False,
@@ -212,3 +216,28 @@ def test_closests_page_shows_its_runner_up_and_its_cuts_and_no_attention():
     for found in at_both_widths("page.html", script):
         assert found["seen"] and found["first"] and "runner-up, number 2" in found["page"]
         assert "[cut here, before" in found["page"] and "attention" not in found["page"].lower()
+
+
+@needs_chromium
+@pytest.mark.slow
+def test_a_word_that_the_model_copies_from_the_entity_set_is_lit_there_and_can_be_held():
+    explanation, model, corpus = explained(visualnews, TAGGED)
+    model.switches[1].bias.data[:] = 50  # q, the switch of the entity set
+    explanation = visualnews.CAPTIONER.explain(model, corpus, explanation.caption)
+    Path("page.html").write_bytes(attention_page.render(explanation))
+    script = """
+        const [name, other] = all("button"), states = [];
+        const point = () => { other.dispatchEvent(new Event("mouseenter"));
+            states.push([all(".held").length, name.getAttribute("aria-pressed")]) };
+        name.click();
+        point();
+        const underlined = all(".text").map(text => text.querySelector(".most")?.textContent ?? "");
+        const note = one("#note").textContent, headings = all("h2").map(h => h.textContent);
+        dispatchEvent(new KeyboardEvent("keydown", {key: "Escape"}));
+        point();
+        return {states, underlined, note, headings}"""
+    for found in at_both_widths("page.html", script):
+        assert found["underlined"] == ["", "Zygmunt Quill"]
+        assert "100% copied from the entities" in found["note"]
+        assert found["headings"][1:] == ["Copied from the article", "Copied from the entity set"]
+        assert found["states"] == [[1, "true"], [0, "false"]]

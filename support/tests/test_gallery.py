@@ -6,6 +6,7 @@ from html import unescape
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import goodnews
 from data import Caption
@@ -115,7 +116,7 @@ def test_the_gallery_finds_filters_sorts_and_opens():
         card.querySelector("summary").click();
         open.push(inside.checkVisibility());
         const typed = ["jose o'neill", "alike", "story00002_0", "story", "ails", "cider", "news"];
-        typed.push("neill jos nothing", "jose boat");
+        typed.push("jose o’n", "jose nothing");
         return {open, inside: card.querySelector("details").textContent,
                 found: typed.map(words => shown("#find", words)), all: shown("#find", "").length,
                 best: shown("#order", "-1")[0], worst: shown("#order", "1").slice(0, 2).sort(),
@@ -170,4 +171,25 @@ def test_a_card_shows_each_cause_and_marks_its_names_even_in_a_long_article(monk
         "photos": 0,
         "opening": "300 of 320 captions",
     }
+    assert at_both_widths("a.html", script) == [expected] * 2
+
+
+@needs_chromium
+@pytest.mark.slow
+def test_each_cause_filters_to_its_own_card_and_an_empty_result_says_so():
+    wrong = [cause for cause in CAUSES if cause != "right"]
+    captions = [Caption("Brian Adler and Ann Walsh", "", [], "Bo Walsh")] * len(wrong)
+    causes = [[dict(text="Bo Walsh", tag="PERSON", cause=cause)] for cause in wrong]
+    gallery.write(Path("a.html"), "A", demo_corpus(), np.arange(5), captions, SPACY, causes)
+    script = f"""
+        const shown = (id, value) => {{
+            one(id).value = value;
+            one(id).dispatchEvent(new Event("input", {{bubbles: true}}));
+            return all("article li").filter(li => li.offsetHeight).map(li => li.textContent) }};
+        const cards = {wrong}.map(cause => shown("#having", "." + cause));
+        const notes = [one("#none").checkVisibility()];
+        const found = shown("#find", "Brian Walsh");
+        return {{cards, found, notes: [...notes, one("#none").checkVisibility()]}}"""
+    cards = [[f"Bo Walsh PERSON: {CAUSES[cause]}"] for cause in wrong]
+    expected = {"sideways": False, "cards": cards, "found": [], "notes": [False, True]}
     assert at_both_widths("a.html", script) == [expected] * 2
