@@ -446,17 +446,21 @@ def crop(image: Image.Image, size: int = 224, rng: np.random.Generator | None = 
     return torch.from_numpy(pixels[top : top + size, left : left + size])  # (size, size, 3)
 
 
+def normalise(pixels: Tensor) -> Tensor:
+    """From crops (B, 224, 224, 3) with values up to 255 to a ResNet's input (B, 3, 224, 224)."""
+    mean = (0.485, 0.456, 0.406)  # ImageNet's, for red, green and blue
+    deviation = (0.229, 0.224, 0.225)
+    channels = [(pixels[..., c] / 255 - mean[c]) / deviation[c] for c in range(3)]
+    return torch.stack(channels, -1).permute(0, 3, 1, 2)
+
+
 @torch.no_grad()
 def image_features(pixels: Tensor, resnet: str) -> Tensor:
     """GoodNews Eq. 2, I_f = CNN(I): a frozen ResNet's last feature map, as K = 7 × 7 regions. The
     papers' ResNet-152 has C = 2048. The generated demo takes a ResNet-18, on small pictures."""
-    mean = (0.485, 0.456, 0.406)  # ImageNet's, for red, green and blue
-    deviation = (0.229, 0.224, 0.225)
-    channels = [(pixels[..., c] / 255 - mean[c]) / deviation[c] for c in range(3)]
-    x = torch.stack(channels, -1).permute(0, 3, 1, 2)  # (B, 3, 224, 224)
     network = load_resnet(resnet, pixels.device)
     with autocast(pixels.device, frozen=True):
-        x = network(x)  # (B, C, 7, 7)
+        x = network(normalise(pixels))  # (B, C, 7, 7)
     return x.flatten(2).transpose(1, 2).half()  # (B, K, C), as precise as the cached ones
 
 
@@ -765,7 +769,10 @@ class Loader:
 
 
 def loader_for(model: Any, corpus: Corpus, workers: int = -1) -> Loader:
-    """`model` is a `training.Model`, here and in the next two functions."""
+    """`model` is a `training.Model`, here and in the next two functions. One that has its own image
+    encoder sets `reads_pixels = True`, and then gets the crops in place of their features."""
+    if getattr(model, "reads_pixels", False):
+        corpus = replace(corpus, features=None, parts=corpus.parts | {"resnet": ""})
     with_images = model.fitted.image_dim > 0
     return Loader(corpus, model.collate(corpus), device_of(model), with_images, workers)
 

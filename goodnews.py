@@ -125,6 +125,12 @@ class Decoding(training.Options):
     no_repeat_ngram: int = option(2, "repeat no sequence of N words; 0 allows all", low=0)
     tidy_names: bool = option(True, "insert a person's full name, and no name twice")
     close_holes: bool = option(True, "if a tag has no name, also drop the 'in' or 'and' before it")
+    temperature: float = option(0.0, "sample each word at this temperature; 0 is greedy", low=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.temperature and self.beam > 1:
+            raise UserError("Beam search does not sample. Give --beam 1, or drop --temperature.")
 
 
 # ---- 2. Article encoding (§4.2), and the vocabulary ------------------------------------------
@@ -442,7 +448,9 @@ class GoodNews(nn.Module):
             log_probs[:, FIRST_TAG:FIRST_WORD] = -torch.inf
         return log_probs, state
 
-    def generate(self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0) -> list[list[int]]:
+    def generate(
+        self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0, temperature: float = 0.0
+    ) -> list[list[int]]:
         """Each sample's template as ids, without BOS and EOS. The paper decodes greedily (§4.4)."""
         state, memory = self.start(batch)
         length = self.config.max_length
@@ -453,7 +461,11 @@ class GoodNews(nn.Module):
         for t in range(length):
             log_probs, state = self.next_word(t, written[:, -1], state, memory)
             log_probs = block(log_probs, written[:, 1:])
-            written = torch.cat([written, log_probs.argmax(-1, keepdim=True)], 1)  # (B, t + 2)
+            if temperature:
+                word = (log_probs / temperature).softmax(-1).multinomial(1)  # (B, 1)
+            else:
+                word = log_probs.argmax(-1, keepdim=True)
+            written = torch.cat([written, word], 1)  # (B, t + 2)
             if (written == EOS).any(1).all():
                 break
         return data.before_end(written[:, 1:])
@@ -587,7 +599,7 @@ def predict(
             if how.gold_templates:
                 templates = [collate.target(index) for index in samples]
             else:
-                generated = model.generate(batch, how.beam, how.no_repeat_ngram)
+                generated = model.generate(batch, how.beam, how.no_repeat_ngram, how.temperature)
                 templates = [model.vocabulary.decode(ids) for ids in generated]
             betas = None
             if how.insertion.startswith("att"):
@@ -648,7 +660,10 @@ CAPTIONER = training.Captioner(
     description=__doc__,
     presets=PRESETS,
     decoding=Decoding(),
-    paper_decoding=dict(beam=1, no_repeat_ngram=0, tidy_names=False, close_holes=False),
+    paper_decoding=dict(
+        beam=1, no_repeat_ngram=0, tidy_names=False, close_holes=False, temperature=0.0
+    ),
+    fixed="encoding templates rescale sif_a min_count max_words".split(),
     build=build,
     restore=restore,
     train=train,

@@ -18,7 +18,7 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -41,7 +41,7 @@ from support.base.messages import UserError, progress, run_command, say
 from support.base.ranks import joined, on_first_process, process_group, rank, world_size
 from support.base.signals import held_signals
 from support.reading.photos import Photo
-from support.runs.captioning import new_sample
+from support.runs.captioning import new_sample, repeated
 from support.runs.checkpoints import find_checkpoint, read_checkpoint, restore_model
 from support.runs.commands import print_results, train_settings, use_model
 from support.runs.comparing import runs_command
@@ -110,6 +110,7 @@ class Captioner(Generic[C, D, M]):
     # The rest may be left out.
     description: str | None = None  # for --help
     paper_decoding: Fields = field(default_factory=dict)  # what `--decoding paper` changes
+    fixed: Sequence[str] = ()  # fields that give the weights their meaning, so --init keeps them
     needs_vectors: bool = False  # if so, a corpus with other word vectors than its own is refused
     needs_image: bool = True  # if not, a model that was trained with images can go without
     reads_headline: Callable[[M], bool] = lambda _: False
@@ -146,16 +147,18 @@ class Captioner(Generic[C, D, M]):
         image: Photo | None = None,
         *,
         headline: str = "",
+        samples: int = 0,
         explain: StrPath | None = None,
         moved: TextFields | None = None,
         image_features: StrPath | None = None,
         **decoding: Any,
-    ) -> Caption:
+    ) -> Caption | list[Caption]:
         """Caption an image file or a PIL image, given its article's text or a Path to it.
 
-        `explain` names an .html or .png file for the attention. `moved` says where the model's own
-        "resnet", "spacy" or "vectors" is now. `image_features` is a .npy file to use for the image.
-        The other keywords are fields of the model's Decoding.
+        With `samples` and a temperature, it returns a list of that many captions. `explain` names
+        an .html or .png file for the attention. `moved` says where the model's own "resnet",
+        "spacy" or "vectors" is now. `image_features` is a .npy file to use for the image. The other
+        keywords are fields of the model's Decoding.
         """
         if decoding.get("gold_templates"):
             raise UserError("A new article has no reference. Drop gold_templates.")
@@ -163,10 +166,10 @@ class Captioner(Generic[C, D, M]):
             raise UserError(f"{self.name} has no page of attention. Drop --explain.")
         how = decoding_for(self, origin_of(model).decoding, **decoding)
         corpus = new_sample(self, model, article, image, headline, moved, image_features)
-        [result] = write_captions(self, model, corpus, np.array([0]), how)
+        results = write_captions(self, model, corpus, repeated(np.array([0]), samples, how), how)
         if explain and self.explain:
-            write_explanation(Path(explain), self.explain(model, corpus, result), image)
-        return result
+            write_explanation(Path(explain), self.explain(model, corpus, results[0]), image)
+        return results if samples else results[0]
 
     def main(self, argv: Argv = None, prog: str | None = None) -> None:
         """A command, such as main(["train", "--epochs", "3"]). A mistake raises UserError."""
@@ -238,6 +241,7 @@ class Run:
         self._execution = folder.job.execution
         self._slow_hint = folder.slow_hint()  # printed with an estimate of the epoch's time
         self._loader: data.Loader | None = None
+        self.indices: Indices = np.zeros(0, int)  # the samples of the present batch
         self._size = 1  # of the present batch, over all processes
         self._val_captions: list[Caption] = []
         self._saved_at = self._drawn_at = time.monotonic()
@@ -299,6 +303,7 @@ class Run:
         bar = progress(batches, label, initial=self._batch, total=len(order))
         with bar, held_signals() as signals:
             for done, (batch, indices) in enumerate(zip(bar, left, strict=True), 1):
+                self.indices = shares[done - 1]
                 self._size = len(indices)
                 torch.manual_seed(int(digest(config.seed, self.step, rank()), 16))  # for dropout
                 yield batch
@@ -315,6 +320,7 @@ class Run:
                     command = "it again without --fresh" if self.folder.job.fresh else "it again"
                     say(f"Stopped in epoch {len(self.history) + 1}. Run {command} to resume.")
                     sys.exit(128 + signals[0])
+        torch.manual_seed(config.seed)  # for a validation that samples its captions
         if len(left) < len(order):  # a resumed epoch is short, so its loader has too few workers
             self._loader = None
 

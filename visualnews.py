@@ -180,6 +180,12 @@ class Decoding(training.Options):
     tidy_names: bool = option(True, "insert a person's full name, and no name twice")
     close_holes: bool = option(True, "if a tag has no name, also drop the 'in' or 'and' before it")
     copy_bias: float = option(0.0, "added to the logits of p and q, to favour copying", low=0)
+    temperature: float = option(0.0, "sample each word at this temperature; 0 is greedy", low=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.temperature and self.beam > 1:
+            raise UserError("Beam search does not sample. Give --beam 1, or drop --temperature.")
 
 
 # ---- 2. Batches, and the vocabulary ----------------------------------------------------------
@@ -623,7 +629,12 @@ class VisualNews(nn.Module):
         return -log_p.masked_fill(targets == PAD, 0).sum()
 
     def generate(
-        self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0, copy_bias: float = 0.0
+        self,
+        batch: Batch,
+        beam: int = 1,
+        no_repeat_ngram: int = 0,
+        copy_bias: float = 0.0,
+        temperature: float = 0.0,
     ) -> list[list[int]]:
         """Each sample's caption as ids, without BOS and EOS. A beam of 1 is greedy decoding."""
         length = self.config.max_length
@@ -653,7 +664,11 @@ class VisualNews(nn.Module):
         for t in range(length):
             log_p, cache = next_word(t, written[:, -1], cache, memory)
             log_p = block(log_p, written[:, 1:])
-            written = torch.cat([written, log_p.argmax(-1, keepdim=True)], 1)  # (B, t + 2)
+            if temperature:
+                word = (log_p / temperature).softmax(-1).multinomial(1)  # (B, 1)
+            else:
+                word = log_p.argmax(-1, keepdim=True)
+            written = torch.cat([written, word], 1)  # (B, t + 2)
             if (written == EOS).any(1).all():
                 break
         return data.before_end(written[:, 1:])
@@ -769,6 +784,16 @@ def clean_tags_in_turn(words: Sequence[str], entities: Sequence[Entity]) -> Fill
     return without_repeats(filled)
 
 
+def to_caption(collate: Collate, index: int, ids: Sequence[int], decoding: Decoding) -> Caption:
+    """From the ids that the model wrote for a sample to its finished caption."""
+    words, entities = collate.read_back(index, ids)
+    clean = clean_tags_in_turn if decoding.tidy_names else clean_tags
+    filled = clean(words, entities if decoding.tag_cleaning else [])
+    if decoding.close_holes:
+        filled = close_holes(words, filled)
+    return data.finish(words, filled, entities, collate.corpus.record(index)["caption"])
+
+
 @torch.no_grad()
 def predict(
     model: VisualNews, corpus: Corpus, indices: Indices, decoding: Decoding = Decoding()
@@ -776,19 +801,13 @@ def predict(
     """Write and tag-clean the captions of these samples of a corpus."""
     model.eval()
     collate = model.collate(corpus)
-    clean = clean_tags_in_turn if decoding.tidy_names else clean_tags
+    how = decoding.beam, decoding.no_repeat_ngram, decoding.copy_bias, decoding.temperature
     results = []
     for samples, batch in data.eval_batches(model, corpus, indices, decoding.beam):
         with data.autocast(data.device_of(model)):
-            generated = model.generate(
-                batch, decoding.beam, decoding.no_repeat_ngram, decoding.copy_bias
-            )
+            generated = model.generate(batch, *how)
         for index, ids in zip(samples, generated, strict=True):
-            words, entities = collate.read_back(index, ids)
-            filled = clean(words, entities if decoding.tag_cleaning else [])
-            if decoding.close_holes:
-                filled = close_holes(words, filled)
-            results.append(data.finish(words, filled, entities, corpus.record(index)["caption"]))
+            results.append(to_caption(collate, index, ids, decoding))
     return results
 
 
@@ -869,8 +888,9 @@ CAPTIONER = training.Captioner(
     presets=PRESETS,
     decoding=Decoding(),
     paper_decoding=dict(
-        beam=1, no_repeat_ngram=0, tidy_names=False, close_holes=False, copy_bias=0.0
+        beam=1, no_repeat_ngram=0, tidy_names=False, close_holes=False, copy_bias=0, temperature=0
     ),
+    fixed="entity_guide pointer position_lstm entity_tags min_count max_words heads".split(),
     build=build,
     restore=restore,
     train=train,

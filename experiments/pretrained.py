@@ -210,6 +210,7 @@ CAPTIONER = training.Captioner(
     presets=dict(demo=Config(train_size=320), small=Config(), medium=Config(), paper=Config()),
     decoding=Decoding(),
     paper_decoding=dict(beam=1, no_repeat_ngram=0, quotations=True),
+    fixed=("bart",),
     build=build,
     restore=lambda config, fitted: Pretrained(config, Fitted(**fitted)),
     train=train,

@@ -18,7 +18,7 @@ pays the cost. The demo preset has no cost, as its captions are not passages of 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -114,6 +114,7 @@ class Decoding(visualnews.Decoding):
     _: KW_ONLY
     no_repeat_ngram: int = option(3, "write no N words in a row twice, even in a passage", low=0)
     rerank: float = option(20.0, "with a photo match, weight of a caption's expected CIDEr", low=0)
+    temperature: ClassVar[float] = 0.0  # type: ignore[misc]  # here it is a flag of the Config
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -507,7 +508,8 @@ class Plus(visualnews.VisualNews):
         batch: Batch,  # type: ignore[override]
         beam: int = 1,
         no_repeat_ngram: int = 0,
-        copy_bias: float = 0.0,  # which `Decoding` keeps at 0
+        copy_bias: float = 0.0,  # `Decoding` keeps these two at 0
+        temperature: float = 0.0,
     ) -> list[list[int]]:
         def expected_cider(first: int, sample: int, ids: list[int]) -> float:
             words = _spell(ids, self.vocabulary, batch.spellings[first + sample])
@@ -594,13 +596,14 @@ def restore(config: Config, fitted: Fields) -> Plus:
     return Plus(config, Fitted(**fitted))
 
 
-_OURS_OFF = dict(block_repeats=False, splice_share=0.0, rerank=0.0)
+_OURS_OFF = dict(block_repeats=False, splice_share=0.0, rerank=0.0, no_repeat_ngram=0)
 CAPTIONER = training.Captioner(
     name="plus",
     description=__doc__,
     presets=PRESETS,
     decoding=Decoding(),
-    paper_decoding=visualnews.CAPTIONER.paper_decoding | _OURS_OFF,
+    paper_decoding=dict(beam=1, tidy_names=False, close_holes=False) | _OURS_OFF,
+    fixed=(*visualnews.CAPTIONER.fixed, "copy_unknown", "photo_match"),
     build=build,
     restore=restore,
     train=train,

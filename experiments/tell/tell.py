@@ -469,6 +469,7 @@ CAPTIONER = training.Captioner(
     presets=PRESETS,
     decoding=Decoding(),
     paper_decoding=dict(beam=1, no_repeat_ngram=0),
+    fixed=("roberta", "heads", "standardise", "copy_init"),
     build=build,
     restore=lambda config, fitted: Tell(config, Fitted(**fitted)),
     train=train,

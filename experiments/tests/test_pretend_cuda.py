@@ -24,7 +24,7 @@ from support.tests.helpers import (
     demo_corpus,
     edited,
     in_scratch_folder,  # noqa: F401
-    needs,
+    needs_hub,
     patch_everywhere,
     run_json,
 )
@@ -112,7 +112,7 @@ def train(capsys, module, model=(), more=()):
 def test_a_model_trains_evaluates_and_captions_there(capsys, cuda, name):
     module, model, more = MODELS[name]
     if module is tell:
-        needs("transformers")
+        needs_hub(tell.PRESETS["demo"].roberta)
     assert train(capsys, module, model, more)["n"] == 6
     beam = [] if name == "closest" else ["--beam", 2]
     assert run_json(capsys, module, "eval", *model, *beam)["n"] == 6

@@ -5,7 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from data import SAMPLE, Corpus, Parts, annotate, describe_parts, spacy_vectors, with_vectors
+from data import (
+    SAMPLE,
+    Corpus,
+    Indices,
+    Parts,
+    annotate,
+    describe_parts,
+    spacy_vectors,
+    with_vectors,
+)
 from support.base.aliases import StrPath, TextFields
 from support.base.files import json_line
 from support.base.messages import UserError, say
@@ -19,6 +28,13 @@ from support.reading.preparation import OWN_FEATURES
 from support.runs.cautions import warn_about_text
 from support.runs.contract import Captioner, Model
 from support.runs.corpora import parts_of
+
+
+def repeated(indices: Indices, samples: int, decoding: object) -> Indices:
+    """Each index, once for each of the --samples."""
+    if not 0 <= samples <= 1000 or (samples > 1 and not getattr(decoding, "temperature", 0)):
+        raise UserError(f"--samples is {samples}. Give 1 to 1000, and a --temperature above 0.")
+    return indices.repeat(max(1, samples))
 
 
 def new_sample(

@@ -83,7 +83,7 @@ def find_checkpoint(run: StrPath | None, captioner: Captioner) -> Path:
     for path in (Path(run), Path(run, "best.pt"), Path(run, "last.pt")):
         if path.is_file():
             return path
-    raise UserError(f"{run} holds no checkpoint. Give --run a folder that `train` wrote.")
+    raise UserError(f"{run} holds no checkpoint. Name a folder that `train` wrote.")
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from support.base.files import check_ours
 from support.base.flags import given
 from support.base.messages import UserError, printable, quoted, say
 from support.reading.preparation import OWN_FEATURES, Preparation
+from support.runs.captioning import repeated
 from support.runs.checkpoints import find_checkpoint
 from support.runs.contract import Captioner, Model, config_class
 from support.runs.corpora import corpus_for
@@ -49,7 +50,7 @@ def _decoding_flags(captioner: Captioner, args: argparse.Namespace) -> Fields:
 
 def train_settings(captioner: Captioner, args: argparse.Namespace) -> Fields:
     settings = given(args, config_class(captioner), Execution, Preparation)
-    for name in ("preset", "out", "fresh", "resume", "vectors"):
+    for name in ("preset", "out", "init", "fresh", "resume", "vectors"):
         settings[name] = getattr(args, name)
     return settings | _decoding_flags(captioner, args)
 
@@ -136,17 +137,20 @@ def _caption_fields(result: Caption) -> Fields:
 def _caption_article(captioner: Captioner, model: Model, args: argparse.Namespace) -> None:
     if args.predictions or args.gallery or args.images:
         raise UserError("--predictions, --gallery and --images are for a table. Give --data.")
-    result = captioner.caption(
+    results = captioner.caption(
         model,
         args.article,
         args.image,
         headline=args.headline,
+        samples=args.samples or 1,
         explain=args.explain,
         moved=_moved(args),
         image_features=args.image_features,
         **_decoding_flags(captioner, args),
     )
-    print(json.dumps(_caption_fields(result)) if args.json else result.caption)
+    rows = [_caption_fields(result) for result in results]
+    fields = rows[0] | ({"captions": rows} if args.samples else {})
+    print(json.dumps(fields) if args.json else "\n".join(row["caption"] for row in rows))
 
 
 def _caption_table(captioner: Captioner, model: Model, args: argparse.Namespace) -> None:
@@ -161,6 +165,7 @@ def _caption_table(captioner: Captioner, model: Model, args: argparse.Namespace)
         if model.fitted.image_dim and not has_photo.all():
             say(f"Skipped {sum(~has_photo):,} rows with no image, as this model needs one.")
             indices = indices[has_photo]
+    indices = repeated(indices, args.samples, how)
     captions = write_captions(captioner, model, corpus, indices, how, _workers(args))
     write_outputs(args, corpus, indices, captions, "all")
     rows = [

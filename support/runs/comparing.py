@@ -93,7 +93,7 @@ def _summary(folder: Path, captioner: Captioner) -> Fields:
         "val_cider": max(ciders, default=None),
         "test": (stored_json(folder / "results.json") or {}).get("scores"),
         "history": history,
-        "names": about.get("names", {}),
+        "names": {"init": "none"} | about.get("names", {}),
     }
 
 
@@ -109,7 +109,7 @@ def _label_digests(runs: list[Fields]) -> None:
     for run in runs:
         code = sorted(item for item in run["settings"].items() if item[0].endswith(".py"))
         for key, value in [*run["settings"].items(), ("code", str(code))]:
-            if _is_digest(key) or key in ("code", "data", "resnet", "vectors"):
+            if _is_digest(key) or key in ("code", "data", "resnet", "vectors", "init"):
                 name = run["names"].get(key, "")
                 seen = versions.setdefault((key, name), [])
                 seen += [value] * (value not in seen)

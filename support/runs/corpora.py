@@ -38,6 +38,15 @@ def parts_of(model: Model, moved: TextFields | None) -> Parts:
     return cast(Parts, origin_of(model).parts | (moved or {}))
 
 
+def own_parts(parts: Parts, source: object) -> Fields:
+    """The options that give a raw source the pretrained parts that a model was trained with."""
+    if not isinstance(source, str | Path) or is_prepared(Path(source)):
+        return {}
+    has_resnet = parts["resnet"] not in ("", OWN_FEATURES)
+    names = ["spacy", "resnet", "image_size"] if has_resnet else ["spacy"]
+    return {name: parts.get(name) for name in names} | ({} if parts["resnet"] else {"resnet": ""})
+
+
 def corpus_for(
     captioner: Captioner,
     model: Model,
@@ -49,15 +58,11 @@ def corpus_for(
     parts = parts_of(model, moved)
     with_images = model.fitted.image_dim > 0
     source = source or own_folder(origin_of(model))
+    options = own_parts(parts, source) | preparation
     if is_prepared(Path(source)):
-        options = {name: value for name, value in preparation.items() if name != "spacy"}
-    elif with_images and parts["resnet"] != OWN_FEATURES:
-        own = {name: parts.get(name) for name in ("spacy", "resnet", "image_size")}
-        options = own | preparation
-    elif with_images and "image_features" not in preparation:
+        options.pop("spacy", None)
+    elif with_images and parts["resnet"] == OWN_FEATURES and "image_features" not in options:
         raise UserError(f"The model was trained with {OWN_FEATURES}. Give those of {source}.")
-    else:
-        options = {"spacy": parts["spacy"]} | preparation
     corpus = data.prepare(source, **without_features(source, options, with_images))
     warn_about_text(corpus)
     if captioner.needs_vectors and parts["vectors"]:

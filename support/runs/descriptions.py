@@ -11,6 +11,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,22 +21,23 @@ from data import Corpus
 from support.base.aliases import Fields, TextFields
 from support.base.digests import ROOT, code_digest
 from support.base.files import cache_folder, stored_json
-from support.base.flags import Options
 from support.reading.features import features_digest
 from support.reading.preparation import OWN_FEATURES
 from support.reading.stored import features_file
-from support.runs.contract import Captioner, Config
+from support.runs.contract import Captioner
 
 
-def run_settings(config: Config, decoding: Options, corpus: Corpus, features: str) -> Fields:
+def run_settings(job: Any, corpus: Corpus, features: str) -> Fields:
     """What makes one run differ from another. `epochs` and `patience` only say when to stop."""
-    settings = asdict(config) | dict(asdict(decoding).items() - asdict(type(decoding)()).items())
+    usual = asdict(type(job.decoding)())
+    settings = asdict(job.config) | dict(asdict(job.decoding).items() - usual.items())
     del settings["epochs"], settings["patience"]
     return settings | {
         "data": corpus.info["digest"],
         "resnet": corpus.parts["resnet_id"],
         "vectors": corpus.parts["vectors_id"],
         "features": features,
+        "init": job.init.get("digest", ""),
     }
 
 

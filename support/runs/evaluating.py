@@ -130,7 +130,8 @@ def write_captions(
     model.eval()
     if workers >= 0:
         corpus = replace(corpus, loader=data.loader_for(model, corpus, workers))
-    with torch.no_grad():
+    with torch.no_grad(), torch.random.fork_rng([]):
+        torch.manual_seed(model.config.seed)  # so that a temperature gives the same captions again
         return captioner.predict(model, corpus, indices, decoding)
 
 

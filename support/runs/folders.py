@@ -29,6 +29,7 @@ from support.runs.evaluating import write_predictions
 from support.runs.fingerprints import new_samples
 from support.runs.jobs import Job
 from support.runs.origins import made_from, origin_of, trained_on
+from support.runs.second_stage import initial_model
 from support.runs.stopping import is_finished, stopping_rule
 
 _PROGRAM = """goodnews.py visualnews.py training.py data.py metrics.py support/*.py
@@ -61,13 +62,17 @@ class RunFolder:
         self._is_claimed = False
 
     def restore(self) -> Model | None:
-        """The model of the last checkpoint, or None if the run is new."""
-        if not self.checkpoint:
+        """The model of the last checkpoint, or else of --init, or else None."""
+        job = self.job
+        if self.checkpoint:
+            checkpoint = self.checkpoint | {"config": asdict(job.config)}  # its epochs may differ
+            model = restore_model(job.captioner, checkpoint, self.path)
+        elif job.init:
+            model = initial_model(job.captioner, Path(job.init["path"]), job.config, self.corpus)
+        else:
             return None
-        checkpoint = self.checkpoint | {"config": asdict(self.job.config)}  # its epochs may differ
-        model = restore_model(self.job.captioner, checkpoint, self.path)
-        check_parts(self.job.captioner, model, self.corpus)
-        before = trained_on(model, self.corpus)  # the corpus may have been split anew since
+        check_parts(job.captioner, model, self.corpus)
+        before = trained_on(model, self.corpus)  # the corpus may be another, or split anew
         origin = origin_of(made_from(model, self.corpus))
         model.origin = origin._replace(trained_on=torch.cat([before, origin.trained_on]).unique())
         return model

@@ -14,8 +14,9 @@ from support.base.messages import UserError, say
 from support.reading.preparation import Preparation
 from support.runs.checkpoints import last_checkpoint, origin_in, stored_config
 from support.runs.contract import Captioner, Config, config_class
-from support.runs.corpora import own_folder, without_features
-from support.runs.origins import Origin
+from support.runs.corpora import own_folder, own_parts, without_features
+from support.runs.descriptions import describe_run
+from support.runs.second_stage import describe_init
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Job(NamedTuple):
     features: str  # auto, cached or live
     vectors: StrPath | None
     out: StrPath | None
+    init: Fields  # the run to start from, if any, as `describe_init` gives it
     fresh: bool
     resume: bool
     latest: bool  # whether `eval` and `caption` should default to this run
@@ -58,6 +60,7 @@ def read_job(
     *,
     preset: str | None = None,
     out: StrPath | None = None,
+    init: StrPath | None = None,
     fresh: bool = False,
     resume: bool = False,
     vectors: StrPath | None = None,
@@ -67,27 +70,35 @@ def read_job(
 ) -> Job:
     """The `settings` are fields of the Config, the Decoding, Execution and Preparation."""
     kinds = config_class(captioner), captioner.decoding, Execution, Preparation
-    changes, decoding_changes, hardware, preparation = share_out(settings, *kinds)
-    preset = preset or ("paper" if source else "demo")
-    if preset not in captioner.presets:
+    changes, how, hardware, preparation = share_out(settings, *kinds)
+    if preset and preset not in captioner.presets:
         raise UserError(f"There is no preset {preset}. Give {' or '.join(captioner.presets)}.")
     if fresh and resume:
         raise UserError("--fresh starts again, and --resume continues. Give only one of them.")
-    config = captioner.presets[preset]
+    folder = Path(out).resolve() if out else None
+    earlier = start = describe_init(captioner, Path(init).resolve(), folder) if init else {}
+    if resume and folder:  # a preset or the demo may have changed too, so take the run's own
+        earlier = last_checkpoint(captioner, folder, needed=True)
+        start = start or describe_run(folder).get("init", {})
+        preset = None
+        say(f"{out} resumes with its own settings, in place of a preset's.")
+    if earlier and not preset:
+        config = stored_config(captioner, earlier, Path(init or out or ""))
+    else:
+        preset = preset or ("paper" if source else "demo")
+        config = captioner.presets[preset]
     is_large = preset == "paper" and config != captioner.presets.get("small", config)
-    stored_decoding: Fields = {}
-    if resume and out:  # a preset or the demo may have changed too, so take the run's own
-        config, origin = stored_run(captioner, Path(out))
-        is_large = False  # as no preset is in use
-        stored_decoding = origin.decoding
+    if earlier:
+        origin = origin_in(earlier)
         source = source or (origin.folder if origin.synthetic else own_folder(origin))
         vectors = vectors or origin.parts["vectors"]
+        preparation = own_parts(origin.parts, source) | preparation
     config = replace(config, **changes)
     execution = Execution(**hardware)
     return Job(
         captioner=captioner,
         config=config,
-        decoding=decoding_for(captioner, stored_decoding, decoding, **decoding_changes),
+        decoding=decoding_for(captioner, earlier.get("decoding", {}), decoding, **how),
         execution=execution,
         device=pick_device(execution.device),
         source=source,
@@ -95,6 +106,7 @@ def read_job(
         features=preparation.get("features", "auto"),
         vectors=vectors,
         out=out,
+        init=start,
         fresh=fresh,
         resume=resume,
         latest=latest,
@@ -118,10 +130,4 @@ def decoding_for(
 
 def default_settings(captioner: Captioner) -> Fields:
     """A run that does not record one of these had this value."""
-    return asdict(config_class(captioner)()) | asdict(captioner.decoding)
-
-
-def stored_run(captioner: Captioner, folder: Path) -> tuple[Any, Origin]:
-    checkpoint = last_checkpoint(captioner, folder, needed=True)
-    say(f"{folder} resumes with its own settings, in place of a preset's.")
-    return stored_config(captioner, checkpoint, folder), origin_in(checkpoint)
+    return asdict(config_class(captioner)()) | asdict(captioner.decoding) | {"init": ""}

@@ -39,6 +39,7 @@ def model_parser(captioner: Captioner, prog: str | None) -> Parser:
         "--preset", choices=list(captioner.presets), help="(default: paper with --data, else demo)"
     )
     train.add_path("--out", "RUN", help="(default: in runs/, with a name for the settings)")
+    train.add_path("--init", "RUN", help="start from this run's best weights and its settings")
     train.add_switch("--fresh", help="set the run aside and start again")
     train.add_switch("--resume", help="resume the run although the code has changed")
     add_flags(train, captioner.presets, "model and training")
@@ -57,6 +58,7 @@ def model_parser(captioner: Captioner, prog: str | None) -> Parser:
     caption.add_argument("--image", metavar="FILE", help="the photo, unless the model is text-only")
     caption.add_argument("--headline", default="", metavar="TEXT", help="for models that read one")
     caption.add_argument("--explain", metavar="OUT", help="show attention in an .html or .png")
+    caption.add_argument("--samples", type=int, default=0, metavar="N", help="with --temperature")
     add_outputs(caption)
     add_preparation_flags(caption, captioned=False)
 

@@ -90,7 +90,7 @@ def choose_features(job: Job, corpus: Corpus) -> str:
     prefers_live = job.is_large and job.device.type != "cpu" and has_photos
     preferred = ["live", "cached"] if prefers_live else ["cached", "live"]
     for features in [] if job.fresh else preferred:
-        settings = run_settings(job.config, job.decoding, corpus, features)
+        settings = run_settings(job, corpus, features)
         begun = describe_run(Path(job.out or named_for(job.captioner, corpus, settings)))
         if begun and begun["settings"].get("features") == features:
             return features
@@ -100,8 +100,9 @@ def choose_features(job: Job, corpus: Corpus) -> str:
 def _describe(job: Job, corpus: Corpus, features: str) -> Fields:
     with_features = job.config.image and features == "cached"
     return {
-        "settings": run_settings(job.config, job.decoding, corpus, features),
-        "names": names_of_parts(corpus),
+        "settings": run_settings(job, corpus, features),
+        "names": names_of_parts(corpus) | {"init": Path(job.init.get("path", "none")).name},
+        "init": job.init,
         "digests": code_digests(job.captioner) | corpus_digests(corpus, with_features),
     }
 

@@ -2,6 +2,7 @@
 
 from itertools import chain
 from pathlib import Path
+from textwrap import fill
 
 import numpy as np
 
@@ -25,14 +26,17 @@ def draw_curves(path: Path, groups: dict[str, list[History]]) -> None:
     """A panel for each logged value. A line is a group's mean, in a band that spans its seeds.
     Without matplotlib, there is no picture."""
     try:
+        from matplotlib import rc_context
         from matplotlib.figure import Figure
     except ImportError:
         return
     epochs = [epoch for runs in groups.values() for history in runs for epoch in history]
     keys = [key for key in dict.fromkeys(chain(*epochs)) if key != "seconds"] or ["cider"]
-    names = [name.replace("$", r"\$") for name in groups if name]  # else $ begins a formula
-    figure = Figure(figsize=(4 * len(keys), 3.2 + 0.25 * len(names)), layout="constrained")
-    for panel, key in zip(figure.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
+    names = [fill(name, 70).replace("$", r"\$") for name in groups if name]  # $ begins a formula
+    rows = (len(keys) + 1) // 2  # of two panels, in the 6.5 inches of a page's text
+    figure = Figure(figsize=(6.5, 2.4 * rows + 0.3 * len(names)), layout="constrained")
+    for number, key in enumerate(keys, 1):
+        panel = figure.add_subplot(rows, min(2, len(keys)), number)
         for runs in groups.values():
             length = min(map(len, runs))  # the epochs that every seed has
             values = np.array([[epoch.get(key, np.nan) for epoch in one[:length]] for one in runs])
@@ -46,5 +50,5 @@ def draw_curves(path: Path, groups: dict[str, list[History]]) -> None:
         for text, name in zip(legend.get_texts(), names, strict=True):
             text.set_text(name)  # given as a label, a name that begins with _ would be hidden
     kind = path.suffix.lower()
-    with replacing(path) as file:
+    with replacing(path) as file, rc_context({"pdf.fonttype": 42}):  # TrueType, not Type 3
         figure.savefig(file, format=kind[1:], metadata={_MARKED_AS[kind]: _MARK})

@@ -1,6 +1,7 @@
 """What the tests share: a scratch cache, tiny corpora and ways to run the commands."""
 
 import atexit
+import contextlib
 import csv
 import html
 import importlib.util
@@ -131,6 +132,20 @@ def finish(process, status=0):
 def needs(module):
     """An optional package. Its tests skip without it, except in CI."""
     return importlib.import_module(module) if os.environ.get("CI") else pytest.importorskip(module)
+
+
+@cache
+def _hub_has(name):
+    with contextlib.suppress(Exception):  # each version of the library has errors of its own
+        return bool(needs("huggingface_hub").hf_hub_download(name, "config.json"))
+
+
+def needs_hub(name):
+    """A model of huggingface.co. Its tests skip where it is neither cached nor within reach."""
+    library = needs("transformers")
+    if not _hub_has(name):
+        pytest.skip(f"{name} cannot be fetched")
+    return library
 
 
 def real_data(name):
@@ -386,7 +401,7 @@ def dead_links(pages):
 
 @cache
 def tiny_roberta(width=8):
-    library = needs("transformers")
+    library = needs_hub(tell.PRESETS["demo"].roberta)
     folder = str(SCRATCH / f"roberta-{width}")
     tokeniser = hub.tokeniser(tell.PRESETS["demo"].roberta)
     tokeniser.save_pretrained(folder)

@@ -241,6 +241,7 @@ def test_the_plot_can_be_a_pdf_or_an_svg(capsys, name, start):
     how = "runs", "--group", "_mine", trained(goodnews), "--plot", name
     run(goodnews, *how), run(goodnews, *how)  # it replaces its own
     assert Path(name).read_bytes().startswith(start)
+    assert b"/Type3" not in Path(name).read_bytes()
     assert name == "a.pdf" or "_mine" in Path(name).read_text()
     Path(name).write_bytes(start)
     assert "something else" in refusal(capsys, goodnews, *how)

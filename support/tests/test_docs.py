@@ -31,6 +31,7 @@ from support.tests.helpers import (
     finish,
     in_scratch_folder,  # noqa: F401
     needs,
+    needs_hub,
     run,
     start,
     weights,
@@ -109,7 +110,7 @@ def test_the_coverage_loss_also_works_without_sentences():
 @pytest.mark.slow
 def test_the_page_on_extending_works_from_top_to_bottom(capsys):
     captions = ["a red boat", "the old pier"] * 6
-    needs("transformers")
+    needs_hub("google/siglip-base-patch16-224")
     shutil.copy(demo_corpus().photo(0), "photo.jpg")
     rows = [
         dict(caption=text, article=f"Ann saw {text} on day {day}.", image="photo.jpg")

@@ -113,6 +113,20 @@ def test_ctrl_c_during_validation_saves_the_epochs_steps(monkeypatch):
     assert_same_weights("run", unbroken)
 
 
+def test_the_loop_knows_the_samples_of_its_batch(monkeypatch):
+    seen, batches = [], training.Run.batches
+
+    def checked(self, *lengths):
+        for batch in batches(self, *lengths):
+            seen.extend(self.indices)
+            assert batch.caption.equal(self.model.collate(self.corpus)(self.indices).caption)
+            yield batch
+
+    monkeypatch.setattr(training.Run, "batches", checked)
+    run(goodnews, *train_arguments("run", epochs=1))
+    assert sorted(seen) == demo_corpus().split("train").tolist()
+
+
 @both_models
 @pytest.mark.slow
 def test_learn_and_evaluate_are_the_commands_from_python(capsys, paper):
