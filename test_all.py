@@ -3,6 +3,9 @@
 python test_all.py              # these and any of support/ and experiments/, but no slow ones
 python test_all.py --slow       # those too
 python test_all.py -k pointer   # any other option goes to pytest
+
+Most tests hold one function to its equation. Those named "by_hand" hold how the functions are
+joined: they work out a whole model slowly, one sample and one token at a time, from the paper.
 """
 
 import doctest
@@ -12,9 +15,11 @@ import math
 import random
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -40,6 +45,7 @@ from support.decoding.repeats import block_repeats
 from support.reading import cleaning
 
 SCRATCH = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+ON_A_CPU = dict(device="cpu", latest=False)
 both_models = pytest.mark.parametrize("paper", [goodnews, visualnews], ids=lambda m: m.__name__)
 
 
@@ -86,36 +92,105 @@ def news_corpus():
 
 
 def random_corpus():
-    """Random tokens and features, which need no download. Each text starts with a person."""
+    """Random tokens and features, which need no download. Each text starts with a person. The first
+    12 samples are for training, and the last 4 for validation."""
     rng = np.random.default_rng(0)
-    lengths = [*rng.integers(4, 12, 12), *rng.integers(30, 90, 12)]  # captions, then articles
-    ends = np.cumsum([0, *lengths])
+    lengths = rng.integers([4, 30, 3], [12, 70, 7], (16, 3))  # a caption, article and headline each
+    ends = np.cumsum([0, *lengths.flat])
     tokens = np.zeros(ends[-1], data.TOKEN)
-    tokens["word"] = rng.integers(60, size=len(tokens))
+    tokens["word"] = 60 * rng.random(len(tokens)) ** 1.5
     tokens["space"] = True
+    tokens["tag"] = rng.choice([0, 1, 2, 3], len(tokens), p=[0.65, 0.2, 0.1, 0.05])
     tokens["sentence"] = rng.random(len(tokens)) < 0.1
-    tokens["tag"] = rng.integers(1, 4, len(tokens)) * (rng.random(len(tokens)) < 0.2)
     tokens["sentence"][ends[:-1]] = tokens["tag"][ends[:-1]] = 1
-    tokens["entity"] = tokens["tag"] > 0
-    record = json.dumps({"id": "", "caption": "w1 w2"}).encode()
-    samples = np.zeros(12, data.SAMPLE)
-    samples["caption"], samples["article"] = np.stack([ends[:-1], ends[1:]], 1).reshape(2, 12, 2)
-    samples["record"] = 0, len(record)
+    continues = (tokens["tag"] == np.roll(tokens["tag"], 1)) & ~tokens["sentence"]
+    tokens["entity"] = (tokens["tag"] > 0) & ~continues
+    records = [json.dumps({"id": f"{n:2}", "caption": f"w1 w{n:2}"}).encode() for n in range(16)]
+    samples = np.zeros(16, data.SAMPLE)
+    spans = np.stack([ends[:-1], ends[1:]], 1).reshape(16, 3, 2)
+    samples["caption"], samples["article"], samples["headline"] = spans.transpose(1, 0, 2)
+    samples["record"] = len(records[0]) * (np.arange(16)[:, None] + [0, 1])
+    samples["split"][12:] = 1
+    unused = dict.fromkeys(["spacy", "vectors", "vectors_id", "resnet", "resnet_id"], "")
     return data.Corpus(
-        lexicon=[f"w{n}" for n in range(60)],
-        vectors=rng.standard_normal((60, 20), np.float32),
+        lexicon=[f"w{n}" for n in range(50)] + [f"W{n}" for n in range(10)],
+        vectors=rng.standard_normal((60, 20), np.float32) + 0.5,
         tokens=tokens,
         samples=samples,
-        records=np.frombuffer(record, np.uint8),
-        parts={"image_dim": 8, "resnet": ""},
-        info={"name": "random", "synthetic": True},
-        features=rng.random((12, 4, 8)).astype(np.float16),
+        records=np.frombuffer(b"".join(records), np.uint8),
+        parts={"image_dim": 8, **unused},
+        info={"name": "random", "synthetic": True, "digest": ""},
+        features=rng.random((16, 4, 8)).astype(np.float16),
     )
 
 
+def pieces(corpus, index, field):
+    """A text as a list of its entities and its other words, each with its `words`, its `tag` or
+    None, and the number of its `sentence`."""
+    result, sentence = [], -1
+    for word, tag, begins_entity, begins_sentence, _ in corpus.text(index, field).tolist():
+        sentence += begins_sentence
+        if begins_entity or not tag:
+            name = Tag(f"{data.TAGS[tag - 1]}_") if tag else None
+            result.append(SimpleNamespace(words=[], tag=name, sentence=sentence))
+        result[-1].words.append(corpus.lexicon[word])
+    return result
+
+
+def commonest(words, min_count, max_words):
+    counts = Counter(words)
+    ranked = sorted(counts, key=lambda word: (-counts[word], word))
+    return [word for word in ranked if counts[word] >= min_count][:max_words]
+
+
+def ids_of(model, words):
+    tokens = model.vocabulary.tokens
+    return [tokens.index(word) if word in tokens else UNK for word in words]
+
+
+def softmax(scores):
+    return scores.exp() / scores.exp().sum()
+
+
+def check(what, ours, by_hand):
+    """A failure begins with the place in the paper."""
+    assert_close(ours, by_hand, atol=1e-4, rtol=1e-3, msg=lambda details: f"{what}: {details}")
+
+
+def with_random_weights(model):
+    """An initial weight of 0 or 1 would hide a mistake in what it multiplies."""
+    for weight in model.parameters():
+        weight.data = torch.randn_like(weight) * 0.4
+    return model
+
+
+@pytest.fixture
+def fixed_dropout(monkeypatch):
+    """In training, dropout multiplies by 1 - p, so that a test can tell where it is applied."""
+    monkeypatch.setattr(nn.Dropout, "forward", lambda self, x: x * (1 - self.p * self.training))
+
+
+def check_loss(what, model, batch, by_hand):
+    loss, weights = model(batch), list(model.parameters())
+    check(what, loss, by_hand)
+    gradients = (torch.autograd.grad(x, weights, materialize_grads=True) for x in (loss, by_hand))
+    check(f"The gradient of {what}", *gradients)
+
+
+def greedy(next_word, length, banned):
+    """The likeliest word at each step, where next_word(ids so far) gives the probabilities."""
+    ids = [BOS]
+    while len(ids) <= length and ids[-1] != EOS:
+        probabilities = next_word(ids).detach().clone()
+        probabilities[[PAD, BOS, UNK, *banned]] = 0
+        ids.append(int(probabilities.argmax()))
+    return [word for word in ids[1:] if word != EOS]
+
+
 @pytest.fixture(autouse=True)
-def seeded(tmp_path):  # that folder also tells a course's grader that the tests have begun
+def seeded(tmp_path, monkeypatch):  # that folder also tells a grader that the tests have begun
     torch.manual_seed(0)
+    monkeypatch.setattr(training, "draw_curves", lambda *_: None)  # which is slow
 
 
 def build(paper, corpus=None, **changes):
@@ -193,6 +268,18 @@ def test_entities_know_their_sentence_and_their_exact_characters():
     assert data.spell(text, lexicon) == "It rained all along. The ticket cost $4.50 in Paris."
 
 
+def test_a_paragraph_ends_a_sentence_and_a_title_is_noted():
+    lexicon, [text, other] = data.annotate(
+        ["Rain in Paris\nMr. Smith met Ann Lee. It rained.", "Hi"]
+    )
+    spelt = [data.spell(sentence, lexicon) for sentence in (*data.sentences(text), other)]
+    assert spelt == ["Rain in Paris", "Mr. Smith met Ann Lee.", "It rained.", "Hi"]
+    assert data.entities(text, lexicon)[1:] == [
+        Entity("Smith", "PERSON", 1, titled=True),
+        Entity("Ann Lee", "PERSON", 1),
+    ]
+
+
 @pytest.mark.parametrize(
     "text",
     ["He said 'no' and \"yes\".", "The fans' £5 (a 2% rise) cannot last.", "It — a pier — fell."],
@@ -212,6 +299,13 @@ def test_vocabulary_keeps_words_seen_often_enough():
 def test_word_vectors_are_glove():
     corpus = news_corpus()
     assert corpus.vectors[corpus.lexicon.index("the"), :3] == approx([0.27204, -0.06203, -0.1884])
+    table = {"Oslo": [1.0], "oslo": [2.0], "rain": [3.0], "'s": [4.0]}
+    vocab = SimpleNamespace(vectors_length=1, has_vector=table.__contains__, get_vector=table.get)
+    vectors = data.spacy_vectors(SimpleNamespace(vocab=vocab), ["Oslo", "Rain", "’s", "xq"])
+    assert vectors.tolist() == [[1], [3], [4], [0]]
+    rows = data.word_vectors(["in", "xq", "the"], corpus)
+    assert not rows[:FIRST_WORD].any() and not rows[FIRST_WORD + 1].any()
+    assert rows[FIRST_WORD + 2].tolist() == corpus.vectors[corpus.lexicon.index("the")].tolist()
 
 
 def test_image_features_equal_torchvisions_own_preprocessing_and_resnet():
@@ -239,11 +333,38 @@ def test_live_features_equal_cached_ones_until_the_crop_is_random():
     assert torch.equal(images(live, (0, 1)), images(live, (0, 1)))
 
 
+def test_a_random_crop_is_any_224_pixels_of_the_256():
+    x, y = np.meshgrid(np.arange(256), np.arange(256))
+    image = Image.fromarray(np.stack([y, x, x], -1).astype(np.uint8))  # a pixel tells its place
+    rng = np.random.default_rng(0)
+    crops = [data.crop(image, rng=rng) for _ in range(200)]
+    corners = {tuple(crop[0, 0, :2].tolist()) for crop in crops}
+    assert {crop.shape for crop in crops} == {(224, 224, 3)} and len(corners) > 100
+    assert {top for top, _ in corners} == {left for _, left in corners} == set(range(33))
+
+
+def test_each_sample_gets_its_own_image_unless_they_are_shuffled():
+    corpus = random_corpus()
+    model, _ = build(goodnews, corpus, batch_size=4)
+    indices = np.array([9, 2, 5, 0, 7])
+    batches = list(data.eval_batches(model, corpus, indices, beam=2))
+    assert [some.tolist() for some, _ in batches] == [[9, 2], [5, 0], [7]]
+    images = torch.cat([batch.image for _, batch in batches])
+    assert images.tolist() == corpus.features[indices].tolist()
+    shuffled = one_batch(model, corpus.with_shuffled_images(indices), indices).image.tolist()
+    assert sorted(shuffled) == sorted(images.tolist())
+    assert all(own != other for own, other in zip(images.tolist(), shuffled, strict=True))
+
+
 def test_an_epoch_has_every_sample_once_in_batches_of_similar_length():
     lengths = np.random.default_rng(0).integers(5, 31, 2000)
     batches = data.similar_batches(np.arange(2000), lengths, 8, (0, 0))
     assert sorted(np.concatenate(batches)) == list(range(2000))
     assert sum(lengths[b].max() * len(b) for b in batches) < 1.03 * lengths.sum()
+    longest = [lengths[batch].max() for batch in batches[:50]]
+    assert {len(batch) for batch in batches} == {8} and longest != sorted(longest, reverse=True)
+    again = data.similar_batches(np.arange(2000), lengths, 8, (0, 1))
+    assert len({tuple(batch) for batch in batches + again}) > 490  # another epoch, other batches
 
 
 def test_records_that_share_an_article_or_a_photo_share_a_split():
@@ -251,6 +372,47 @@ def test_records_that_share_an_article_or_a_photo_share_a_split():
     assert data.article_groups(keys) == [0, 1, 0, 0, 4]
     splits = data.assign_splits(["00", "e8", "e9", "f4", "00", "f4"], [""] * 6)  # of 256 hashes
     assert splits == ["train", "train", "val", "test", "train", "test"]
+
+
+def test_splits_are_91_to_4_to_5_and_given_ones_are_kept():
+    groups = [f"{(2 * n + 1) * 2**16 // 200:04x}" for n in range(100)]  # evenly spaced hashes
+    assert data.assign_splits(groups, [""] * 100) == ["train"] * 91 + ["val"] * 4 + ["test"] * 5
+    assert data.assign_splits(groups[:3], [""] * 3) == ["train", "val", "test"]
+    assert data.assign_splits(["0a", "0a", "ff"], ["test", "", "train"]) == [
+        "test",
+        "test",
+        "train",
+    ]
+
+
+def test_no_article_is_on_both_sides_and_no_held_out_sample_is_trained_on():
+    rows = [{"caption": f"Photo {k}", "article": f"Story {n}."} for k in "ab" for n in range(4)]
+    first, second = prepared(rows).samples["split"].reshape(2, 4)
+    assert first.tolist() == second.tolist() and set(first) == {0, 1, 2}
+    corpus = text_corpus(("A.", "a", "train"), ("A.", "b", "train"), ("A.", "a", "test"))
+    assert corpus.captions(corpus.split("train")) == ["b"]
+
+
+def test_visual_news_keeps_5_to_31_words_180_pixels_and_equal_numbers_from_each_source():
+    kept = [n for n in range(40) if not data.sampling_problem("word " * n, None)]
+    assert kept == list(range(5, 32))
+    small, large = (Image.new("RGB", size) for size in [(500, 179), (180, 180)])
+    assert data.sampling_problem("a " * 9, small) and not data.sampling_problem("a " * 9, large)
+    assert sorted(name[0] for name in data.balance_sources([["a1", "a2"], ["b1"]], "val")) == [
+        *"ab"
+    ]
+    many = [list(map(str, range(10_001)))]
+    assert [len(data.balance_sources(many, name)) for name in ("train", "val")] == [10_001, 10_000]
+
+
+def test_a_finished_caption_lists_its_names_and_has_no_stray_comma():
+    lee, oslo = Entity("Ann Lee", "PERSON", 0), Entity("Oslo", "GPE", 0)
+    known = [Entity("Ann", "PERSON", 0), oslo, Entity("Os", "ORG", 1)]
+    template = [DATE, ",", PERSON, "in", "Oslo", ",", DATE, "."]
+    result = data.finish(template, ["", ",", lee, "in", "Oslo", ",", "", "."], known, "Ref")
+    assert result[:2] == ("Ann Lee in Oslo.", "DATE_, PERSON_ in Oslo, DATE_.")
+    assert result.entities == [{"text": "Ann Lee", "tag": "PERSON"}, {"text": "Oslo", "tag": "GPE"}]
+    assert data.before_end(tensor([[7, EOS, 8, EOS], [7, 8, 9, 9]])) == [[7], [7, 8, 9, 9]]
 
 
 def test_a_raw_row_is_cleaned_and_one_that_cannot_be_used_is_counted():
@@ -261,34 +423,52 @@ def test_a_raw_row_is_cleaned_and_one_that_cannot_be_used_is_counted():
     assert corpus.info["skipped"] == {"blank caption": 1}
 
 
-def train(captioner, out, **settings):
-    """The `train` command on the invented news. Returns the run's history."""
-    small = dict(preset="demo", hidden=16, min_count=2, max_length=12, device="cpu", latest=False)
-    training.train_run(captioner, news_corpus().folder, out=out, **small | settings)
-    return json.loads((out / "history.json").read_text())
-
-
 @both_models
 def test_the_best_epoch_is_kept_and_training_stops_when_patience_runs_out(
     paper, tmp_path, monkeypatch
 ):
     ciders = iter([0.1, 0.3, 0.2, 0.25, 0.9])
     monkeypatch.setattr(metrics, "cider", lambda pairs: next(ciders))
-    assert len(train(paper.CAPTIONER, tmp_path, epochs=9, patience=2)) == 4
+    small = dict(preset="demo", hidden=8, max_length=3, **ON_A_CPU, no_repeat_ngram=5)
+    block, widths = paper.block_repeats, set()
+    monkeypatch.setattr(
+        paper, "block_repeats", lambda *a, **k: widths.add(k["n"]) or block(*a, **k)
+    )
+    training.train_run(
+        paper.CAPTIONER, random_corpus(), out=tmp_path, epochs=9, patience=2, **small
+    )
+    assert len(json.loads((tmp_path / "history.json").read_text())) == 4
+    assert widths == {5}, "validation uses the run's own decoding"
     assert len(torch.load(tmp_path / "best.pt")["progress"]["history"]) == 2
 
 
-@both_models
-def test_training_minimises_the_mean_loss_of_a_caption(paper, tmp_path):
-    corpus = news_corpus().with_train_size(5)
-    model, _ = build(paper, corpus, dropout=0.0, max_length=12)
-    loss = model(one_batch(model, corpus, range(5))) / 5  # the epoch is one batch
-    [gradient] = torch.autograd.grad(loss, model.output.bias)
-    [epoch] = train(paper.CAPTIONER, tmp_path, epochs=1, dropout=0.0, train_size=5)
-    assert epoch["loss"] == approx(loss.item())
-    place = [name for name, _ in model.named_parameters()].index("output.bias")
-    adam = torch.load(tmp_path / "last.pt")["optimizer"][place]
-    assert_close(adam["exp_avg"], 0.1 * gradient)  # after one step, (1 - β1) times the gradient
+def check_training(what, paper, out, step, lengths, **settings):
+    """Compare `train` with a loop in which step(model, optimizer, step, epoch) sets the learning
+    rate and edits the gradients, before each update. An epoch has batches of 5, 5 and 2."""
+    corpus = random_corpus()
+    settings |= dict(hidden=8, min_count=1, max_length=6, batch_size=5, dropout=0.25, seed=3)
+    training.train_run(paper.CAPTIONER, corpus, preset="paper", out=out, **ON_A_CPU, **settings)
+    torch.manual_seed(3)
+    model = paper.build(paper.Config(**settings), corpus)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=settings.get("weight_decay", 0))
+    for epoch, logged in enumerate(json.loads((out / "history.json").read_text())):
+        losses = []
+        for n, indices in enumerate(data.similar_batches(np.arange(12), lengths, 5, (3, epoch))):
+            optimizer.zero_grad()
+            loss = model.train()(one_batch(model, corpus, indices)) / len(indices)
+            loss.backward()
+            step(model, optimizer.param_groups[0], 3 * epoch + n, epoch)
+            optimizer.step()
+            losses.append(loss.item())
+        check(f"{what}, the loss of epoch {epoch + 1}", logged["loss"], sum(losses) / 3)
+    assert epoch + 1 == settings["epochs"]
+    last = torch.load(out / "last.pt")
+    check(f"{what}, the weights", last["weights"], model.state_dict())
+    moments = {n: state["exp_avg"] for n, state in optimizer.state_dict()["state"].items()}
+    check(
+        f"{what}, Adam's gradients", {n: last["optimizer"][n]["exp_avg"] for n in moments}, moments
+    )
+    assert len((out / "val.jsonl").read_text().splitlines()) == 4  # the validation split
 
 
 @both_models
@@ -339,6 +519,8 @@ def test_additive_attention_ignores_padding():
     assert beta[0, 2] == 0
     unpadded = attention(h, attention.source(features[:, :2]))
     assert_same((result, beta[:, :2]), unpadded, features, h)
+    result, beta = attention(h, attention.source(features[:, :1]))  # one sample, of one sentence
+    assert_close((result, beta), (features[:, 0], torch.ones(1, 1)))
 
 
 def test_sentence_attention_sums_to_one_over_an_articles_own_sentences():
@@ -353,30 +535,68 @@ def test_lstm_step_equals_pytorchs_cell():
     cell, x, h, c = nn.LSTMCell(3, 7), learnable(2, 3), learnable(2, 7), learnable(2, 7)
     gates = F.linear(x, cell.weight_ih, cell.bias_ih) + F.linear(h, cell.weight_hh, cell.bias_hh)
     assert_same(goodnews.lstm_step(gates, c), cell(x, (h, c)), x, h, c)
+    assert_close(goodnews.lstm_step(gates[:1], c[:1]), cell(x[:1], (h[:1], c[:1])))  # one sample
 
 
-def test_goodnews_loss_and_gradients_equal_the_equations_one_word_at_a_time():
-    model, batch = build(goodnews)
-    collate, expected = model.collate(news_corpus()), 0
-    for b in range(6):
-        I_f, A_f = batch.image[b : b + 1], collate.article(b)[None]
-        h, c = model.initial_state(I_f.mean(1)).chunk(2, -1)
-        words = [BOS, *model.vocabulary.encode(collate.target(b)).tolist(), EOS]
-        for word, following in itertools.pairwise(words):
-            I_t, _ = model.image_attention(h, model.image_attention.source(I_f))
-            A_t, _ = model.sentence_attention(h, model.sentence_attention.source(A_f))
-            W = torch.cat([model.word_gates.weight, model.context_gates.weight], 1)
-            inputs = torch.cat([model.embedding.weight[word][None], I_t, A_t, h], 1)
-            h, c = goodnews.lstm_step(inputs @ W.T + model.word_gates.bias, c)
-            expected -= model.output(h)[0].softmax(0)[following].log()
-    loss, weights = model(batch), list(model.parameters())
-    assert_close(loss, expected)
-    assert_close(
-        torch.autograd.grad(loss, weights),
-        torch.autograd.grad(expected, weights),
-        atol=1e-4,
-        rtol=1e-3,
-    )
+def goodnews_by_hand(model, I_f, A_f, words):
+    """For each of these words: the next word's probabilities, α and β."""
+
+    def attend(layer, h, rows):
+        W_f, b, W_h, v = layer.key.weight, layer.key.bias, layer.query.weight, layer.score.weight[0]
+        shares = softmax(torch.stack([v @ (W_f @ f + b + W_h @ h).tanh() for f in rows]))  # Eq. 7
+        return sum(share * f for share, f in zip(shares, rows, strict=True)), shares  # Eq. 6
+
+    H = model.config.hidden
+    cell = nn.LSTMCell(H, H)  # PyTorch's, which is given the model's weights below
+    state = torch.zeros(2 * H) if I_f is None else model.initial_state(sum(I_f) / len(I_f))
+    h, c = state[:H], state[H:]
+    for word in words:
+        I_t, alpha = (tensor([]), None) if I_f is None else attend(model.image_attention, h, I_f)
+        A_t, beta = (tensor([]), None) if A_f is None else attend(model.sentence_attention, h, A_f)
+        W_x, W_rest = model.word_gates.weight, model.context_gates.weight
+        weights = dict(weight_ih=torch.cat([W_x, W_rest[:, :-H]], 1), weight_hh=W_rest[:, -H:])
+        weights |= dict(bias_ih=model.word_gates.bias, bias_hh=torch.zeros(4 * H))
+        inputs = torch.cat([model.embedding.weight[word], I_t, A_t])  # Eq. 1
+        h, c = torch.func.functional_call(cell, weights, (inputs, (h, c)))
+        yield softmax(model.output(h * (1 - model.config.dropout * model.training))), alpha, beta
+
+
+def goodnews_sample(batch, b):
+    """I_f, A_f and the caption of a batch's sample, without padding."""
+    I_f = None if batch.image is None else batch.image[b]
+    A_f = None if batch.sentences is None else batch.sentences[b][batch.mask[b]]
+    return I_f, A_f, [word for word in batch.caption[b].tolist() if word != PAD]
+
+
+GOODNEWS_VARIANTS = [{}, {"encoding": "none"}, {"image": False}, {"templates": False}]
+
+
+@pytest.mark.parametrize("variant", GOODNEWS_VARIANTS, ids=str)
+def test_goodnews_loss_attention_and_greedy_decoding_by_hand(variant, fixed_dropout):
+    model, batch = build(goodnews, random_corpus(), hidden=8, max_length=6, dropout=0.25, **variant)
+    assert (batch.image is None) == ("image" in variant)
+    samples = [goodnews_sample(batch, b) for b in range(6)]
+    with_random_weights(model).train()
+    loss = 0
+    for I_f, A_f, words in samples:
+        steps = goodnews_by_hand(model, I_f, A_f, words[:-1])
+        loss -= sum(P[target].log() for (P, _, _), target in zip(steps, words[1:], strict=True))
+    check_loss("Eq. 1, the loss", model, batch, loss)
+
+    model.eval()
+    model.output.bias.data[[PAD, BOS, UNK, EOS, FIRST_TAG]] += tensor([9, 9, 9, 1.5, 1.5])
+    banned = [] if model.config.templates else data.TAG_IDS
+    written = model.generate(batch)
+    attention = model.attention(batch, [model.vocabulary.decode(ids) for ids in written])
+    for b, (I_f, A_f, _) in enumerate(samples):
+        steps = partial(goodnews_by_hand, model, I_f, A_f)
+        expected = greedy(lambda ids, steps=steps: [*steps(ids)][-1][0], 6, banned)
+        assert written[b] == expected, "§4.4, greedy decoding"
+        for t, (_, *by_hand) in enumerate(steps([BOS, *expected])):
+            for name, ours, weights in zip(["α", "β"], attention, by_hand, strict=True):
+                if weights is not None:
+                    check(f"Eq. 2 and 7, {name}_t", ours[b, t, : len(weights)], weights)
+                    assert not ours[b, len(expected) + 1 :].any(), "there is none past the end"
 
 
 def test_without_an_encoding_the_article_is_not_read():
@@ -402,6 +622,8 @@ def test_average_and_sif_match_a_worked_example():
     assert_close(goodnews.weighted_average(vectors, tf), tensor([0.5, 1.0]))
     three = tensor([[6.0, 6.0], [0.0, 12.0], [3.0, 0.0]])  # with weights of 1/2, 1/4 and 1
     assert_close(goodnews.weighted_average(three, tensor([1.0, 3.0, 0.0]), a=1), tensor([2.0, 2.0]))
+    unseen = goodnews.weighted_average(tensor([[2.0, 4.0]]), tensor([0.0]))  # one word, with no tf
+    assert_close(unseen, tensor([2.0, 4.0]))
     vectors, tf = learnable(3, 2), torch.rand(3, requires_grad=True)
     expected = sum(w / (1 + share) for w, share in zip(vectors, tf, strict=True)) / 3
     assert_same(goodnews.weighted_average(vectors, tf, a=1), expected, vectors, tf)
@@ -442,25 +664,55 @@ def test_removing_the_first_component_matches_a_worked_example():
     result = goodnews.remove_first_component(tensor([[5.0, 0.0], [3.0, 4.0]]), tensor([0.6, 0.8]))
     assert_close(result, tensor([[3.2, -2.4], [0.0, 0.0]]))
     assert_close(goodnews.remove_first_component(tensor([5.0, 0.0]), tensor([0.6, 0.8])), result[0])
+    for rows in (torch.zeros(1, 2), torch.zeros(0, 2)):  # no known word, and no sentence
+        assert goodnews.remove_first_component(rows, tensor([0.6, 0.8])).equal(rows)
     A, u = learnable(4, 3), learnable(3)
     assert_same(goodnews.remove_first_component(A, u), A @ (torch.eye(3) - u.outer(u)), A, u)
 
 
-def training_sentences(**changes):
-    collate = build(goodnews, **changes)[0].collate(news_corpus())
-    return torch.cat([collate.article(i) for i in news_corpus().split("train")])
+@pytest.mark.parametrize(
+    "variant",
+    [{"encoding": "avg"}, {"encoding": "wavg"}, {}, {"rescale": False}, {"templates": False}],
+    ids=str,
+)
+def test_goodnews_vocabulary_and_batches_by_hand(variant):
+    corpus = random_corpus()
+    limits = dict(sentences=4, max_length=5, sif_a=0.02, min_count=2, max_words=12)
+    model, _ = build(goodnews, corpus, **limits, **variant)
+    config = model.config
 
+    def sentences(index):
+        by_number = itertools.groupby(pieces(corpus, index, "article"), lambda one: one.sentence)
+        return [[word for one in some for word in one.words] for _, some in by_number]
 
-def test_tbb_is_wavg_less_its_rank_one_approximation():
-    wavg = training_sentences(encoding="wavg", rescale=False)
-    U, gamma, V = torch.linalg.svd(wavg, full_matrices=False)
-    expected = wavg - gamma[0] * torch.outer(U[:, 0], V[0])
-    assert_close(training_sentences(encoding="tbb", rescale=False), expected)
+    def template(index):
+        parts = pieces(corpus, index, "caption")
+        return [w for p in parts for w in ([p.tag] if p.tag and config.templates else p.words)]
 
+    counted = [word for i in range(12) for word in template(i) if not isinstance(word, Tag)]
+    assert model.fitted.words == commonest(counted, 2, 12), "§4.4, the vocabulary"
+    larger = goodnews.fit(replace(config, max_words=99), corpus)
+    assert larger.words == commonest(counted, 2, 99), "§4.4, the vocabulary"
+    counts = Counter(word.lower() for i in range(12) for words in sentences(i) for word in words)
 
-@pytest.mark.parametrize("encoding", ["avg", "wavg", "tbb"])
-def test_each_encoding_is_scaled_to_unit_variance(encoding):
-    assert training_sentences(encoding=encoding).var().item() == approx(1, abs=1e-3)
+    def row(words):  # Eq. 3 and 4
+        tf = [counts[word.lower()] / counts.total() for word in words]
+        p = [1 if config.encoding == "avg" else 0.02 / (0.02 + share) for share in tf]
+        w = [tensor(corpus.vectors[corpus.lexicon.index(word)]) for word in words]
+        return sum(p_i * w_i for p_i, w_i in zip(p, w, strict=True)) / len(words)
+
+    articles = [torch.stack([row(words) for words in sentences(i)]) for i in range(16)]
+    if config.encoding == "tbb":  # Eq. 5
+        u = torch.linalg.svd(torch.cat(articles[:12])).Vh[0]
+        articles = [A - A @ u.outer(u) for A in articles]
+    deviation = torch.cat(articles[:12]).std(correction=0) if config.rescale else 1
+    batch = one_batch(model, corpus, range(16))
+    assert not batch.mask.all() and max(map(len, articles)) > 5
+    for b, A in enumerate(articles):
+        _, A_f, caption = goodnews_sample(batch, b)
+        A = torch.vstack([A[:3], A[3:].mean(0)]) if len(A) > 4 else A
+        check("Eq. 3 to 6 and §4.4's limit of rows, A_f", A_f, A / deviation)
+        assert caption == [BOS, *ids_of(model, template(b)[:5]), EOS], "§4, the template"
 
 
 def test_row_55_is_the_mean_of_the_rest():
@@ -471,7 +723,8 @@ def test_row_55_is_the_mean_of_the_rest():
     assert_same(limited, expected, sentences)
     assert_same(goodnews.limit_sentences(sentences[:3]), sentences[:3], sentences)
     assert torch.equal(goodnews.limit_sentences(sentences[:55]), sentences[:55])
-    assert torch.equal(goodnews.limit_sentences(sentences[:3]), sentences[:3])
+    assert torch.equal(goodnews.limit_sentences(sentences[:1]), sentences[:1])
+    assert_close(goodnews.limit_sentences(sentences, rows=1), sentences.mean(0)[None])
     assert_close(goodnews.limit_sentences(sentences[:3], rows=2)[1], sentences[1:3].mean(0))
 
 
@@ -504,6 +757,17 @@ def test_insertion_goes_in_order_then_to_the_next_sentence_and_repeats_only_at_l
     assert [entity.text for entity in names] == [ANN.text, BO.text]
 
 
+def test_insertion_takes_an_article_with_no_entity_and_an_empty_template():
+    for mean in (False, True):
+        scores = goodnews.attention_scores(torch.rand(2, 3), [], mean)
+        assert scores.shape == (2, 0) and goodnews.insert([PERSON, "wins"], [], scores) == [
+            "",
+            "wins",
+        ]
+        scores = goodnews.attention_scores(torch.rand(0, 3), ENTITIES, mean)
+        assert goodnews.insert([], ENTITIES, scores) == []
+
+
 def test_entities_past_the_last_row_share_its_attention():
     late = [ANN, Entity("Di", "PERSON", 70)]
     assert goodnews.attention_scores(torch.arange(55.0)[None], late).tolist() == [[0, 54]]
@@ -517,6 +781,67 @@ def test_context_insertion_ranks_by_cosine_not_by_length():
 def test_random_insertion_picks_every_entity_of_the_tag_and_no_other():
     draws = (goodnews.random_scores(ENTITIES, random.Random(seed)) for seed in range(50))
     assert {goodnews.insert([PERSON], ENTITIES, scores)[0] for scores in draws} == {ANN, BO, CY}
+
+
+@pytest.mark.parametrize("gold", [False, True])
+@pytest.mark.parametrize("insertion", ["auto", "att", "att-mean", "ctx"])
+def test_goodnews_insertion_by_hand(insertion, gold):
+    corpus = random_corpus()
+    model, _ = build(goodnews, corpus, hidden=8, max_length=6, sentences=5, batch_size=5)
+    with_random_weights(model).output.bias.data[FIRST_TAG : FIRST_TAG + 2] += 3
+    how = goodnews.Decoding(insertion, gold, tidy_names=False, close_holes=False)
+    batch = one_batch(model, corpus, range(16))
+
+    def mean_vector(words):
+        known = [corpus.vectors[corpus.lexicon.index(w)] for w in words if not isinstance(w, Tag)]
+        return sum(known, np.zeros(20)) / max(1, len(known))
+
+    for b, result in enumerate(goodnews.predict(model.train(), corpus, np.arange(16), how)):
+        template = [one.tag or one.words[0] for one in pieces(corpus, b, "caption")]
+        if not gold:
+            template = model.vocabulary.decode(model.generate(batch, no_repeat_ngram=2)[b])
+        assert result.words == template and result.reference == corpus.record(b)["caption"]
+        I_f, A_f, _ = goodnews_sample(batch, b)
+        steps = goodnews_by_hand(model, I_f, A_f, [BOS, *ids_of(model, template)][:-1])
+        betas = [beta for _, _, beta in steps]
+        article = pieces(corpus, b, "article")
+
+        def rank(name, t, article=article, template=template, betas=betas):
+            if insertion == "ctx":
+                words = [w for one in article if one.sentence == name.sentence for w in one.words]
+                sentence, caption = mean_vector(words), mean_vector(template)
+                return sentence @ caption / np.linalg.norm(sentence)
+            return (sum(betas) if insertion == "att-mean" else betas[t])[min(name.sentence, 4)]
+
+        filled = []
+        for t, word in enumerate(template):
+            names = sorted((one for one in article if one.tag == word), key=lambda n: -rank(n, t))
+            names = [" ".join(name.words) for name in names]
+            earlier = [f for f, w in zip(filled, template, strict=False) if isinstance(w, Tag)]
+            choices = [name for name in names if name not in earlier] + names + [""]
+            filled.append(choices[0] if isinstance(word, Tag) else word)
+        assert result.caption == " ".join(filter(None, filled)), f"§4.3, {insertion}"
+
+
+def test_random_insertion_differs_between_samples_and_seeds_but_not_between_calls():
+    corpus, how = random_corpus(), goodnews.Decoding("rand", gold_templates=True)
+    corpus.samples["article"] = corpus.samples["article"][0]
+    corpus.samples["caption"] = corpus.samples["caption"][0]
+    results = [
+        goodnews.predict(build(goodnews, corpus, seed=seed)[0], corpus, np.arange(9), how)
+        for seed in (0, 0, 1)
+    ]
+    assert results[0] == results[1] != results[2] and len({r.caption for r in results[0]}) > 2
+
+
+def test_a_model_that_reads_no_article_inserts_by_context():
+    corpus = random_corpus()
+    model, _ = build(goodnews, corpus, encoding="none")
+    auto, ctx = (goodnews.Decoding(name, gold_templates=True) for name in ("auto", "ctx"))
+    predict = partial(goodnews.predict, model, corpus, np.arange(6))
+    assert predict(auto) == predict(ctx)
+    with pytest.raises(UserError, match="no attention over sentences"):
+        predict(goodnews.Decoding("att"))
 
 
 def test_gold_templates_and_no_insertion_give_back_the_references_template():
@@ -534,6 +859,27 @@ def test_a_model_without_templates_cannot_be_given_the_reference():
 def test_learning_rate_falls_by_a_fifth_every_8_epochs_after_the_10th():
     rates = [goodnews.learning_rate(goodnews.Config(), epoch) for epoch in (0, 17, 18, 25, 26)]
     assert rates == approx([0.002, 0.002, 0.0016, 0.0016, 0.00128])
+
+
+def test_goodnews_training_by_hand(tmp_path, fixed_dropout):
+    def step(model, group, _, epoch):
+        group["lr"] = [0.01, 0.01, 0.01, 0.005][epoch]
+
+    schedule = dict(learning_rate=0.01, decay=0.5, decay_after=1, decay_every=2, epochs=4)
+    lengths = random_corpus().lengths("caption").clip(max=6)
+    check_training("§4.4, training", goodnews, tmp_path, step, lengths, **schedule)
+
+
+def test_goodnews_defaults_are_those_of_the_paper_and_its_code():
+    config = goodnews.PRESETS["paper"]
+    assert (config.sif_a, config.sentences, config.max_length, config.min_count) == (
+        1e-3,
+        55,
+        31,
+        4,
+    )
+    assert (config.hidden, config.dropout, config.batch_size, config.epochs) == (512, 0.2, 32, 150)
+    assert config.encoding == "tbb" and config.templates and config.rescale and config.image
 
 
 # ---- Visual News §4.2: the text encoder -----------------------------------------------------
@@ -560,6 +906,10 @@ def test_attention_equals_pytorchs_own_with_any_mask(mask):
     wide = None if mask is None else mask.expand(3, 5)
     expected = F.scaled_dot_product_attention(q, k, v, wide)
     assert_same((result, weights @ v), (expected, expected), q, k, v)
+    q, k, v = q[:1, :1, :1], k[:1, :1, :1], v[:1, :1, :1]  # one of everything, as in an empty text
+    assert_close(
+        visualnews.attention(q, visualnews.KeysValues(k, v, None)), (v, torch.ones(1, 1, 1, 1))
+    )
 
 
 def test_multi_head_attention_equals_pytorchs_own():
@@ -584,6 +934,7 @@ def test_aoa_gates_the_information_vector():
     passed_on = aoa(q, source, weigh=True)[1]
     assert passed_on is not None and passed_on.requires_grad, "the pointer learns from the weights"
     assert_same(passed_on, weights, aoa, q)
+    assert aoa(q[:1, :1], aoa.source(q[:1, :1]))[0].shape == (1, 1, 8)  # one sample, of one token
 
 
 def test_visual_gate_comes_from_the_mean_of_the_real_tokens():
@@ -592,6 +943,8 @@ def test_visual_gate_comes_from_the_mean_of_the_real_tokens():
     means = torch.stack([w[0, :2].mean(0), w[1].mean(0)])[:, None]
     g = torch.tanh(layer.gate(layer.aoa(means, image)[0]))
     assert_same(layer(w, torch.arange(3) < tensor([[2], [3]]), image), w * g, layer, w)
+    one = w[:1, :1], tensor([[True]]), layer.aoa.source(torch.randn(1, 4, 6))  # an empty text's
+    assert layer(*one).shape == (1, 1, 8)
 
 
 def test_feed_forward_has_a_relu_a_residual_and_a_norm():
@@ -645,14 +998,174 @@ def decoded(model, batch, tokens):
     ), memory
 
 
-def test_decoder_layer_matches_equations_8_to_14():
-    layer, x = visualnews.DecoderLayer(VN, 3), torch.randn(1, 4, 8)
-    sources = [aoa.source(torch.randn(1, 5, 8)) for aoa in layer.multi_modal]
-    result, _, _ = layer(x, None, sources, torch.ones(1, 3, dtype=torch.bool), True)
-    x_t = x[:, 2:3]
-    x_a = layer.masked_norm(x_t + layer.masked(x_t, layer.masked.source(x[:, :3]))[0])
-    C = sum(aoa(x_a, source)[0] for aoa, source in zip(layer.multi_modal, sources, strict=True))
-    assert_close(result[:, 2:3], layer.feed_forward(layer.context_norm(x_a + C)))
+def visualnews_by_hand(model, article, entities, V, words, seen=None):
+    """P* after each of these words, and the switches (1 - p - q, p, q). `seen` collects each
+    layer's outputs under the layer's name."""
+    config, seen = model.config, {} if seen is None else seen
+    keep = 1 - config.dropout * model.training
+
+    def norm(layer, x):
+        return (x - x.mean()) / (x.var(correction=0) + 1e-5).sqrt() * layer.weight + layer.bias
+
+    def ffn(layer, x):  # Eq. 7 and 14
+        return norm(layer.norm, x + keep * layer.ffn[2](layer.ffn[0](x).clamp(min=0)))
+
+    def embed(layer, ids):  # Eq. 1 and 2
+        p = layer.position.weight[: len(ids)]
+        return keep * (layer.word.weight[ids] + (layer.lstm(p)[0] if config.position_lstm else p))
+
+    def aoa(layer, q, rows):  # Eq. 3, and the heads' mean weights
+        inner, d = layer.attention, config.hidden // config.heads
+        query, K, values = inner.query(q), inner.key(rows), inner.value(rows)
+        heads = [slice(first, first + d) for first in range(0, config.hidden, d)]
+        shares = [softmax(K[:, head] @ query[head] / d**0.5) for head in heads]
+        v = inner.out(torch.cat([a @ values[:, h] for a, h in zip(shares, heads, strict=True)]))
+        openness = 1 / (1 + torch.exp(-layer.gate(torch.cat([v, q]))))
+        return openness * layer.information(torch.cat([v, q])), sum(shares) / config.heads
+
+    def encode(ids):
+        w = embed(model.encoder.embedding, ids)
+        for layer in model.encoder.layers:
+            w = torch.stack([norm(layer.norm, w_i + keep * aoa(layer.aoa, w_i, w)[0]) for w_i in w])
+            if config.visual_selective and V is not None:  # Eq. 4 to 6
+                selective = layer.visual_selective
+                w = w * torch.tanh(selective.gate(aoa(selective.aoa, sum(w) / len(w), V)[0]))
+            w = torch.stack([ffn(layer.feed_forward, w_i) for w_i in w])
+        return w
+
+    texts = [article, entities] if config.entity_guide else [article]
+    seen["A and E"] = [encode(ids) if ids else None for ids in texts]
+    sources = seen["A and E"] + ([] if V is None else [model.resize_image(V)])
+    X = embedded = embed(model.embedding, words)
+    for layer in model.layers:
+        outputs, reads = [], []
+        for t, x in enumerate(X):
+            x_a = norm(layer.masked_norm, x + keep * aoa(layer.masked, x, X[: t + 1])[0])  # Eq. 8
+            pairs = zip(layer.multi_modal, sources, strict=True)  # Eq. 9 to 11
+            reads.append([(0 * x, None) if S is None else aoa(one, x_a, S) for one, S in pairs])
+            C = sum(vector for vector, _ in reads[t])  # Eq. 12
+            outputs.append(ffn(layer.feed_forward, norm(layer.context_norm, x_a + keep * C)))
+        X = seen["x*"] = torch.stack(outputs)
+    for x_t, x_star, read in zip(embedded, X, reads, strict=True):
+        terms, odds = [softmax(model.output(x_star))], [tensor(1.0)]  # Eq. 15
+        for n, ids in enumerate(texts if config.pointer else []):
+            image = [] if V is None else [read[-1][0]]
+            logit = model.switches[n](torch.cat([x_t, read[n][0], *image]))[0]  # Eq. 16 and 17
+            odds.append(logit.exp() * bool(ids))
+            places = torch.eye(len(terms[0]))[ids]
+            terms.append(read[n][1] @ places if ids else 0 * terms[0])
+        shares = torch.stack(odds) / sum(odds)
+        yield shares @ torch.stack(terms), shares, terms  # Eq. 18
+
+
+def visualnews_sample(batch, b):
+    """The article, the entity set, V and the caption of a batch's sample, without padding."""
+    texts = batch.article, batch.entities, batch.caption
+    article, entities, caption = ([i for i in text[b].tolist() if i != PAD] for text in texts)
+    return article, entities, None if batch.image is None else batch.image[b], caption
+
+
+ABLATIONS = [
+    {},
+    *({name: False} for name in "entity_guide pointer visual_selective position_lstm".split()),
+    {"image": False, "entity_tags": False},
+]
+SMALL = dict(hidden=8, heads=2, feed_forward=12, encoder_layers=2, decoder_layers=2, dropout=0.25)
+SMALL |= dict(article_length=9, entity_length=5, max_length=4, max_words=30)
+
+
+def small_visualnews(**changes):
+    """A model with random weights, and a batch of three samples. The last has no entities."""
+    model, _ = build(visualnews, random_corpus(), **SMALL | changes)
+    batch = one_batch(model, random_corpus(), range(3))
+    batch.article[1, 6:] = batch.entities[1, 3:] = batch.entities[2] = PAD
+    batch.caption[0, 3:] = tensor([EOS, PAD, PAD])
+    return with_random_weights(model), batch
+
+
+@pytest.mark.parametrize("ablation", ABLATIONS, ids=str)
+def test_visualnews_loss_by_hand(ablation, fixed_dropout):
+    model, batch = small_visualnews(**ablation)
+    assert (batch.image is None) == ("image" in ablation)
+    assert len(model.encoder.layers) == len(model.layers) == 2
+    assert model.layers[0].feed_forward.ffn[0].out_features == 12
+    memory = model.train().encode(batch)
+    encoded = model.encoder(memory.tokens, batch.image)
+    out = model.follow(batch.caption[:, :-1], memory)
+    ours, loss = model.probabilities(out, memory), 0
+    for b in range(3):
+        *inputs, words = visualnews_sample(batch, b)
+        steps = list(visualnews_by_hand(model, *inputs, words[:-1], seen := {}))
+        for text, by_hand in zip(encoded, seen["A and E"], strict=True):
+            if by_hand is not None:
+                check("Eq. 1 to 7, the encoder", text[b, : len(by_hand)], by_hand)
+        check("Eq. 8 to 14, the decoder", out.x[b, : len(steps)], seen["x*"])
+        for t, (P_star, switches, _) in enumerate(steps):
+            if model.config.pointer:
+                check("Eq. 16 and 17, the switches", out.switches[b, t], switches)
+            check("Eq. 15 and 18, P*", ours[b, t], P_star)
+            loss -= P_star[words[t + 1]].log()
+    check_loss("Eq. 19, the loss", model, batch, loss)
+
+
+@pytest.mark.parametrize("tags, copy_bias", [(True, 0.0), (True, 1.5), (False, 0.0)])
+@torch.no_grad()
+def test_visualnews_greedy_decoding_by_hand(tags, copy_bias, monkeypatch):
+    model, batch = small_visualnews(entity_tags=tags, encoder_layers=1)
+    model.output.bias.data[[PAD, BOS, UNK, EOS, FIRST_TAG]] += tensor([3, 3, 3, 2, 3])
+    steps = []
+    monkeypatch.setattr(visualnews, "block_repeats", lambda p, *_, **__: steps.append(p) or p)
+    written = model.generate(batch, copy_bias=copy_bias)
+    for b in range(3):
+        *inputs, _ = visualnews_sample(batch, b)
+
+        def next_word(ids, b=b, inputs=inputs):
+            *_, (_, shares, terms) = visualnews_by_hand(model, *inputs, ids)
+            odds = shares * tensor([0, copy_bias, copy_bias]).exp()
+            P_star = odds / odds.sum() @ torch.stack(terms)
+            ours = steps[len(ids) - 1][b].exp()
+            check("Eq. 18 in decoding, with the cache", ours[FIRST_WORD:], P_star[FIRST_WORD:])
+            assert not ours[[PAD, BOS, UNK]].any() and ours[FIRST_TAG:FIRST_WORD].any() == tags
+            return P_star
+
+        assert written[b] == greedy(next_word, 4, [] if tags else data.TAG_IDS), "greedy decoding"
+
+
+@pytest.mark.parametrize("tags, headline", [(True, 0), (False, 0), (True, 2)])
+def test_visualnews_vocabulary_and_batches_by_hand(tags, headline):
+    corpus = random_corpus()
+    limits = dict(article_length=20, entity_length=9, max_length=7, min_count=3, max_words=25)
+    model, _ = build(visualnews, corpus, entity_tags=tags, headline_length=headline, **limits)
+
+    def first(count, index, field):
+        """The pieces within the first `count` tokens."""
+        parts = pieces(corpus, index, field)
+        starts = itertools.accumulate([0, *(len(part.words) for part in parts)])
+        for part, start in zip(parts, starts, strict=False):
+            part.words = part.words[: max(0, count - start)]
+        return [part for part in parts if part.words]
+
+    def as_ids(part):  # §4.4
+        ids = ids_of(model, part.words)
+        return ids_of(model, [part.tag]) if tags and part.tag and UNK in ids else ids
+
+    texts = [pieces(corpus, i, "caption") + first(20, i, "article") for i in range(12)]
+    counted = [word for text in texts for part in text for word in part.words]
+    assert model.fitted.words == commonest(counted, 3, 25), "the vocabulary"
+    larger = visualnews.fit(replace(model.config, max_words=99), corpus)
+    assert larger.words == commonest(counted, 3, 99), "the vocabulary"
+    batch = one_batch(model, corpus, range(16))
+    for b in range(16):
+        article, entities, _, caption = visualnews_sample(batch, b)
+        text = first(headline, b, "headline") + pieces(corpus, b, "article")
+        places = [(as_ids(part) + [None] * 9)[: len(part.words)] for part in text]
+        assert article == [i for i in sum(places, [])[:20] if i], "§4.2, the article"
+        names = {}
+        for part in text:
+            names.setdefault(tuple(part.words), as_ids(part)) if part.tag else None
+        assert entities == sum(names.values(), [])[:9], "§4.2, the entity set"
+        target = sum(map(as_ids, pieces(corpus, b, "caption")), [])
+        assert caption == [BOS, *target[:7], EOS], "§4.4, the caption"
 
 
 def test_no_position_sees_the_future():
@@ -690,6 +1203,9 @@ def test_pointer_mixes_every_step_at_once():
     expected = shares[0] * P + shares[1] * copied[0] + shares[2] * copied[1]
     assert_same(visualnews.mixture(P, switches, a, ids), expected, logits, scores, places)
     assert not shares[2][1].any()  # the second sample has no entities
+    switches = visualnews.switch(logits[..., :1], filled[..., :1])  # without the entity guide
+    expected = switches[..., :1] * P + switches[..., 1:] * copied[0]
+    assert_close(visualnews.mixture(P, switches, a[:1], ids[:1]), expected)
 
 
 @pytest.mark.parametrize("logits", list(itertools.product((-100.0, 0.0, 3.0, 100.0), repeat=2)))
@@ -721,73 +1237,24 @@ def test_with_one_source_the_switch_is_the_papers_sigmoid():
     )
 
 
-ABLATIONS = [{}] + [
-    {name: False}
-    for name in (
-        "entity_guide",
-        "pointer",
-        "visual_selective",
-        "position_lstm",
-        "entity_tags",
-        "image",
-    )
-]
-ABLATIONS.append(
-    {name: False for change in ABLATIONS[:-1] for name in change}
-)  # the plain Transformer
-
-
-@pytest.mark.parametrize("ablation", ABLATIONS, ids=str)
-def test_the_loss_equals_that_of_the_whole_mixed_distribution(ablation):
-    model, batch = build(visualnews, **ablation)
-    expected = 0
-    for t in range(1, batch.caption.shape[1]):
-        log_p, target = (
-            model.probabilities(*decoded(model, batch, batch.caption[:, :t]))[:, -1].log(),
-            batch.caption[:, t],
-        )
-        assert_close(log_p.exp().sum(1), torch.ones(6))
-        expected += F.nll_loss(log_p, target, ignore_index=PAD, reduction="sum")
-    assert_close(model(batch), expected)
-
-
 @pytest.mark.parametrize(
     "paper, ablation",
-    [(visualnews, change) for change in ABLATIONS]
-    + [
-        (goodnews, change)
-        for change in ({}, {"encoding": "none"}, {"image": False}, {"templates": False})
-    ],
+    [(visualnews, change) for change in ABLATIONS] + [(goodnews, v) for v in GOODNEWS_VARIANTS],
 )
 def test_every_parameter_gets_a_gradient(paper, ablation):
-    model, batch = build(
-        paper, **ablation, **({"decoder_layers": 2} if paper is visualnews else {})
-    )
+    model, batch = build(paper, random_corpus(), **ablation)
     model(batch).backward()
-    assert [
-        name
-        for name, p in model.named_parameters()
-        if p.grad is None or not p.grad.abs().max() > 1e-7
-    ] == []
+    unused = [name for name, p in model.named_parameters() if p.grad is None or not p.grad.any()]
+    assert unused == []
 
 
-def test_cached_decoding_equals_uncached():
-    model, batch = build(visualnews, decoder_layers=2, max_length=8)
-    tokens = batch.caption[:, :1]
-    for _ in range(8):
-        log_p = model.probabilities(*decoded(model, batch, tokens))[:, -1].log()
-        log_p[:, [PAD, BOS, UNK]] = -torch.inf
-        tokens = torch.cat([tokens, log_p.argmax(1, keepdim=True)], 1)
-    assert model.generate(batch) == [
-        list(itertools.takewhile(EOS.__ne__, row)) for row in tokens[:, 1:].tolist()
-    ]
-    (whole, memory), cache = decoded(model, batch, tokens), ()
-    for t in range(9):
-        step = model.decode(
-            model.embedding(tokens[:, t : t + 1], model.embedding.positions(9)[t:]), memory, cache
-        )
-        assert_close((step.x[:, 0], step.switches[:, 0]), (whole.x[:, t], whole.switches[:, t]))
-        cache = step.cache
+def test_the_vocabularys_distribution_is_a_softmax_and_the_mixture_sums_to_one():
+    for pointer in (True, False):
+        model, batch = build(visualnews, random_corpus(), pointer=pointer)
+        out, memory = decoded(model, batch, batch.caption[:, :-1])
+        P = model.probabilities(out, memory)
+        assert_close(P.sum(-1), torch.ones(P.shape[:2]))
+    assert_close(P[0, 1], softmax(model.output(out.x[0, 1])))
 
 
 def test_an_empty_entity_set_gets_no_probability():
@@ -808,40 +1275,19 @@ def test_an_entity_with_any_unknown_word_becomes_one_tag():
     assert vocabulary.decode(ids[ids != PAD]) == ["PERSON_", "Ann", "<unk>", "FAC_"]
 
 
-@pytest.mark.parametrize("tags", [True, False])
-def test_without_entity_tags_unknown_names_are_unk(tags):
-    _, batch = build(visualnews, entity_tags=tags, min_count=12)
-    for ids in (batch.article, batch.entities, batch.caption):
-        assert ((ids >= FIRST_TAG) & (ids < FIRST_WORD)).any() == tags
-    assert (batch.entities == UNK).any() != tags
-
-
-def test_the_headline_is_read_before_the_article_only_if_asked_for():
-    rows = [row | {"headline": "Jane Brown wins in Madrid again"} for row in invented_news()]
-    corpus = prepared(row | {"image": ""} for row in rows)
-    texts = {}
-    for length in (0, 3, 99):
-        model, batch = build(visualnews, corpus, headline_length=length)
-        texts[length] = model.vocabulary.decode(batch.article[0][batch.article[0] != PAD])
-        _, entities = model.collate(corpus).read_back(0, [])
-        assert ("Madrid" in [entity.text for entity in entities]) == (length == 99)
-    assert texts[3][:1] == [PERSON] and texts[3][2:] == texts[0]  # the unknown name is one tag
-    assert texts[99][-len(texts[0]) :] == texts[0] and len(texts[99]) == len(texts[0]) + 5
-
-
-def test_a_copy_bias_makes_the_model_copy():
-    model, batch = build(visualnews, max_length=4)
-    model.output.bias.data[-1] = 50  # a word to generate at any cost
-    copied = model.generate(batch, copy_bias=30.0)
-    for ids, *texts in zip(copied, batch.article, batch.entities, strict=True):
-        assert set(ids) <= set(torch.cat(texts).tolist())
-    assert model.generate(batch) == [[len(model.vocabulary) - 1] * 4] * 6 != copied
+def test_tag_cleaning_takes_names_from_the_headline_only_if_the_model_reads_it():
+    corpus = random_corpus()
+    for length, fields in ((0, ["article"]), (99, ["headline", "article"])):
+        collate = build(visualnews, corpus, headline_length=length)[0].collate(corpus)
+        names = [entity.text for field in fields for entity in corpus.entities(3, field)]
+        assert [entity.text for entity in collate.read_back(3, [])[1]] == names
 
 
 def test_tag_cleaning_picks_the_most_frequent_entity_of_the_type():
     entities = [ANN, ROME, ROME, ROME, BO, CY, BO._replace(sentence=4)]
     assert visualnews.clean_tags([PERSON, "in", GPE, DATE], entities) == [BO, "in", ROME, ""]
     assert visualnews.clean_tags([PERSON], [CY, ANN]) == [CY]  # a tie goes to the first mention
+    assert visualnews.clean_tags([PERSON], []) == [""] and visualnews.clean_tags([], [ANN]) == []
     assert visualnews.clean_tags(["PERSON_"], [ANN]) == ["PERSON_"]  # a word, not a Tag
 
 
@@ -911,6 +1357,37 @@ def test_without_tag_cleaning_tags_are_dropped():
     assert cleaned.entities == [{"text": cleaned.caption, "tag": "PERSON"}]
 
 
+# ---- Visual News: initialisation, and §5.1's training ----------------------------------------
+
+
+@pytest.mark.parametrize("lstm", [True, False])
+def test_the_initialisation_is_what_section_7_says(lstm):
+    model, _ = build(visualnews, random_corpus(), hidden=64, heads=4, position_lstm=lstm)
+    words = model.embedding.word.weight
+    assert words.equal(model.encoder.embedding.word.weight)
+    assert words.std().item() == approx(0.3, rel=0.05)
+    waves = [
+        [(math.sin, math.cos)[n % 2](i / 100 ** (n // 2 / 32)) for n in range(64)] for i in (0, 9)
+    ]
+    for embedding in (model.embedding, model.encoder.embedding):
+        check(
+            "Positions", embedding.position.weight[[0, 9]], tensor(waves) * (1.4 if lstm else 0.75)
+        )
+        if lstm:
+            assert embedding.lstm.weight_ih_l0[128:192].equal(torch.eye(64))
+            assert embedding.lstm.bias_ih_l0[::64].tolist() == [3, -3, 0, 3]
+    [encoder], [decoder] = model.encoder.layers, model.layers
+    query, key = encoder.aoa.attention.query.weight, encoder.aoa.attention.key.weight
+    check("Local attention", query @ key.T, 16 / math.sqrt(16) * torch.eye(64))
+    selective = encoder.visual_selective
+    for aoa in (encoder.aoa, selective.aoa, decoder.masked, *decoder.multi_modal):
+        for layer in (aoa.attention.out, aoa.information, aoa.attention.value):
+            xavier = 1.5 * math.sqrt(6 / sum(layer.weight.shape))
+            bound = 1 / math.sqrt(8) if layer is selective.aoa.attention.value else xavier
+            assert layer.weight.abs().max().item() == approx(bound, rel=0.02)
+    assert selective.gate.bias.eq(1).all() and not any(p.any() for p in model.switches.parameters())
+
+
 @pytest.mark.parametrize("hidden", [8, 24])  # the random corpus's vectors have 20 dimensions
 def test_glove_init_gives_words_their_principal_components_and_the_bias_their_frequency(hidden):
     corpus = random_corpus()
@@ -950,6 +1427,42 @@ def test_learning_rate_warms_up_to_the_papers():
     assert visualnews.learning_rate(falling, 9000, 3, 10_000) == approx(0.00005)
 
 
+@pytest.mark.parametrize("ours", [False, True])
+def test_visualnews_training_by_hand(ours, tmp_path, fixed_dropout):
+    def step(model, group, step, epoch):
+        group["lr"] = 0.01 * min(1, (step + 1) / 4)
+        if ours:
+            group["lr"] *= [1, 1, 0.5][epoch] * (1 - step / 9)
+            for weight in model.switches.parameters() if epoch == 0 else []:
+                weight.grad = None
+            gradients = [p.grad for p in model.parameters() if p.grad is not None]
+            norm = torch.cat([gradient.flatten() for gradient in gradients]).norm()
+            for gradient in gradients:
+                gradient *= min(1, 2 / norm)
+
+    settings = dict(learning_rate=0.01, warmup=4, epochs=3, heads=2, article_length=45)
+    if ours:  # all that is off in the paper preset
+        settings |= dict(decay=0.5, decay_after=1, linear_fall=True, weight_decay=0.5)
+        settings |= dict(hold_switches=1, clip=2.0)
+    corpus = random_corpus()
+    lengths = corpus.lengths("article").clip(max=45) + corpus.lengths("caption") / 100
+    check_training("§5.1, training", visualnews, tmp_path, step, lengths, **settings)
+
+
+def test_visualnews_defaults_are_those_of_the_paper_and_its_code():
+    config = visualnews.PRESETS["paper"]
+    assert (config.article_length, config.hidden, config.dropout) == (300, 512, 0.1)
+    assert (config.batch_size, config.patience, config.heads, config.feed_forward) == (
+        64,
+        20,
+        8,
+        512,
+    )
+    assert (config.encoder_layers, config.decoder_layers) == (1, 2)
+    assert all(getattr(config, name) for ablation in ABLATIONS for name in ablation)
+    assert not (config.headline_length or config.glove_init or config.weight_decay or config.clip)
+
+
 # ---- Both models ----------------------------------------------------------------------------
 
 
@@ -965,6 +1478,89 @@ def test_a_caption_does_not_depend_on_its_batch_or_padding(paper, beam):
         paper.predict(model, corpus, np.array([i]), paper.Decoding(beam=beam))[0] for i in range(6)
     ]
     assert len({result.caption for result in together}) > 1
+
+
+@both_models
+@pytest.mark.parametrize(
+    "decoding, caption",
+    [
+        ({}, "Ann Lee meets Bo in Rome."),
+        ({"close_holes": False}, "Ann Lee meets Bo and in Rome on."),
+        ({"tidy_names": False}, "Lee meets Ann Lee and Bo in Rome."),
+    ],
+)
+def test_our_rules_for_names_switch_on_and_off(paper, decoding, caption, monkeypatch):
+    """The article names "Ann Lee", and then "Lee" more often."""
+    names = [("PERSON", "Ann", "Lee"), ("PERSON", "Bo"), ("PERSON", "Lee"), ("PERSON", "Lee")]
+    text, lexicon = marked(*names, ("GPE", "Rome"), "meets", "and", "in", "on", ".")
+    corpus = replace(random_corpus(), lexicon=lexicon, tokens=text)
+    corpus.samples["caption"] = corpus.samples["article"] = 0, len(text)
+    corpus.vectors = corpus.vectors[: len(lexicon)]
+    model, _ = build(paper, corpus, min_count=1)
+    words = [PERSON, "meets", PERSON, "and", PERSON, "in", GPE, "on", DATE, "."]
+    monkeypatch.setattr(model, "generate", lambda *_: [ids_of(model, words)])
+    if "tidy_names" in decoding:  # each paper's own choice of names
+        own = "Ann Lee meets Bo and Lee" if paper is goodnews else "Lee meets Lee and Lee"
+        caption = f"{own} in Rome."
+    [result] = paper.predict(model, corpus, np.arange(1), paper.Decoding(**decoding))
+    assert result.caption == caption
+    words[0] = DATE  # an opening tag that the article cannot fill
+    [result] = paper.predict(model, corpus, np.arange(1), paper.Decoding(**decoding))
+    assert result.caption.startswith("meets" if "tidy_names" in decoding else "Ann Lee meets")
+
+
+@both_models
+def test_predict_decodes_as_it_is_told_and_the_papers_decoding_has_nothing_of_ours(paper):
+    corpus = random_corpus()
+    model, batch = build(paper, corpus, max_length=8, dropout=0.5)
+    with_random_weights(model).output.bias.data[EOS] = -20
+    ways = [{}, {"beam": 3}, {"no_repeat_ngram": 0}, {"temperature": 2.0}]
+    ways += [{"copy_bias": 3.0}] if paper is visualnews else []
+    written = []
+    for way in ways:
+        torch.manual_seed(0)
+        results = paper.predict(model.train(), corpus, np.arange(6), paper.Decoding(**way))
+        torch.manual_seed(0)
+        written.append(model.eval().generate(batch, **{"no_repeat_ngram": 2} | way))
+        assert [ids_of(model, result.words) for result in results] == written[-1], way
+    assert all(other != written[0] for other in written[1:])
+    plain = paper.Decoding(no_repeat_ngram=0, tidy_names=False, close_holes=False)
+    assert replace(paper.Decoding(beam=2), **paper.CAPTIONER.paper_decoding) == plain
+    with pytest.raises(UserError, match="--beam 1"):
+        paper.Decoding(beam=2, temperature=1.0)
+
+
+def with_word_probabilities(paper, **changes):
+    """A model for which the first three words have probabilities 0.6, 0.3 and 0.1 at every step."""
+    no_pointer = {"pointer": False} if paper is visualnews else {}
+    model, _ = build(paper, random_corpus(), **no_pointer, **changes)
+    model.output.weight.data[:] = 0
+    model.output.bias.data[:] = -50
+    model.output.bias.data[FIRST_WORD : FIRST_WORD + 3] = tensor([0.6, 0.3, 0.1]).log()
+    return model
+
+
+@both_models
+def test_sampling_draws_each_word_in_proportion_to_p_to_the_power_of_1_over_t(paper):
+    model = with_word_probabilities(paper, max_length=20, hidden=4)
+    batch = one_batch(model, random_corpus(), [0] * 100)
+    counts = tensor(model.generate(batch, temperature=0.5)).flatten().bincount()[FIRST_WORD:]
+    assert (counts / 2000).tolist() == approx([36 / 46, 9 / 46, 1 / 46], abs=0.025)
+
+
+@both_models
+def test_a_wide_beam_finds_the_caption_with_the_best_log_probability_per_token(paper):
+    no_tags = {"templates": False} if paper is goodnews else {"entity_tags": False}
+    model, _ = build(paper, random_corpus(), max_length=2, max_words=3, **no_tags)
+    words = range(FIRST_WORD, FIRST_WORD + 3)
+    captions = [[EOS], *([first, second] for first in words for second in (EOS, *words))]
+    for index in range(3):
+        batch = one_batch(with_random_weights(model), random_corpus(), [index])
+        losses = [
+            model(batch._replace(caption=tensor([[BOS, *ids]]))) / len(ids) for ids in captions
+        ]
+        best = captions[torch.stack(losses).argmin()]
+        assert model.generate(batch, beam=4) == [[word for word in best if word != EOS]]
 
 
 def test_a_word_is_blocked_only_where_it_would_repeat_an_ngram():
@@ -1014,15 +1610,13 @@ def test_a_model_that_never_ends_a_caption_still_returns_one(paper):
 
 
 @both_models
-def test_a_model_that_loops_does_so_only_with_the_papers_decoding(paper):
-    model, _ = build(paper, max_length=12)
-    model.output.bias.data[[EOS, FIRST_WORD]] = tensor([-1e4, 50])
-
-    def different_trigrams(**decoding):
-        [result] = paper.predict(model, news_corpus(), np.arange(1), paper.Decoding(**decoding))
-        return len({tuple(result.words[i : i + 3]) for i in range(10)})
-
-    assert different_trigrams(no_repeat_ngram=0) == 1 and different_trigrams() == 10
+@pytest.mark.parametrize("beam", [1, 3])
+def test_a_model_that_loops_does_so_only_with_the_papers_decoding(paper, beam):
+    model = with_word_probabilities(paper, max_length=4)
+    batch = one_batch(model, random_corpus(), [0])
+    [looped], [blocked] = (model.generate(batch, beam, no_repeat_ngram=n) for n in (0, 2))
+    assert looped == [FIRST_WORD] * 4
+    assert len({pair for pair in itertools.pairwise(blocked) if pair[0] != pair[1]}) == 3
 
 
 @both_models
@@ -1057,6 +1651,7 @@ def works_as_a_whole(paper, **changes):
         optimizer.step()
     assert 0 < model(batch).item() < 0.9 * first
     model.output.bias.data[FIRST_TAG] += 30
+    corpus.text(0, "article")[["tag", "entity"]] = 0, False  # an article with no entity
     for beam in [1, 3]:
         results = paper.predict(model, corpus, np.arange(6), paper.Decoding(beam=beam))
         assert any(r.entities for r in results) and not any("_" in r.caption for r in results)
@@ -1070,21 +1665,6 @@ def test_visualnews_works_as_a_whole():
     works_as_a_whole(visualnews, article_length=40)
 
 
-@both_models
-def test_the_model_can_memorise_a_batch(paper):
-    model, batch = build(paper, hidden=32, min_count=1)
-    optimizer = torch.optim.Adam(model.parameters(), 0.004)
-    for _ in range(300):
-        optimizer.zero_grad()
-        model(batch).backward()
-        optimizer.step()
-    decoding = goodnews.Decoding("none") if paper is goodnews else visualnews.Decoding()
-    results = paper.predict(
-        model, news_corpus(), np.array([0, 3, 4, 5]), decoding
-    )  # the train split's
-    assert [result.caption for result in results] == [result.reference for result in results]
-
-
 # ---- Metrics --------------------------------------------------------------------------------
 
 
@@ -1095,6 +1675,26 @@ def test_bleu_clips_counts_and_penalises_brevity():
     assert metrics.bleu(pairs)[:3] == approx([brevity * p for p in expected])
 
 
+def test_bleu_pools_the_corpus_and_takes_the_closest_reference_length_and_the_highest_count():
+    references = [["a a b", "a b b c d"], ["e f g h i j k l", "e"]]
+    pairs = metrics.pair_up(references, ["a a b b", "e f g h i x"])
+    assert metrics.bleu_counts(pairs) == [
+        10,
+        3 + 8,
+        9,
+        7,
+        5,
+        2,
+        10,
+        8,
+        6,
+        4,
+    ]  # a tie is the shorter
+    expected = math.exp(1 - 11 / 10) * (9 / 10 * 7 / 8 * 5 / 6 * 2 / 4) ** (1 / 4)
+    assert metrics.bleu(pairs)[3] == approx(expected)
+    assert metrics.bleu(metrics.pair_up(["a b"], ["a b c d"]))[0] == approx(0.5)  # no bonus
+
+
 def test_meteor_matches_a_worked_example():
     # the (0.25) and dog (0.75) match exactly, runs by its stem (0.6 × 0.75), in two chunks.
     precision, recall = 1.45 / 1.75, 1.45 / 2.75
@@ -1103,14 +1703,28 @@ def test_meteor_matches_a_worked_example():
     assert metrics.meteor(pairs) == approx(f_mean * (1 - 0.6 * (2 / 3) ** 0.2))
 
 
+def test_meteor_pools_the_counts_of_each_best_reference_and_a_perfect_match_has_no_penalty():
+    assert metrics.meteor(metrics.pair_up([["cats", "red boat"]], ["red boat"])) == approx(1)
+    assert metrics.meteor(metrics.pair_up(["cats"], ["dogs"])) == 0
+    pairs = metrics.pair_up(["red boat", "old pier"], ["red boat", "old pier now"])
+    f_mean = 0.8 / (0.85 * 0.8 + 0.15)  # precision 4/5 and recall 1, with one chunk in all
+    assert metrics.meteor(pairs) == approx(f_mean * (1 - 0.6 * (1 / 4) ** 0.2))
+
+
 def test_meteor_aligns_in_few_chunks():
     assert metrics.align("the dog".split(), "the cat saw the dog".split()) == [(0, 3), (1, 4)]
+    assert metrics.align(["dog"], ["dogs", "x", "dog"]) == [(0, 2)]  # an exact match comes first
+    assert metrics.align(["x", "x", "a"], ["a", "y", "y", "a"]) == [(2, 3)]  # then the nearest
+    assert metrics.align(["a", "a"], ["a"]) == [(0, 0)]
 
 
 def test_rouge_l_matches_a_worked_example():
     precision, recall = 3 / 4, 3 / 5
     expected = 2.44 * precision * recall / (recall + 1.44 * precision)
     assert metrics.rouge_l(metrics.pair_up(["a b c d e"], ["a c e b"])) == approx(expected)
+    several = metrics.pair_up([["a b c d e f", "a", "x y"], "dog"], ["a b", "cat"])
+    assert metrics.rouge_l(several) == approx((1 + 0) / 2)  # the best precision and the best recall
+    assert metrics.longest_common_subsequence(list("aabab"), list("baaba")) == 4
 
 
 def test_cider_matches_a_worked_example():
@@ -1135,6 +1749,78 @@ def test_cider_takes_another_sigma_or_idf_and_a_blank_caption():
     assert metrics.cider_each(pairs, sigma=1) == approx([10 / 4 * math.exp(-1 / 2), 0])
     rarity = metrics.inverse_document_frequency([references for _, references in pairs])
     assert metrics.cider_each(pairs[:1], rarity=rarity) == metrics.cider_each(pairs)[:1]
+    assert metrics.cider_each([]) == [] and metrics.cider_each(metrics.pair_up(["."], ["a"])) == [0]
+
+
+def test_cider_by_hand():
+    rng = random.Random(0)
+    texts = [" ".join(rng.choices("abcd", k=rng.randint(2, 9))) for _ in range(24)]
+    generations, references = texts[:8], list(zip(texts[8:16], texts[16:], strict=True))
+
+    def grams(text, n):
+        return [tuple(text.split()[i : i + n]) for i in range(len(text.split()) - n + 1)]
+
+    def vector(text, n):
+        every = list(itertools.product("abcd", repeat=n))
+        images = Counter(g for two in references for g in {*grams(two[0], n), *grams(two[1], n)})
+        return np.array([grams(text, n).count(g) * math.log(8 / max(1, images[g])) for g in every])
+
+    expected = np.zeros(8)
+    for i, n in itertools.product(range(8), range(1, 5)):
+        for reference in references[i]:
+            g, r = vector(generations[i], n), vector(reference, n)
+            cosine = np.minimum(g, r) @ r / (np.linalg.norm(g) * np.linalg.norm(r) or 1)
+            gap = len(generations[i].split()) - len(reference.split())
+            expected[i] += 10 / 4 / 2 * cosine * math.exp(-(gap**2) / 72)
+    pairs = metrics.pair_up(references, generations)
+    assert metrics.cider_each(pairs) == approx(expected)
+    assert metrics.cider(pairs) == approx(expected.mean())
+
+
+REFERENCES = [["Ann Lee sails to Oslo.", "Ann Lee in Oslo and Rome."], "The Boat is in Paris now."]
+GENERATIONS = ["Ann Lee sails to Rome, and to Rome.", "the boat is in Berlin"]
+
+
+@pytest.mark.parametrize("cased", [False, True])
+def test_score_gives_each_metric_times_100_and_the_bootstrap_resamples_the_same(cased):
+    pairs = metrics.pair_up(REFERENCES, GENERATIONS, cased)
+    assert pairs[1][1][0].words[:2] == (["The", "Boat"] if cased else ["the", "boat"])
+    assert pairs[0][0].words[0] == ("Ann" if cased else "ann")
+    text = [
+        *metrics.bleu(pairs),
+        metrics.meteor(pairs),
+        metrics.rouge_l(pairs),
+        metrics.cider(pairs),
+    ]
+    expected = dict(zip(metrics.SCORE_NAMES, 100 * np.array(text), strict=True))
+    expected |= {"ne_precision": 100 * 2 / 4, "ne_recall": 100 * 2 / 4}  # each wanted name, once
+    resampled = metrics.scores_of(metrics.sample_counts(REFERENCES, GENERATIONS, cased))
+    for scores in (metrics.score(REFERENCES, GENERATIONS, cased), resampled):
+        assert {name: scores[name] for name in expected} == approx(expected)
+
+
+def test_the_paired_bootstrap_gives_the_95_percent_interval_of_a_mean():
+    """Each caption is perfect or blank, so its ROUGE-L is 1 or 0, and the normal law applies."""
+    rng = np.random.default_rng(1)
+    ours = rng.random(300) < 0.6
+    theirs = ours ^ (rng.random(300) < 0.2)
+    sides = ([["", "a"][int(one)] for one in right] for right in (ours, theirs))
+    counts = [metrics.sample_counts(["a"] * 300, side, spacy=None) for side in sides]
+    gains = 100 * (ours.astype(int) - theirs)
+    mean, margin = gains.mean(), 1.96 * gains.std() / 300**0.5
+    expected = {"difference": mean, "low": mean - margin, "high": mean + margin}
+    assert metrics.compare(*counts)["rouge_l"] == approx(expected, abs=0.5)
+    assert metrics.interval(1, np.arange(201)) == {"difference": 1, "low": 5, "high": 195}
+
+
+def test_the_interval_over_seeds_is_welchs_and_needs_three_seeds():
+    ours, theirs, same = np.array([4.0, 5, 6]), np.array([1.0, 2, 3]), np.zeros(2)
+    margin = 2.776 * math.sqrt(2 / 3)  # Student's t for 4 degrees of freedom
+    expected = {"difference": 3, "low": 3 - margin, "high": 3 + margin}
+    assert metrics.interval_over_seeds(ours, theirs, same) == approx(expected, abs=0.02)
+    assert metrics.interval_over_seeds(ours, theirs[:2], same) == {"difference": 3.5}
+    only_samples = metrics.interval_over_seeds(0 * ours, 0 * theirs, np.array([-2.0, 2.0]))
+    assert only_samples["high"] == approx(1.96 * 2, abs=0.03)
 
 
 def test_metrics_works_as_a_whole():
@@ -1165,6 +1851,14 @@ def test_entity_scores_match_a_worked_example():
         "ne_recall_by_tag": {"GPE": 100, "PERSON": 0, "ORG": 0},
         "ne_count_by_tag": {"GPE": 2, "PERSON": 1, "ORG": 1},
     }
+
+
+def test_entity_precision_and_recall_have_their_own_denominators_and_tell_counts_repeats():
+    reference = [("Ann Lee", "PERSON"), ("Oslo", "GPE"), ("O’Neill", "PERSON"), ("US", "GPE")]
+    generation = [("Oslo", "GPE")] * 2 + [("O'Neill", "ORG"), ("Lee", "PERSON"), ("the US", "GPE")]
+    ours, tell = (metrics.entity_counts(reference, generation, name) for name in ("ours", "tell"))
+    assert list(ours.values()) == [(2, 5), (2, 4), (4, 5), (4, 4), (1, 2), (1, 2)]
+    assert (tell["ne_precision"], tell["ne_recall"]) == ((2, 5), (1, 4))
 
 
 def test_partial_matching_takes_whole_tokens():

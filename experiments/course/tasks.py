@@ -84,6 +84,7 @@ EXERCISES = {  # from easy to hard, then the bugs
         "attention_insertion_follows_beta_at_the_step_that_wrote_the_tag "
         "insertion_goes_in_order_then_to_the_next_sentence_and_repeats_only_at_last "
         "entities_past_the_last_row_share_its_attention "
+        "insertion_takes_an_article_with_no_entity_and_an_empty_template "
         "random_insertion_picks_every_entity_of_the_tag_and_no_other",
         "Score entities by β (or its mean over t), giving (T, entities), then fill the tags. "
         "Sentences past β's last row take that row. Repeat a name (the same text) only when no "
@@ -125,7 +126,7 @@ EXERCISES = {  # from easy to hard, then the bugs
     "bug-3": Exercise(
         "visualnews.py",
         "VisualNews.probabilities",
-        "the_loss_equals_that_of_the_whole_mixed_distribution",
+        "the_vocabularys_distribution_is_a_softmax_and_the_mixture_sums_to_one",
         "The loss falls below zero, and the captions seldom copy a word.",
         (".float().softmax(-1)", ".float().exp()"),
     ),

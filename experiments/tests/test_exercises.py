@@ -217,6 +217,10 @@ WRONG = {  # plausible answers, as changes to ours
     ],
     "insertion": [
         ("if mean:", "if False:"),
+        (  # it fails on an article with no entity
+            "beta[:, [min(entity.sentence, last_row) for entity in entities]]",
+            "torch.stack([beta[:, min(entity.sentence, last_row)] for entity in entities], 1)",
+        ),
         (  # no repeats by position, where it should be by name
             "if entities[j].text not in used]",
             "if not any(entities[j] is earlier for earlier in filled)]",

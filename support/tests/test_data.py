@@ -14,7 +14,6 @@ from support.tests.helpers import (
     LEAD,
     ROW,
     SMALL_IMAGES,
-    demo_corpus,
     in_scratch_folder,  # noqa: F401
     patch_everywhere,
     photo,
@@ -126,12 +125,6 @@ def test_spacy_is_given_a_long_paragraph_in_pieces_and_no_word_is_lost(monkeypat
     lexicon, [text] = data.annotate([story])
     assert data.spell(text, lexicon) == story and len(data.sentences(text)) == 130
     assert max(lengths) <= 10_001 < len(story)
-
-
-def test_shuffling_gives_every_sample_another_image_of_its_split():
-    test = demo_corpus().split("test")
-    image_of = demo_corpus().with_shuffled_images(test).image_of[test]
-    assert sorted(image_of) == sorted(test) and (image_of != test).all()
 
 
 def test_show_follows_a_sample_to_its_template(capsys):

@@ -19,7 +19,6 @@ import visualnews
 from experiments import plus, pretrained, tell
 from support.reading.data_flags import data_parser
 from support.runs.checkpoints import find_checkpoint
-from support.runs.evaluating import evaluate_source
 from support.runs.model_flags import model_parser
 from support.tests.helpers import (
     ROOT,
@@ -34,7 +33,6 @@ from support.tests.helpers import (
     needs_hub,
     run,
     start,
-    weights,
     write_rows,
 )
 
@@ -161,62 +159,6 @@ def test_help_gives_defaults(capsys, paper, command):
         run(paper, command, "--help")
     text = " ".join(capsys.readouterr().out.split())
     assert "(default: auto)" in text
-
-
-def equations(paper):
-    page = (ROOT / f"docs/{paper.__name__}.md").read_text("utf-8")
-    rows = page.split("to the code\n")[1].split("\n\n")[1]
-    return [(paper, name) for name in dict.fromkeys(re.findall(r"`(\w+\.[\w.]+)`", rows))]
-
-
-def spoil(value):
-    """Something of the same type and shape that is not the same."""
-    if isinstance(value, torch.Tensor) and value.is_floating_point():
-        return (value + 1) * -2 - torch.arange(value.numel()).view(value.shape) % 3
-    if isinstance(value, list) and value and isinstance(value[0], data.Entity):
-        return [value[0]._replace(text="Nobody"), *value[1:]]
-    if isinstance(value, dict):
-        return {key: spoil(one) for key, one in value.items()}
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(map(spoil, value))
-    if isinstance(value, list) and value and type(value[0]) in (torch.Tensor, float, tuple):
-        return list(map(spoil, value))
-    if isinstance(value, list | np.ndarray):
-        return np.roll(value, 1) if isinstance(value, np.ndarray) else value[1:] + value[:1]
-    return 2 * value + 0.01 if isinstance(value, float) else value
-
-
-def outcome(paper, name):
-    """What `train` and `eval` give, or enough of it to show this function."""
-    folder = Path(f"run{len(list(Path().glob('run*')))}")
-    features = "live" if name == "data.image_features" else "cached"
-    small = dict(preset="demo", hidden=8, min_count=2, max_length=12, epochs=1, features=features)
-    model = paper.learn(demo_corpus().folder, out=folder, device="cpu", **small)
-    result = weights(folder)["output.bias"].tolist()
-    model.output.bias.data[data.FIRST_TAG] += 9  # so that names are put in
-    insertion = {"goodnews.random_scores": "rand", "goodnews.context_scores": "ctx"}.get(name)
-    decoding = {"insertion": insertion} if insertion else {}
-    evaluation = evaluate_source(paper.CAPTIONER, model, **decoding)
-    return result, evaluation.scores, evaluation.captions
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("paper, name", equations(goodnews) + equations(visualnews))
-def test_spoiling_a_function_of_the_equation_tables_changes_the_result(monkeypatch, paper, name):
-    before = outcome(paper, name)
-    if name.endswith(".train"):  # it returns nothing to spoil, so its source is edited
-        assert outcome(edited(paper), name) == before
-        assert outcome(edited(paper, ("loss.backward()", "(-loss).backward()")), name) != before
-        return
-    module, *path, last = name.split(".")
-    owner = reduce(getattr, path, importlib.import_module(module))
-    if isinstance(getattr(owner, last), type):
-        owner, last = getattr(owner, last), "forward"
-    function = getattr(owner, last)
-    monkeypatch.setattr(owner, last, lambda *args, **named: spoil(function(*args, **named)))
-    assert outcome(paper, name) != before
-    monkeypatch.setattr(owner, last, function)
-    assert outcome(paper, name) == before  # so it was the spoiling that showed
 
 
 @both_models

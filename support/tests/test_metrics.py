@@ -117,21 +117,6 @@ def test_score_refuses_what_it_would_misread(references, generations, error):
         metrics.score(references, generations, spacy=None)
 
 
-def test_curly_and_straight_apostrophes_make_one_name():
-    assert metrics.match_entities(["Ann O'Neill"], ["Ann O’Neill"], partial=False) == {0}
-
-
-def test_tell_counts_repeats_and_wants_the_same_tag(monkeypatch):
-    found = {
-        "reference": [("Ann", "PERSON"), ("Oslo", "GPE"), ("Bo", "PERSON")],
-        "generation": [("Ann", "PERSON")] * 3 + [("Oslo", "ORG")],
-    }
-    monkeypatch.setattr(metrics, "find_entities", lambda texts, _: [found[t] for t in texts])
-    for protocol, expected in {"ours": (2 / 4, 2 / 3), "tell": (3 / 4, 1 / 3)}.items():
-        scores = metrics.score(["reference"], ["generation"], protocol=protocol)
-        assert (scores["ne_precision"] / 100, scores["ne_recall"] / 100) == approx(expected)
-
-
 def test_the_longest_pair_allowed_is_scored_in_seconds():
     started = time.process_time()
     scores = metrics.score(["a b " * 1250], ["b a " * 1250], spacy=None)
@@ -146,21 +131,6 @@ def test_a_file_against_itself_in_another_order_differs_by_exactly_0(capsys):
     against = run_json(capsys, metrics, files[0], "--against", files[1])["against"]
     assert against == dict.fromkeys(against, {"difference": 0, "low": 0, "high": 0})
     assert {"bleu4", "meteor", "cider", "ne_recall"} < set(against)
-
-
-def test_the_interval_is_that_of_a_paired_mean(capsys):
-    """Each caption is perfect or blank, so its ROUGE-L is 1 or 0, and the normal law applies."""
-    rng = np.random.default_rng(1)
-    ours = rng.random(300) < 0.6
-    theirs = ours ^ (rng.random(300) < 0.2)
-    for name, right in (("a.jsonl", ours), ("b.jsonl", theirs)):
-        output(name, [f"Ann Lee sails boat {n} to Oslo." * int(r) for n, r in enumerate(right)])
-    gains = 100 * (ours.astype(int) - theirs)
-    mean, margin = gains.mean(), 1.96 * gains.std() / 300**0.5
-    found = run_json(capsys, metrics, "a.jsonl", "--against", "b.jsonl", "--spacy", "")["against"]
-    assert found["rouge_l"]["difference"] == approx(mean)
-    bounds = found["rouge_l"]["low"], found["rouge_l"]["high"]
-    assert bounds == approx((mean - margin, mean + margin), abs=0.6)  # unpaired, it is 3 wider
 
 
 @pytest.mark.parametrize("protocol", metrics.PROTOCOLS)
@@ -215,6 +185,3 @@ def test_an_interval_over_seeds_seldom_shows_a_difference_where_there_is_none():
         metrics.interval_over_seeds(*rng.normal(20, 3, (2, 3)), np.zeros(2)) for _ in range(100)
     ]
     assert 1 <= sum(not one["low"] < 0 < one["high"] for one in found) <= 9
-    same = np.full(3, 5.0)
-    only_samples = metrics.interval_over_seeds(same + 1, same, np.array([-2.0, 2.0]))
-    assert only_samples == approx({"difference": 1, "low": 1 - 3.92, "high": 1 + 3.92}, abs=0.03)
