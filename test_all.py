@@ -1515,7 +1515,10 @@ def test_predict_decodes_as_it_is_told_and_the_papers_decoding_has_nothing_of_ou
     model, batch = build(paper, corpus, max_length=8, dropout=0.5)
     with_random_weights(model).output.bias.data[EOS] = -20
     ways = [{}, {"beam": 3}, {"no_repeat_ngram": 0}, {"temperature": 2.0}]
-    ways += [{"copy_bias": 3.0}] if paper is visualnews else []
+    if paper is visualnews:
+        ways.append({"copy_bias": 20.0})
+        for switch in model.switches:
+            switch.bias.data -= 9  # so that it copies little without that
     written = []
     for way in ways:
         torch.manual_seed(0)
