@@ -79,7 +79,6 @@ TOKEN = np.dtype(
     ]
 )
 
-
 # spaCy's memory grows with the text that it reads at once, so a very long paragraph is cut into
 # pieces: after a sentence if possible, or else after a word.
 _PIECE = re.compile(r".{1,10000}(?:$|(?<=[.!?]) )|.{1,10000} |.{1,10000}")

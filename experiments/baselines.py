@@ -33,8 +33,8 @@ from support.base.messages import UserError, run_command, say
 from support.base.stems import stem
 from support.reading.data_flags import add_preparation_flags
 from support.reading.stats import summary
-from support.reading.stored import is_prepared
 from support.runs.commands import check_outputs, print_evaluation
+from support.runs.corpora import without_features
 from support.runs.evaluating import (
     Evaluation,
     default_split,
@@ -266,25 +266,19 @@ def extract(name: str, corpus: Corpus, indices: Indices) -> list[Caption]:
 
 
 def _score_extract(name: str, argv: list[str], prog: str) -> None:
-    parser = Parser(prog=prog, description="There is nothing to train: both commands score.")
-    parser.add_argument("command", choices=("train", "eval"))
+    parser = Parser(prog=prog, description="This baseline has nothing to train.")
+    parser.add_argument("command", choices=["eval"])
     parser.add_path("--data", "PATH", "(default: the demo)")
     add_scoring_flags(parser)
     parser.add_json()
-    parser.add_argument("--preset", choices=list(PRESETS), help="makes no difference here")
     add_preparation_flags(parser)
     args = parser.parse_args(argv)
     check_outputs(args)
-    if args.command == "train":
-        say(f"{name} needs no training.")
 
-    options = given(args, Preparation) | {"features": "live"}
-    if args.data and not is_prepared(args.data):
-        options.setdefault("resnet", "")  # none, as no extract looks at the photo
-    corpus = data.prepare(args.data, None, "cpu", **options)
+    options = without_features(args.data, given(args, Preparation), with_images=False)
+    corpus = data.prepare(args.data, **options)
     say(summary(corpus))
-    # `train` scores the test split, as it does for the models that this is compared with.
-    split = args.split or (default_split(args.data, corpus) if args.command == "eval" else "test")
+    split = args.split or default_split(args.data, corpus)
     indices = samples_to_score(corpus, split)
 
     captions = extract(name, corpus, indices)

@@ -3,8 +3,8 @@
     python -m experiments.bench
     python -m experiments.bench --compile --json      # also times torch.compile
 
-`train_peak_share` is the step's useful arithmetic per second, as a share of the rate at which the
-same device multiplies large matrices. This needs neither spaCy nor a download.
+`train_peak_share` is the FLOPs per second of the step's matrix products, as a share of those at
+which the same device multiplies large matrices. This needs no spaCy and no download.
 """
 
 import json
@@ -20,10 +20,10 @@ import data  # first, as it sets how PyTorch's threads wait
 # isort: split
 import numpy as np
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import goodnews
 import visualnews
-from data import PAD
 from support.base.aliases import Argv, Fields, Numbers
 from support.base.devices import compile_for_training, keep_freed_memory, pick_device
 from support.base.flags import Parser
@@ -59,44 +59,6 @@ def generated_corpus(size: int, words: int = 35_000, image_dim: int = 2048) -> d
         features=rng.random((64, 49, image_dim)).astype(np.float16),
         image_of=np.arange(size) % 64,  # the samples share a few images, to save memory
     )
-
-
-# Operations are counted for real tokens only, and for matrix products only. A multiply-add is 2
-# forwards and 4 backwards, or 2 backwards where its input (an image, GloVe) needs no gradient.
-
-
-def goodnews_operations(model: goodnews.GoodNews, batch: goodnews.Batch) -> float:
-    assert batch.image is not None and batch.mask is not None
-    B, K, C = batch.image.shape
-    V, H = model.output.weight.shape
-    D = len(model.fitted.component)
-    M = batch.mask.sum(1)
-    T = (batch.caption != PAD).sum(1) - 1
-    N = int(T.sum())
-    pairs = int((T * M).sum())
-    trained = N * (H * V + 4 * H * (2 * H + C + D) + 2 * H * H + K * H) + pairs * H
-    frozen = B * C * H * (K + 2) + int(M.sum()) * D * H + N * K * C + pairs * D
-    return 6.0 * trained + 4.0 * frozen
-
-
-def visualnews_operations(model: visualnews.VisualNews, batch: visualnews.Batch) -> float:
-    assert batch.image is not None
-    config = model.config
-    B, K, C = batch.image.shape
-    H = config.hidden
-    ffn = 2 * H * config.feed_forward
-    L, M, T = ((x != PAD).sum(1).cpu() for x in (batch.article, batch.entities, batch.caption))
-    T -= 1
-    query = 6 * H * H  # AoA's cost for each query
-    source = 2 * H * H  # and for each key
-    encoder = (L + M) * (query + source + ffn) + (L * L + M * M) * 2 * H
-    encoder += 2 * (query + 2 * K * H + H * H)  # the visual gate, for each of the two texts
-    decoder = T * (4 * query + source + ffn) + (L + M + K) * source
-    decoder += (T * (T + 1) // 2 + T * (L + M + K)) * 2 * H
-    trained = config.encoder_layers * encoder + config.decoder_layers * decoder
-    total = int((trained + T * H * len(model.vocabulary)).sum())
-    total += 8 * H * H * int(torch.maximum(L, M).max() + T.max())  # the position LSTMs
-    return 6.0 * total + 4.0 * B * K * C * H * (1 + 2 * config.encoder_layers)
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -138,8 +100,6 @@ def measure(config: Any, device_name: str, steps: int, compile: bool) -> Numbers
     corpus = generated_corpus(size * max(50, 2 * steps))
     fitted = paper.fit(config, corpus)._replace(words=corpus.lexicon)  # a full-size vocabulary
     model = paper.restore(config, fitted._asdict()).to(device)
-    if compile:
-        compile_for_training(model, "advance" if is_goodnews else "forward")
     lengths = corpus.lengths("caption")
     if not is_goodnews:  # as in visualnews.train
         lengths = corpus.lengths("article").clip(max=config.article_length) + lengths / 10_000
@@ -159,15 +119,19 @@ def measure(config: Any, device_name: str, steps: int, compile: bool) -> Numbers
             optimizer.step()
             optimizer.zero_grad()
 
+    method = "advance" if is_goodnews else "forward"
+    if compile:
+        compile_for_training(model, method)
     train(warm_up)
     taken = seconds(lambda: train(timed), device)
     memory = peak_gib(device)
-    count: Any = goodnews_operations if is_goodnews else visualnews_operations
-    operations = sum(count(model, batch) for batch in loader(timed))
+    vars(model).pop(method, None)  # the compiled method would hide its operations
+    with FlopCounterMode(display=False) as counter:
+        train(timed)
     return {
         "train_seconds_per_step": taken / steps,
         "train_samples_per_second": steps * size / taken,
-        "train_peak_share": operations / taken / matmul_rate(device),
+        "train_peak_share": counter.get_total_flops() / taken / matmul_rate(device),
         "train_peak_gib": memory,
     }
 

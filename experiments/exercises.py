@@ -48,9 +48,9 @@ def _grade(args: argparse.Namespace) -> None:
         raise UserError(f"Cannot write the marks to {args.csv}. Name a .csv file.")
     found = grading.submissions(args.places)
     alone = len(args.places) == 1 and grading.is_submission(args.places[0])
-    if not alone and not names:
-        raise UserError("A class is marked by your own list. Give --tasks its names or handout.")
-    names = tasks.chosen(names) if names else grading.guess_tasks(args.places[0])
+    if not names:
+        raise UserError("Work is marked by your own list. Give --tasks its names or handout.")
+    names = tasks.chosen(names)
     if args.csv:
         marks.read_table(args.csv, names)  # to refuse another table before the slow work
     sheets = {}

@@ -51,9 +51,7 @@ def main(argv: Argv = None) -> None:
     model.weights.data[photo] = on_photos.weights.data[photo]  # both are log-odds, so they add up
     by_word = [WordClues._fields.index(clue) for clue in ("photo", "photo_person")]
     model.word_weights.data[by_word] = on_photos.word_weights.data[by_word]
-    training.made_from(
-        model, replace(photos, folder=None)
-    )  # a path of this machine would not travel
+    training.made_from(model, replace(photos, folder=None))  # a local path would not travel
     checkpoint = as_checkpoint("closest", model, closest.Decoding())
     save_checkpoint(args.out, checkpoint)
     for clue, weight in zip(Clues._fields, model.weights.tolist(), strict=True):

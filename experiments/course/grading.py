@@ -15,7 +15,7 @@ from experiments.course.check import Marks
 from experiments.course.tasks import EXERCISES, MODULES, ROOT
 from support.base.aliases import TextFields
 from support.base.devices import cores
-from support.base.messages import UserError, extra, say
+from support.base.messages import UserError, extra
 
 _UNREADABLE = SyntaxError, ValueError, KeyError, RecursionError, MemoryError  # from `tasks.find`
 _FUNCTIONS = sorted(
@@ -34,18 +34,6 @@ def listed_in(folder: Path) -> list[str]:
         if names := [name for name in EXERCISES if name in listed]:
             return names
     raise UserError(f"{folder} has no readable exercises.json. Name the exercises with --tasks.")
-
-
-def guess_tasks(folder: Path) -> list[str]:
-    """The tasks that a copy lists, and any other that is still blank or still has its bug."""
-    names = listed_in(folder)
-    sources = _modules(folder)
-    for name, one in EXERCISES.items():
-        sign = one.fault[1] if one.fault else f'NotImplementedError("exercise {name}")'
-        if sign in sources[one.file] and not (one.fault and one.fault[0] in sources[one.file]):
-            names.append(name)
-    say(f"Warning: these tasks are read from {folder} itself. For marks that count, give --tasks.")
-    return tasks.chosen(names)
 
 
 def _alone(sources: TextFields, name: str) -> tuple[str, ...]:

@@ -92,13 +92,6 @@ def test_mistakes_get_one_line_and_overwrite_nothing(capsys):
     assert "no exercise lsmt" in refusal(capsys, exercises, "grade", "a", "--tasks", "lsmt")
 
 
-@pytest.mark.parametrize("names", [TO_WRITE, BUGS], ids=["functions", "bugs"])
-def test_without_a_list_a_task_cut_from_the_manifest_is_still_marked(names):
-    handouts.make(Path("copy"), names)
-    Path("copy/exercises.json").write_text(f'["{names[0]}"]')
-    assert grading.guess_tasks(Path("copy")) == names
-
-
 # ---- No answer is given away ----------------------------------------------------------------
 
 NOT_VARIABLES = {*keyword.kwlist, *dir(builtins)}

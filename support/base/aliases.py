@@ -10,5 +10,4 @@ Numbers = dict[str, float]
 StrPath = str | Path
 Argv = Sequence[str] | None  # a command's arguments, or None for those that Python was given
 
-
 T = TypeVar("T")

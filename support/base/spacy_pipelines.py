@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 SPACY = "en_core_web_lg"  # the pipeline that finds entities
 
-
 _WHEEL = "https://github.com/explosion/spacy-models/releases/download/{0}/{0}-py3-none-any.whl"
 
 
@@ -96,9 +95,6 @@ def load_spacy(name: str = SPACY) -> "Language":
 
 
 @cache
-def load_parser(name: str = SPACY) -> "Language":
-    """The rest of the pipeline: parts of speech, lemmas and dependencies."""
-    nlp = _load_without(name, ["ner", "senter"])
-    if "parser" not in nlp.pipe_names:
-        raise NoSpacy(f"{name} has no parser. Give --spacy a whole pipeline, such as {SPACY}.")
-    return nlp
+def load_tagger(name: str = SPACY) -> "Language":
+    """The part of the pipeline that tags parts of speech."""
+    return _load_without(name, ["ner", "senter", "parser", "lemmatizer"])

@@ -1,5 +1,3 @@
 """`data.py collect`: from addresses to pages to records."""
 
-from support.collecting.pages import as_text, collect
-
-__all__ = ["as_text", "collect"]
+from support.collecting.pages import as_text, collect  # noqa: F401

@@ -9,7 +9,6 @@ from support.reading.web_pages import read_page
 
 MAX_ARTICLE = 500_000  # characters
 
-
 BYLINE = re.compile(r"\s*(?:By|BY)(?: (?:[A-ZÀ-Þ][\w’'-]+|[A-Z]\.|and)){2,7} *\n\s*(?=[^a-z\s])")
 
 

@@ -18,7 +18,6 @@ _HTML_INLINE = (
     "su[bp]|svg|time|tt|u|var|video|wbr"
 )
 
-
 _TAG = re.compile(r'<(/?)(!doctype|[a-z][\w:-]*)((?:[\s/](?:[^<>"]|"[^"<]*")*)?)>', re.I)
 _HIDDEN = re.compile(r"<(!--)|<(script|style|figcaption)(?:\s[^<>]*)?>", re.I)
 _INVISIBLE = re.compile(

@@ -23,7 +23,6 @@ PICTURE = 96  # pixels a side
 DEMO = Preparation(resnet="resnet18", image_size=PICTURE)
 SIGN_OFF = "Send your news to the"  # it begins every article's last sentence
 
-
 _FIRST = "Alice Brian Carla Daniel Helen Julia Kevin Laura Martin Robert".split()
 _LAST = "Adler Baker Dawson Fischer Garcia Hughes Keller Novak Turner Walsh".split()
 _SYLLABLES = "bar dor fen gal hol kas lin mor nev pel ros tam vik wen zor".split()

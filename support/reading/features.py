@@ -13,17 +13,8 @@ import numpy as np
 from support.base.digests import array_digest, digest, file_digest
 from support.base.files import locked_unless, rename, replacing, write_json
 from support.base.messages import UserError, progress
+from support.reading import stored
 from support.reading.own_features import describe_own_features, read_own_features
-from support.reading.stored import (
-    begin_folder,
-    check_digest,
-    features_file,
-    finish_folder,
-    is_prepared,
-    map_file,
-    read_json,
-    write_header,
-)
 
 _TEXT_FILES = "lexicon.json vectors.npy tokens.npy samples.npy records.jsonl skipped.jsonl"
 
@@ -42,7 +33,7 @@ def write_features(path: Path, count: int, parts: Any, loader: Any, batch_size: 
             "Free some space, or give --features live."
         )
     with open(unfinished, "r+b") as file:
-        write_header(file, "<f2", (count, *shape))
+        stored.write_header(file, "<f2", (count, *shape))
         start = file.tell()
         done = (file.seek(0, os.SEEK_END) - start) // row // batch_size * batch_size
         file.truncate(file.seek(start + done * row))
@@ -58,7 +49,7 @@ def write_features(path: Path, count: int, parts: Any, loader: Any, batch_size: 
             file.write(features.numpy().tobytes())
         file.flush()
         os.fsync(file.fileno())
-    write_json(path.with_suffix(".json"), array_digest(map_file(unfinished)))
+    write_json(path.with_suffix(".json"), array_digest(stored.map_file(unfinished)))
     rename(unfinished, path)
 
 
@@ -67,8 +58,8 @@ def features_digest(corpus: Any) -> str:
     file has been replaced since we wrote it, the ResNet's own hash stands for them."""
     assert corpus.folder and corpus.features is not None
     found = array_digest(corpus.features)
-    written = features_file(corpus.folder).with_suffix(".json")
-    is_ours = written.exists() and read_json(written) == found
+    written = stored.features_file(corpus.folder).with_suffix(".json")
+    is_ours = written.exists() and stored.read_json(written) == found
     return corpus.parts["resnet_id"] if is_ours else found
 
 
@@ -78,7 +69,7 @@ def write_own_features(folder: Path, path: str, places: Iterable[int], parts: An
     describe_own_features(parts, own)
     rows = [own[place] for place in places]
     with replacing(folder / "features.npy") as file:
-        write_header(file, "<f2", (len(rows), *own.shape[1:]))
+        stored.write_header(file, "<f2", (len(rows), *own.shape[1:]))
         file.writelines(row.astype("<f2").tobytes() for row in rows)
 
 
@@ -93,12 +84,12 @@ def copy_with_features(corpus: Any, path: str, out: Path) -> None:
         )
     info = corpus.info | {"digest": digest(corpus.info["digest"], file_digest(Path(path)))}
     info["parts"] = corpus.parts | {"image_size": 0}
-    with locked_unless(partial(is_prepared, out), out) as is_missing:
+    with locked_unless(partial(stored.is_prepared, out), out) as is_missing:
         if is_missing:
-            folder = begin_folder(out)
+            folder = stored.begin_folder(out)
             folder.mkdir(exist_ok=True)
             for name in _TEXT_FILES.split():
                 shutil.copyfile(corpus.folder / name, folder / name)
             write_own_features(folder, path, range(samples), info["parts"])
-            finish_folder(folder, out, info)
-    check_digest(out, info)
+            stored.finish_folder(folder, out, info)
+    stored.check_digest(out, info)

@@ -12,7 +12,6 @@ from support.reading.columns import optional_text
 
 SPLITS = ("train", "val", "test")
 
-
 _SPLIT_NAMES = {"training": "train", "restval": "train", "testing": "test"}
 _SPLIT_NAMES |= dict.fromkeys(["valid", "validation", "dev", "development"], "val")
 _RELEASE_FILES = "captioning_dataset.json article+caption.json article_caption.json data.json"

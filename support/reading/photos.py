@@ -17,7 +17,6 @@ from support.base.messages import UserError
 
 Photo = StrPath | Image.Image
 
-
 MAX_PIXELS = 100_000_000
 PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # bytes: photo editors keep more than Pillow's 1 MB of notes
 

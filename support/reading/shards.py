@@ -32,7 +32,6 @@ from support.reading.sources import RawSource, preparing_code
 
 SHARD = 256  # records
 
-
 Shard = tuple[list[Fields], list[str]]  # a row for each record, and the texts to annotate
 Annotate = Callable[[list[str], str], tuple[list[str], list[np.ndarray]]]  # data.annotate
 Sampling = Callable[[str, Image.Image | None], str]  # data.sampling_problem

@@ -9,7 +9,7 @@ import numpy as np
 
 from support.base.aliases import Fields, Numbers
 from support.base.messages import printable, progress, say
-from support.base.spacy_pipelines import NoSpacy, load_parser
+from support.base.spacy_pipelines import NoSpacy, load_tagger
 
 Corpus = Any  # data.Corpus
 Indices = np.ndarray
@@ -26,7 +26,7 @@ _PARTS_OF_SPEECH = {
 def _parts_of_speech(corpus: Corpus, indices: Indices) -> Numbers:
     captions = corpus.captions(indices[:: math.ceil(len(indices) / TAGGED)])
     try:
-        docs = load_parser(corpus.parts["spacy"]).pipe(captions, disable=["parser"])
+        docs = load_tagger(corpus.parts["spacy"]).pipe(captions)
     except NoSpacy as error:
         say(f"Parts of speech are left out: {error}")
         return {}

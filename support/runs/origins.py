@@ -1,7 +1,7 @@
 """What a model was trained from."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -42,8 +42,7 @@ def made_from(model: Model, corpus: Corpus) -> Model:
 
 
 def origin_of(model: Model) -> Origin:
-    origin: Origin = model.origin
-    return origin
+    return cast(Origin, model.origin)
 
 
 def trained_on(model: Model, corpus: Corpus) -> Tensor:

@@ -9,14 +9,8 @@ from support.base.aliases import Fields
 from support.base.digests import file_digest
 from support.base.flags import flag
 from support.base.messages import UserError, say
-from support.runs.checkpoints import (
-    RUNS,
-    find_checkpoint,
-    fitting_the_code,
-    origin_in,
-    read_checkpoint,
-    stored_config,
-)
+from support.runs import checkpoints
+from support.runs.checkpoints import RUNS, find_checkpoint, read_checkpoint
 from support.runs.contract import Captioner, Config, Model
 from support.runs.descriptions import describe_run
 
@@ -39,7 +33,7 @@ def initial_model(captioner: Captioner, init: Path, config: Config, corpus: Corp
     """RUN's weights and `fitted`, with the new run's Config."""
     path = find_checkpoint(init, captioner)
     checkpoint = read_checkpoint(path, captioner)
-    before = stored_config(captioner, checkpoint, path)
+    before = checkpoints.stored_config(captioner, checkpoint, path)
 
     def shapes(some: Config) -> set[tuple[str, tuple[int, ...]]]:
         weights = captioner.restore(some, checkpoint["fitted"]).state_dict()
@@ -49,23 +43,19 @@ def initial_model(captioner: Captioner, init: Path, config: Config, corpus: Corp
         changed = replace(before, **{name: getattr(config, name)})
         return name in captioner.fixed or not shapes(before) <= shapes(changed)
 
-    with fitting_the_code(path):
+    with checkpoints.fitting_the_code(path):
         for name, was in asdict(before).items():
             if (now := getattr(config, name)) != was and changes_a_weight(name):
-                raise UserError(
-                    f"{flag(name)} {now} does not fit the weights of {init}. Give {was}."
-                )
+                raise UserError(f"{flag(name)} {now} does not fit {init}'s weights. Give {was}.")
         model = captioner.restore(config, checkpoint["fitted"])
         added, removed = model.load_state_dict(checkpoint["weights"], strict=False)
     had_images = bool(before.image and checkpoint["parts"]["resnet"])
     if had_images != bool(config.image and corpus.parts["resnet"]):
-        cure = "--data with images, and no --no-image" if had_images else "--no-image"
-        raise UserError(
-            f"{init} was trained with{'' if had_images else 'out'} images. Give {cure}."
-        )
+        cure = "Give --data with images, and no --no-image" if had_images else "Give --no-image"
+        raise UserError(f"Only one of {init} and this run has images. {cure}.")
     for names, fate in ((added, "are new, and start fresh"), (removed, "are not in the model")):
         if names:
             more = f" and {len(names) - 10} more" * (len(names) > 10)
             say(f"These weights {fate}: {', '.join(names[:10])}{more}")
-    model.origin = origin_in(checkpoint)
+    model.origin = checkpoints.origin_in(checkpoint)
     return model
