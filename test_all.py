@@ -1257,6 +1257,29 @@ def test_the_vocabularys_distribution_is_a_softmax_and_the_mixture_sums_to_one()
     assert_close(P[0, 1], softmax(model.output(out.x[0, 1])))
 
 
+@pytest.mark.parametrize("beam", [1, 3])
+def test_two_capitalised_words_are_joined_only_as_the_story_or_a_training_caption_has_them(beam):
+    corpus = text_corpus(
+        ("Bo Lind left.", "Ann Lee left Rome.", "train"), ("Ann Lind met Bo.", "Bo Lee", "test")
+    )
+    model, batch = build(visualnews, corpus, min_count=1, max_length=2, pointer=False)
+    ann, bo, lee, lind = model.vocabulary.encode(["Ann", "Bo", "Lee", "Lind"]).tolist()
+    assert model.fitted.name_pairs.tolist() == [[ann, lee]]
+    model.output.weight.data[:] = 0
+    for wanted, allowed in {
+        (ann, lind): [False, True],
+        (bo, lee): [False] * 2,
+        (ann, lee): [True] * 2,
+    }.items():
+        model.output.bias.data[:] = 0
+        model.output.bias.data[list(wanted)] = tensor([9.0, 8.0])
+        written = model.generate(batch, beam, no_repeat_ngram=1, known_names=True)
+        assert [tuple(ids) == wanted for ids in written] == allowed
+        assert all(
+            set(ids) == set(wanted) for ids in model.generate(batch, beam, no_repeat_ngram=1)
+        )
+
+
 def test_an_empty_entity_set_gets_no_probability():
     model, batch = build(visualnews)
     out, _ = decoded(model, batch._replace(entities=torch.full((6, 1), PAD)), batch.caption)
@@ -1515,8 +1538,10 @@ def test_predict_decodes_as_it_is_told_and_the_papers_decoding_has_nothing_of_ou
     model, batch = build(paper, corpus, max_length=8, dropout=0.5)
     with_random_weights(model).output.bias.data[EOS] = -20
     ways = [{}, {"beam": 3}, {"no_repeat_ngram": 0}, {"temperature": 2.0}]
+    usual = {"no_repeat_ngram": 2}
     if paper is visualnews:
-        ways.append({"copy_bias": 20.0})
+        model.vocabulary.capitalised[FIRST_WORD:] = usual["known_names"] = True
+        ways += [{"copy_bias": 20.0}, {"known_names": False}]
         for switch in model.switches:
             switch.bias.data -= 9  # so that it copies little without that
     written = []
@@ -1524,11 +1549,12 @@ def test_predict_decodes_as_it_is_told_and_the_papers_decoding_has_nothing_of_ou
         torch.manual_seed(0)
         results = paper.predict(model.train(), corpus, np.arange(6), paper.Decoding(**way))
         torch.manual_seed(0)
-        written.append(model.eval().generate(batch, **{"no_repeat_ngram": 2} | way))
+        written.append(model.eval().generate(batch, **usual | way))
         assert [ids_of(model, result.words) for result in results] == written[-1], way
     assert all(other != written[0] for other in written[1:])
-    plain = paper.Decoding(no_repeat_ngram=0, tidy_names=False, close_holes=False)
-    assert replace(paper.Decoding(beam=2), **paper.CAPTIONER.paper_decoding) == plain
+    plain = vars(replace(paper.Decoding(beam=2), **paper.CAPTIONER.paper_decoding))
+    assert {name for name in plain if plain[name]} <= {"beam", "insertion", "tag_cleaning"}
+    assert plain["beam"] == 1
     with pytest.raises(UserError, match="--beam 1"):
         paper.Decoding(beam=2, temperature=1.0)
 

@@ -62,7 +62,9 @@ from data import (
 from support.decoding import (
     beam_search,
     block_repeats,
+    block_splices,
     close_holes,
+    name_pairs,
     with_a_subject,
     with_full_names,
     without_repeats,
@@ -181,6 +183,7 @@ class Decoding(training.Options):
     close_holes: bool = option(True, "if a tag has no name, also drop the 'in' or 'and' before it")
     copy_bias: float = option(0.0, "added to the logits of p and q, to favour copying", low=0)
     temperature: float = option(0.0, "sample each word at this temperature; 0 is greedy", low=0)
+    known_names: bool = option(True, "join capitalised words only as the story or a caption does")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -196,13 +199,15 @@ class Fitted(NamedTuple):
 
     words: list[str]  # one vocabulary for articles, entities and captions
     image_dim: int  # C, or 0 without images
+    name_pairs: Tensor | None = None  # for --known-names. Checkpoints before 0.6 have none.
 
 
 def fit(config: Config, corpus: Corpus) -> Fitted:
     counts = data.count_words(corpus, "caption")
     counts += data.count_words(corpus, "article", config.article_length)
     words = data.common_words(corpus.lexicon, counts, config.min_count, config.max_words)
-    return Fitted(words, corpus.parts["image_dim"] if config.image else 0)
+    image_dim = corpus.parts["image_dim"] if config.image else 0
+    return Fitted(words, image_dim, name_pairs(corpus, Vocabulary(words)))
 
 
 class Batch(NamedTuple):
@@ -635,6 +640,7 @@ class VisualNews(nn.Module):
         no_repeat_ngram: int = 0,
         copy_bias: float = 0.0,
         temperature: float = 0.0,
+        known_names: bool = False,
     ) -> list[list[int]]:
         """Each sample's caption as ids, without BOS and EOS. A beam of 1 is greedy decoding."""
         length = self.config.max_length
@@ -653,6 +659,9 @@ class VisualNews(nn.Module):
             log_p[:, [PAD, BOS, UNK]] = -torch.inf  # Differs from the paper: UNK is never written.
             if not self.config.entity_tags:
                 log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf
+            if known_names and (known := self.fitted.name_pairs) is not None:
+                story = torch.cat(memory.tokens, 1)
+                log_p = block_splices(log_p, word, story, known, self.vocabulary.capitalised)
             return log_p, out.cache
 
         memory = self.encode(batch)
@@ -805,7 +814,7 @@ def predict(
     results = []
     for samples, batch in data.eval_batches(model, corpus, indices, decoding.beam):
         with data.autocast(data.device_of(model)):
-            generated = model.generate(batch, *how)
+            generated = model.generate(batch, *how, decoding.known_names)
         for index, ids in zip(samples, generated, strict=True):
             results.append(to_caption(collate, index, ids, decoding))
     return results
@@ -887,9 +896,8 @@ CAPTIONER = training.Captioner(
     description=__doc__,
     presets=PRESETS,
     decoding=Decoding(),
-    paper_decoding=dict(
-        beam=1, no_repeat_ngram=0, tidy_names=False, close_holes=False, copy_bias=0, temperature=0
-    ),
+    paper_decoding=dict(beam=1, no_repeat_ngram=0, copy_bias=0.0, temperature=0.0)
+    | dict(tidy_names=False, close_holes=False, known_names=False),
     fixed="entity_guide pointer position_lstm entity_tags min_count max_words heads".split(),
     build=build,
     restore=restore,

@@ -33,15 +33,9 @@ from support.base.messages import UserError, run_command, say
 from support.base.stems import stem
 from support.reading.data_flags import add_preparation_flags
 from support.reading.stats import summary
+from support.runs import evaluating
 from support.runs.commands import check_outputs, print_evaluation
 from support.runs.corpora import without_features
-from support.runs.evaluating import (
-    Evaluation,
-    default_split,
-    samples_to_score,
-    score_captions,
-    with_causes,
-)
 from support.runs.model_flags import add_scoring_flags
 from training import option
 
@@ -278,16 +272,16 @@ def _score_extract(name: str, argv: list[str], prog: str) -> None:
     options = without_features(args.data, given(args, Preparation), with_images=False)
     corpus = data.prepare(args.data, **options)
     say(summary(corpus))
-    split = args.split or default_split(args.data, corpus)
-    indices = samples_to_score(corpus, split)
+    split = args.split or evaluating.default_split(args.data, corpus)
+    indices = evaluating.samples_to_score(corpus, split)
 
     captions = extract(name, corpus, indices)
     spacy = args.spacy or corpus.parts["spacy"]
-    scores = score_captions(corpus, indices, captions, spacy, args.cased, args.protocol)
-    result = Evaluation(corpus, split, indices, captions, scores)
+    scores = evaluating.score_captions(corpus, indices, captions, spacy, args.cased, args.protocol)
+    result = evaluating.Evaluation(corpus, split, indices, captions, scores)
     if args.errors:
         reads = [spell(_part_read(name, corpus, index), corpus.lexicon) for index in indices]
-        result = with_causes(result, spacy, reads, args.protocol)
+        result = evaluating.with_causes(result, spacy, reads, args.protocol)
     print_evaluation(args, result, own=None)
 
 

@@ -114,12 +114,10 @@ class Decoding(visualnews.Decoding):
     _: KW_ONLY
     no_repeat_ngram: int = option(3, "write no N words in a row twice, even in a passage", low=0)
     rerank: float = option(20.0, "with a photo match, weight of a caption's expected CIDEr", low=0)
-    temperature: ClassVar[float] = 0.0  # type: ignore[misc]  # here it is a flag of the Config
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.copy_bias:
-            raise UserError("--copy-bias is Visual News's alone. Drop it.")
+    # These three are for Visual News alone, so they are no flags here.
+    copy_bias: ClassVar[float] = 0.0  # type: ignore[misc]
+    temperature: ClassVar[float] = 0.0  # type: ignore[misc]
+    known_names: ClassVar[bool] = False  # type: ignore[misc]
 
 
 class Fitted(NamedTuple):
@@ -503,13 +501,8 @@ class Plus(visualnews.VisualNews):
         search = partial(beam_search, length_penalty=how.length_penalty, rerank=rerank)
         return search(step, bos, state, (memory, breaks), config.max_length, beam, block)
 
-    def generate(
-        self,
-        batch: Batch,  # type: ignore[override]
-        beam: int = 1,
-        no_repeat_ngram: int = 0,
-        copy_bias: float = 0.0,  # `Decoding` keeps these two at 0
-        temperature: float = 0.0,
+    def generate(  # type: ignore[override]
+        self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0, *_: object
     ) -> list[list[int]]:
         def expected_cider(first: int, sample: int, ids: list[int]) -> float:
             words = _spell(ids, self.vocabulary, batch.spellings[first + sample])

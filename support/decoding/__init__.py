@@ -3,4 +3,4 @@
 # ruff: noqa: F401
 from support.decoding.beam import beam_search
 from support.decoding.names import close_holes, with_a_subject, with_full_names, without_repeats
-from support.decoding.repeats import block_repeats
+from support.decoding.repeats import block_repeats, block_splices, name_pairs

@@ -1,11 +1,11 @@
-"""Keeping a caption from repeating its words."""
+"""Keeping a caption from repeating its words, and from splicing names."""
 
 import re
 
 import torch
 from torch import Tensor
 
-from data import FIRST_TAG, FIRST_WORD
+from data import FIRST_TAG, FIRST_WORD, Corpus, Vocabulary
 
 
 def block_repeats(
@@ -36,6 +36,28 @@ def block_repeats(
         blocked = torch.cat([blocked, repeats], 1)
     penalty = torch.where(blocked, -torch.inf, 0).to(log_probs.dtype)
     return log_probs.scatter_add(1, words, penalty)
+
+
+def name_pairs(corpus: Corpus, vocabulary: Vocabulary) -> Tensor:
+    """The ids (P, 2) of the capitalised words that stand side by side in a training caption."""
+    table = torch.from_numpy(vocabulary.encode(corpus.lexicon))
+    ids = torch.cat([table[text["word"].tolist()] for text in corpus.training_texts("caption")])
+    pairs = torch.stack([ids[:-1], ids[1:]], 1)
+    return pairs[vocabulary.capitalised[pairs].all(1)].unique(dim=0)
+
+
+def block_splices(
+    log_probs: Tensor, word: Tensor, story: Tensor, known: Tensor, capitalised: Tensor
+) -> Tensor:
+    """A model that writes names word by word can make up a person, such as "Ann Lind" from Ann Lee
+    and Bo Lind. So after a capitalised `word` (B,), another is set to -inf in `log_probs` (B, V)
+    unless the `story` (B, S) or the `known` pairs have the two side by side."""
+    known, capitalised = known.to(word.device), capitalised.to(word.device)
+    in_story = story[:, 1:] * (story[:, :-1] == word[:, None])  # what follows the word, or PAD
+    in_captions = known[:, 1] * (known[:, 0] == word[:, None])
+    blocked = capitalised[word, None] & capitalised
+    blocked = blocked.scatter(1, torch.cat([in_story, in_captions], 1), False)
+    return log_probs.masked_fill(blocked, -torch.inf)
 
 
 def without_loops(caption: str, longest: int, article: str) -> str:

@@ -62,9 +62,7 @@ def read_checkpoint(path: Path, captioner: Captioner) -> Fields:
             f"{path} has format version {version}, and this code reads {FORMAT}. Update the code."
         )
     if (theirs := checkpoint["model"]) != captioner.name:
-        raise UserError(
-            f"{path} is a {theirs} checkpoint, not {captioner.name}. Use that model's command."
-        )
+        raise UserError(f"{path} is a {theirs} checkpoint, not {captioner.name}. Use its command.")
     return checkpoint if version == FORMAT else upgraded(checkpoint, path, captioner.decoding)
 
 
@@ -76,9 +74,7 @@ def find_checkpoint(run: StrPath | None, captioner: Captioner) -> Path:
             return captioner.shipped
         if not latest.exists():
             place = RUNS.resolve()
-            raise UserError(
-                f"There is no {captioner.name} run in {place}. Train one, or give --run."
-            )
+            raise UserError(f"There is no {captioner.name} run in {place}. Train, or give --run.")
         run = os.fsdecode(latest.read_bytes())
     for path in (Path(run), Path(run, "best.pt"), Path(run, "last.pt")):
         if path.is_file():

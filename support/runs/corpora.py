@@ -72,9 +72,7 @@ def corpus_for(
     features = preparation.get("features", "auto") if with_images else "live"
     if features == "auto":  # one split needs few of them, so no cache is made for it
         return with_stored_features(corpus)
-    if features == "live":
-        return corpus
-    return data.with_cached_features(corpus, device_of(model))
+    return corpus if features == "live" else data.with_cached_features(corpus, device_of(model))
 
 
 def _encoder(parts: Parts) -> str:

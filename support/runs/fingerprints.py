@@ -32,7 +32,5 @@ def new_samples(corpus: Corpus, indices: Indices, trained_on: Tensor) -> Indices
     """Those of these samples that have none of these fingerprints. A line counts the others."""
     is_known = np.isin(of_samples(corpus, indices), trained_on.numpy()).any(1)
     if is_known.any():
-        say(
-            f"{is_known.sum():,} of {len(indices):,} samples are left out, as they were trained on."
-        )
+        say(f"{is_known.sum():,} of {len(indices):,} samples are left out: they were trained on.")
     return indices[~is_known]

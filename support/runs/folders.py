@@ -89,9 +89,7 @@ class RunFolder:
         say(f"{verb} in {self.path}: {size:.1f}M parameters, on {job.device}")
         self.validation = new_samples(corpus, corpus.split("val"), trained_on(model, corpus))
         if (samples := len(self.validation)) < 2:
-            say(
-                f"The val split is too small to validate on ({samples}), so the last epoch is kept."
-            )
+            say(f"The val split is too small to validate on ({samples}). The last epoch is kept.")
         if job.device.type == "cpu":
             keep_freed_memory()
         if hint := self.slow_hint():

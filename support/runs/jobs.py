@@ -24,12 +24,7 @@ class Execution(Options):
     """How the work is carried out. A run can be resumed with any of these changed."""
 
     device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes the best there is")
-    workers: int = option(
-        -1,
-        "processes that load batches; -1 suits the cores and the shared memory",
-        low=-1,
-        high=256,
-    )
+    workers: int = option(-1, "DataLoader processes; -1 suits the machine", low=-1, high=256)
     compile: bool = option(False, "run the model through torch.compile")
     checkpoint_every: float = option(300.0, "seconds between checkpoints within an epoch", low=0)
 

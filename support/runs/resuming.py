@@ -136,9 +136,7 @@ def _default_folder(job: Job, corpus: Corpus, about: Fields) -> Path:
 def _checkpoint_in(path: Path, job: Job) -> Fields:
     """The checkpoint to resume from, or nothing for a new run."""
     if is_taken(path) and not our_description(path):
-        raise UserError(
-            f"{path} is no run folder, or its run.json is damaged. Choose another --out."
-        )
+        raise UserError(f"{path} is no run folder, or its run.json is damaged. Change --out.")
     if job.fresh:
         return {}
     name = job.captioner.name

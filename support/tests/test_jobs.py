@@ -25,6 +25,6 @@ def test_decoding_paper_turns_off_every_field_of_ours_and_a_flag_overrides_it(mo
     patch_everywhere(monkeypatch, "write_captions", noting)
     for more in ([], ["--tidy-names"]):
         run(paper, "eval", "--run", run_folder, "--decoding", "paper", *more)
-    plain = paper.Decoding(no_repeat_ngram=0, tidy_names=False, close_holes=False)
+    plain = paper.Decoding(**paper.CAPTIONER.paper_decoding)
     assert used == [plain, replace(plain, tidy_names=True)]
     assert decoding_for(paper.CAPTIONER, asdict(plain), "ours") == paper.Decoding()
