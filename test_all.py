@@ -1298,6 +1298,13 @@ def test_an_entity_with_any_unknown_word_becomes_one_tag():
     assert vocabulary.decode(ids[ids != PAD]) == ["PERSON_", "Ann", "<unk>", "FAC_"]
 
 
+def test_the_part_that_visual_news_reads_is_the_opening_and_the_entity_set():
+    corpus = text_corpus(("It rained on Ann Smith in Paris, as Ann Smith left.", "Rain", "train"))
+    for guide, entity_set in ((True, ["Ann Smith", "Paris"]), (False, [])):
+        model, _ = build(visualnews, corpus, article_length=2, entity_guide=guide)
+        assert visualnews.parts_read(model, corpus, [0]) == ["\n".join(["It rained", *entity_set])]
+
+
 def test_tag_cleaning_takes_names_from_the_headline_only_if_the_model_reads_it():
     corpus = random_corpus()
     for length, fields in ((0, ["article"]), (99, ["headline", "article"])):
@@ -1370,8 +1377,9 @@ def test_a_tag_that_cannot_be_filled_leaves_no_hole(template, caption):
 
 
 def test_without_tag_cleaning_tags_are_dropped():
-    model, _ = build(visualnews, max_length=1, pointer=False)
+    model, batch = build(visualnews, max_length=1, pointer=False)
     model.output.bias.data[FIRST_TAG] = 50
+    assert model.generate(batch, copy_bias=9.0) == [[FIRST_TAG]] * 6  # there is nothing to copy
     cleaned, dropped = (
         visualnews.predict(model, news_corpus(), np.arange(1), visualnews.Decoding(on))[0]
         for on in (True, False)
@@ -1463,12 +1471,12 @@ def test_visualnews_training_by_hand(ours, tmp_path, fixed_dropout):
             for gradient in gradients:
                 gradient *= min(1, 2 / norm)
 
-    settings = dict(learning_rate=0.01, warmup=4, epochs=3, heads=2, article_length=45)
+    settings = dict(learning_rate=0.01, warmup=4, epochs=3, heads=2, article_length=60)
     if ours:  # all that is off in the paper preset
         settings |= dict(decay=0.5, decay_after=1, linear_fall=True, weight_decay=0.5)
         settings |= dict(hold_switches=1, clip=2.0)
     corpus = random_corpus()
-    lengths = corpus.lengths("article").clip(max=45) + corpus.lengths("caption") / 100
+    lengths = corpus.lengths("article").clip(max=60) + corpus.lengths("caption") / 100
     check_training("§5.1, training", visualnews, tmp_path, step, lengths, **settings)
 
 

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from functools import reduce
+from glob import glob
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +19,11 @@ import training
 import visualnews
 from experiments import plus, pretrained, tell
 from support.reading.data_flags import data_parser
-from support.runs.checkpoints import find_checkpoint
 from support.runs.model_flags import model_parser
 from support.tests.helpers import (
     ROOT,
     TINY,
+    assert_same_weights,
     both_models,
     dead_links,
     demo_corpus,
@@ -33,6 +34,8 @@ from support.tests.helpers import (
     needs_hub,
     run,
     start,
+    trained,
+    weights,
     write_rows,
 )
 
@@ -96,6 +99,14 @@ def edits_of(diff):
         yield ["".join(line[1:] for line in lines if line[0] != other) for other in "+-"]
 
 
+def commands_of(block):
+    """The words of each command, as a shell would give them: loops run, and `?` is expanded."""
+    loop = r"(?s)for seed in (.*?); do\n(.*?)done\n"
+    block = re.sub(loop, lambda m: "".join(m[2].replace("$seed", n) for n in m[1].split()), block)
+    for words in map(shlex.split, block.splitlines()):
+        yield [one for word in words for one in sorted(glob(word)) or [word]]
+
+
 def test_the_coverage_loss_also_works_without_sentences():
     [diff] = [
         diff for diff in re.findall("```diff\n(.*?)```", EXTENDING, re.S) if "coverage" in diff
@@ -120,22 +131,43 @@ def test_the_page_on_extending_works_from_top_to_bottom(capsys):
     modules = {"data.py": data, "visualnews.py": visualnews}
     for kind, block in re.findall(r"```(\w+)\n(.*?)```", EXTENDING, re.S):
         if kind == "diff":
-            modules["goodnews.py"] = edited(goodnews, *edits_of(block))
+            paper = visualnews if "self_critical" in block else goodnews
+            modules[f"{paper.__name__}.py"] = edited(paper, *edits_of(block))
+            assert len(block.splitlines()) <= 30
         elif kind == "python":
             exec(block.replace(OWN_MODEL, ""), {})
         else:
-            for _, file, *arguments in map(shlex.split, block.splitlines()):
-                if arguments[0] == "train":  # on a small demo, and briefly
+            for _, file, *arguments in commands_of(block):
+                if arguments[0] == "train" and "--init" not in arguments:  # small and brief
                     arguments[1:1] = "--data", demo_corpus().folder, *TINY, "--epochs", 1
                 run(modules[file], *arguments)
-    weights = [torch.load(path)["weights"] for path in Path("runs").glob("*/best.pt")]
-    assert len(weights) == 7 and np.load("features.npy").shape == (12, 768)
-    assert any(one["gate_norm.bias"].any() for one in weights if "gate_norm.bias" in one)
-    latest = find_checkpoint(None, goodnews.CAPTIONER)
-    assert "val_coverage" in latest.with_name("history.json").read_text()
+    every = [torch.load(path)["weights"] for path in Path("runs").glob("*/best.pt")]
+    assert len(every) == 14 and np.load("features.npy").shape == (12, 768)
+    assert any(one["gate_norm.bias"].any() for one in every if "gate_norm.bias" in one)
+    assert "val_coverage" in Path("runs/cover2/history.json").read_text()
+    assert not weights("runs/scst0")["output.bias"].equal(weights("runs/base")["output.bias"])
     printed = capsys.readouterr().out
-    assert re.search(r"\| coverage \| 2 \| .*\[", printed) and Path("curves.png").exists()
+    assert re.search(r"\| coverage \| 3 \| .*\[", printed) and Path("curves.png").exists()
+    assert "| self-critical | 3 |" in printed
     assert float(printed.splitlines()[-1]) > 100  # the loop has learnt its batch
+
+
+@pytest.mark.slow
+def test_the_tuned_encoder_learns_resumes_exactly_and_captions_from_its_checkpoint():
+    [diff] = [one for one in re.findall("```diff\n(.*?)```", EXTENDING, re.S) if "resnet" in one]
+    mine = edited(goodnews, *edits_of(diff))
+    for out, epochs in (("unbroken", 2), ("run", 1), ("run", 2)):
+        run(mine, "train", "--init", trained(goodnews), "--out", out, "--epochs", epochs)
+    assert_same_weights("run", "unbroken")
+    model = mine.load(shutil.move("run/best.pt", "alone.pt"))
+    original = data.load_resnet("resnet18").state_dict()
+    tuned = {
+        name[0] for name, w in model.resnet.state_dict().items() if not w.equal(original[name])
+    }
+    assert tuned == {"7"}  # the last block
+    seen = []
+    model.resnet.register_forward_hook(lambda *_: seen.append(True))
+    assert mine.caption(model, "Ann Lee sailed.", demo_corpus().photo(0)).template and seen
 
 
 def test_commands_have_only_flags_that_exist():
