@@ -886,9 +886,8 @@ def main(argv: Argv = None) -> None:
     if args.command == "show":
         return print(show(corpus, args.id))
     result = stats.describe(corpus)
-    print(
-        json.dumps(result) if args.json else f"{stats.summary(corpus)}\n\n{stats.as_text(result)}"
-    )
+    text = f"{stats.summary(corpus)}\n\n{stats.as_text(result)}"
+    print(json.dumps(result) if args.json else text)
 
 
 def command() -> None:

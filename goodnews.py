@@ -62,7 +62,7 @@ from support.decoding import (
     beam_search,
     block_repeats,
     close_holes,
-    with_a_subject,
+    with_fillable_opening,
     with_full_names,
     without_repeats,
 )
@@ -86,13 +86,13 @@ class Config(training.Settings):
     templates: bool = option(True, "write tags for names; without, the paper's No-NE row")
     rescale: bool = option(True, "scale sentence vectors to unit variance; the paper does not")
     sif_a: float = option(1e-3, "a in the weight a / (a + tf)", low=1e-9)
-    sentences: int = option(55, "rows for an article; the last is the mean of the rest")
+    sentences: int = option(55, "sentence vectors, at most; the last averages all later ones")
     max_length: int = option(31, "tokens in a template, at most", high=5000)
     min_count: int = option(4, "rarer words are left out of the vocabulary")
     max_words: int = option(100_000, "words in the vocabulary, at most")
     hidden: int = option(512, "width of the LSTM, the embeddings and the attention", high=16384)
     dropout: float = option(0.2, "on the LSTM's output", low=0, high=0.99)
-    batch_size: int = option(32, "samples in a step, over all processes")
+    batch_size: int = option(32, "global batch size, over all GPUs")
     learning_rate: float = option(0.002, "for Adam", low=1e-12)
     decay: float = option(0.8, "learning-rate decay: its factor", low=1e-3, high=1)
     decay_after: int = option(10, "epochs before --decay-every starts counting", low=0)
@@ -118,13 +118,13 @@ class Decoding(training.Options):
         "how tags are filled; auto is att, or ctx for a model that reads no article",
         choices=("auto", "rand", "ctx", "att", "att-mean", "none"),
     )
-    gold_templates: bool = option(False, "fill the reference's own template")
+    gold_templates: bool = option(False, "fill the ground-truth caption's template")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     # Differs from the paper: the fields below are ours, and `--decoding paper` turns them all off.
     # Greedy decoding often loops, so we block repeated n-grams, doubled words and repeated names.
     no_repeat_ngram: int = option(2, "repeat no sequence of N words; 0 allows all", low=0)
     tidy_names: bool = option(True, "insert a person's full name, and no name twice")
-    close_holes: bool = option(True, "if a tag has no name, also drop the 'in' or 'and' before it")
+    close_holes: bool = option(True, "drop the 'in' or 'and' before a tag that stays unfilled")
     temperature: float = option(0.0, "sample each word at this temperature; 0 is greedy", low=0)
 
     def __post_init__(self) -> None:
@@ -161,12 +161,13 @@ def encode_sentence(vectors: Tensor, tf: Tensor, config: Config) -> Tensor:
 
 
 def encode_text(text: Text, glove: np.ndarray | Tensor, tf: Tensor, config: Config) -> Tensor:
-    """A row (M, D) for each sentence. `glove` and `tf` have a row for each word of the lexicon."""
+    """A row (M, D) for each sentence of a Text, which has a record for each token. `glove` and `tf`
+    have a row for each word of the lexicon: all the corpus's words, not only the vocabulary."""
     words = text["word"].astype(np.int64)
     lengths = [len(sentence) for sentence in data.sentences(text)]
     vectors = torch.as_tensor(glove[words])  # (tokens, D)
     sentences = zip(vectors.split(lengths), tf[words].split(lengths), strict=True)
-    return torch.stack([encode_sentence(rows, shares, config) for rows, shares in sentences])
+    return torch.stack([encode_sentence(w, w_tf, config) for w, w_tf in sentences])
 
 
 def first_component(second_moment: Tensor) -> Tensor:
@@ -190,14 +191,14 @@ def remove_first_component(sentences: Tensor, u: Tensor) -> Tensor:
 
 
 def limit_sentences(sentences: Tensor, rows: int = 55) -> Tensor:
-    """§4.4: past 54 sentences, row 55 is the mean of the rest."""
+    """§4.4: row 55 is the mean of all the sentences after the 54th."""
     if len(sentences) <= rows:
         return sentences
     return torch.cat([sentences[: rows - 1], sentences[rows - 1 :].mean(0, keepdim=True)])
 
 
 class Fitted(NamedTuple):
-    """What the training split fixes before training starts. It is stored in the checkpoint."""
+    """What is computed from the training split before training. It is stored in the checkpoint."""
 
     words: list[str]  # the vocabulary
     word_vectors: Tensor  # (V, D): its GloVe vectors, for `ctx`; zeros for tags
@@ -209,8 +210,8 @@ class Fitted(NamedTuple):
 
 
 def word_frequencies(corpus: Corpus) -> Numbers:
-    """tf: each word's share of the training articles. "The" counts as "the", as it has the same
-    GloVe vector."""
+    """tf: each word's relative frequency in training articles. "The" counts as "the", as it has the
+    same GloVe vector."""
     counts = data.count_words(corpus, "article")
     by_word: Counter[str] = Counter()
     for word, count in zip(corpus.lexicon, counts.tolist(), strict=True):
@@ -258,9 +259,8 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
     else:
         u, scale = _fit_encoding(config, corpus, _frequencies(tf, corpus.lexicon))
     image_dim = corpus.parts["image_dim"] if config.image else 0
-    return Fitted(
-        words, data.word_vectors(words, corpus), image_dim, tf, u, scale, ignore_case=True
-    )
+    vectors = data.word_vectors(words, corpus)
+    return Fitted(words, vectors, image_dim, tf, u, scale, ignore_case=True)
 
 
 # ---- 3. Batches ------------------------------------------------------------------------------
@@ -555,7 +555,7 @@ def fill(
         scores = random_scores(entities, random.Random(f"{model.config.seed} {record['id']}"))
     elif how.insertion == "ctx":
         words = model.fitted.word_vectors[model.vocabulary.encode(template)]
-        if how.gold_templates:  # these have words outside the vocabulary too
+        if how.gold_templates:  # their words (tag 0) may be outside the vocabulary
             words = corpus.glove(gold[gold["tag"] == 0])
         averages = [average(corpus.glove(one)) for one in data.sentences(article)]
         scores = context_scores(words, torch.stack(averages), entities)
@@ -563,8 +563,8 @@ def fill(
         scores = attention_scores(beta[: len(template)], entities, how.insertion == "att-mean")
     else:
         raise UserError(f"There is no insertion {how.insertion}. Add it to `fill`.")
-    if how.tidy_names:
-        filled = insert(with_a_subject(template, entities), entities, scores)
+    if how.tidy_names:  # a first tag that the article cannot fill changes its type
+        filled = insert(with_fillable_opening(template, entities), entities, scores)
         filled = without_repeats(filled)
     else:
         filled = insert(template, entities, scores)
@@ -616,7 +616,7 @@ def predict(
 def build(config: Config, corpus: Corpus) -> GoodNews:
     """A new model. The `train` command seeds PyTorch, calls this, and then calls `train`."""
     model = GoodNews(config, fit(config, corpus))
-    return training.made_from(model, corpus)  # the same model, which now knows its corpus
+    return training.made_from(model, corpus)  # notes the corpus, for the checkpoint
 
 
 def learning_rate(config: Config, epoch: int) -> float:
@@ -638,8 +638,8 @@ def train(model: GoodNews, corpus: Corpus, run: training.Run) -> None:
             group["lr"] = learning_rate(config, epoch)
         for batch in run.batches(lengths):  # each groups captions of similar length
             with data.autocast(run.device):  # bfloat16, on a GPU that has it
-                total = run.record(network(batch))  # logs it, and weights it if GPUs share a batch
-                loss = total / len(batch.caption)  # the mean over captions
+                loss_sum = run.record(network(batch))  # logs the loss, and scales it for multi-GPU
+                loss = loss_sum / len(batch.caption)  # the mean over captions
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -663,7 +663,7 @@ CAPTIONER = training.Captioner(
     paper_decoding=dict(
         beam=1, no_repeat_ngram=0, tidy_names=False, close_holes=False, temperature=0.0
     ),
-    fixed="encoding templates rescale sif_a min_count max_words".split(),
+    init_keeps="encoding templates rescale sif_a min_count max_words".split(),
     build=build,
     restore=restore,
     train=train,
@@ -671,7 +671,7 @@ CAPTIONER = training.Captioner(
     needs_vectors=True,
     explain=by_sentence,
 )
-# The commands, which also work from Python. `training.Captioner` describes each.
+# The commands, from Python: `learn` is `train`. `training.Captioner` describes each.
 learn = CAPTIONER.learn
 load = CAPTIONER.load
 evaluate = CAPTIONER.evaluate

@@ -1264,7 +1264,7 @@ def test_two_capitalised_words_are_joined_only_as_the_story_or_a_training_captio
     )
     model, batch = build(visualnews, corpus, min_count=1, max_length=2, pointer=False)
     ann, bo, lee, lind = model.vocabulary.encode(["Ann", "Bo", "Lee", "Lind"]).tolist()
-    assert model.fitted.name_pairs.tolist() == [[ann, lee]]
+    assert model.fitted.name_bigrams.tolist() == [[ann, lee]]
     model.output.weight.data[:] = 0
     for wanted, allowed in {
         (ann, lind): [False, True],
@@ -1273,7 +1273,7 @@ def test_two_capitalised_words_are_joined_only_as_the_story_or_a_training_captio
     }.items():
         model.output.bias.data[:] = 0
         model.output.bias.data[list(wanted)] = tensor([9.0, 8.0])
-        written = model.generate(batch, beam, no_repeat_ngram=1, known_names=True)
+        written = model.generate(batch, beam, no_repeat_ngram=1, name_bigrams=True)
         assert [tuple(ids) == wanted for ids in written] == allowed
         assert all(
             set(ids) == set(wanted) for ids in model.generate(batch, beam, no_repeat_ngram=1)
@@ -1302,7 +1302,7 @@ def test_the_part_that_visual_news_reads_is_the_opening_and_the_entity_set():
     corpus = text_corpus(("It rained on Ann Smith in Paris, as Ann Smith left.", "Rain", "train"))
     for guide, entity_set in ((True, ["Ann Smith", "Paris"]), (False, [])):
         model, _ = build(visualnews, corpus, article_length=2, entity_guide=guide)
-        assert visualnews.parts_read(model, corpus, [0]) == ["\n".join(["It rained", *entity_set])]
+        assert visualnews.input_texts(model, corpus, [0]) == ["\n".join(["It rained", *entity_set])]
 
 
 def test_tag_cleaning_takes_names_from_the_headline_only_if_the_model_reads_it():
@@ -1310,7 +1310,7 @@ def test_tag_cleaning_takes_names_from_the_headline_only_if_the_model_reads_it()
     for length, fields in ((0, ["article"]), (99, ["headline", "article"])):
         collate = build(visualnews, corpus, headline_length=length)[0].collate(corpus)
         names = [entity.text for field in fields for entity in corpus.entities(3, field)]
-        assert [entity.text for entity in collate.read_back(3, [])[1]] == names
+        assert [entity.text for entity in collate.words_and_entities(3, [])[1]] == names
 
 
 def test_tag_cleaning_picks_the_most_frequent_entity_of_the_type():
@@ -1548,8 +1548,8 @@ def test_predict_decodes_as_it_is_told_and_the_papers_decoding_has_nothing_of_ou
     ways = [{}, {"beam": 3}, {"no_repeat_ngram": 0}, {"temperature": 2.0}]
     usual = {"no_repeat_ngram": 2}
     if paper is visualnews:
-        model.vocabulary.capitalised[FIRST_WORD:] = usual["known_names"] = True
-        ways += [{"copy_bias": 20.0}, {"known_names": False}]
+        model.vocabulary.capitalised[FIRST_WORD:] = usual["name_bigrams"] = True
+        ways += [{"copy_bias": 20.0}, {"name_bigrams": False}]
         for switch in model.switches:
             switch.bias.data -= 9  # so that it copies little without that
     written = []

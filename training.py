@@ -64,7 +64,7 @@ class Settings(Options):
     """The fields that every model's Config has. A Config may repeat one, with its own default."""
 
     image: bool = option(True, "use the image")
-    batch_size: int = option(32, "samples in a step, over all processes")
+    batch_size: int = option(32, "global batch size, over all GPUs")
     epochs: int = option(10, "passes over the training split, at most")
     patience: int = option(0, "early stopping: epochs with no gain in CIDEr; 0 is off", low=0)
     seed: int = option(0, "for the weights, the order, dropout and crops", low=0)
@@ -110,7 +110,7 @@ class Captioner(Generic[C, D, M]):
     # The rest may be left out.
     description: str | None = None  # for --help
     paper_decoding: Fields = field(default_factory=dict)  # what `--decoding paper` changes
-    fixed: Sequence[str] = ()  # fields that give the weights their meaning, so --init keeps them
+    init_keeps: Sequence[str] = ()  # fields that give weights their meaning, so --init keeps them
     needs_vectors: bool = False  # if so, a corpus with other word vectors than its own is refused
     needs_image: bool = True  # if not, a model that was trained with images can go without
     reads_headline: Callable[[M], bool] = lambda _: False

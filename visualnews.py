@@ -1,8 +1,8 @@
 """Visual News: Benchmark and Challenges in News Image Captioning (Liu et al. 2021).
 
-A Transformer reads the article and its set of named entities, gated by the photo, and writes the
-caption word by word. Each word is either generated or copied from one of the two texts. A name
-outside the vocabulary is written as its tag, which tag-cleaning then replaces.
+A Transformer reads the article and its set of named entities, gated by the photo (the Visual
+Selective Layer), and writes the caption word by word. Each word is generated, or copied from one of
+the two texts. A name outside the vocabulary is written as its tag, which tag-cleaning replaces.
 
     photo ----> ResNet -> V -----------+--------------+
                                        v              v
@@ -61,11 +61,11 @@ from data import (
 )
 from support.decoding import (
     beam_search,
+    block_name_bigrams,
     block_repeats,
-    block_splices,
     close_holes,
-    name_pairs,
-    with_a_subject,
+    find_name_bigrams,
+    with_fillable_opening,
     with_full_names,
     without_repeats,
 )
@@ -98,13 +98,13 @@ class Config(training.Settings):
     encoder_layers: int = option(1, "layers in the encoder", high=100)
     decoder_layers: int = option(2, "layers in the decoder", high=100)
     dropout: float = option(0.1, "on embeddings and before each residual sum", low=0, high=0.99)
-    batch_size: int = option(64, "samples in a step, over all processes")
+    batch_size: int = option(64, "global batch size, over all GPUs")
     learning_rate: float = option(0.0005, "for Adam, after the warm-up", low=1e-12)
     warmup: int = option(4000, "steps of linear learning-rate warm-up", low=0)
     decay: float = option(1.0, "learning-rate decay: its factor each epoch", low=1e-3, high=1)
     decay_after: int = option(0, "epochs before the decay starts", low=0)
     weight_decay: float = option(0.0, "decoupled, as in AdamW; the paper has none", low=0)
-    hold_switches: int = option(0, "epochs before the pointer's switches start to learn", low=0)
+    hold_switches: int = option(0, "epochs for which the pointer's switches are frozen", low=0)
     epochs: int = option(200, "passes over the training split, at most")
     patience: int = option(20, "early stopping: epochs with no gain in CIDEr; 0 is off", low=0)
     clip: float = option(0.0, "gradient clipping: the largest norm; 0 is off", low=0)
@@ -180,10 +180,10 @@ class Decoding(training.Options):
     # Greedy decoding often loops, so we block repeated n-grams, doubled words and repeated names.
     no_repeat_ngram: int = option(2, "repeat no sequence of N words; 0 allows all", low=0)
     tidy_names: bool = option(True, "insert a person's full name, and no name twice")
-    close_holes: bool = option(True, "if a tag has no name, also drop the 'in' or 'and' before it")
+    close_holes: bool = option(True, "drop the 'in' or 'and' before a tag that stays unfilled")
     copy_bias: float = option(0.0, "added to the logits of p and q, to favour copying", low=0)
     temperature: float = option(0.0, "sample each word at this temperature; 0 is greedy", low=0)
-    known_names: bool = option(True, "join capitalised words only as the story or a caption does")
+    name_bigrams: bool = option(True, "allow only capitalised bigrams seen in article or captions")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -195,19 +195,20 @@ class Decoding(training.Options):
 
 
 class Fitted(NamedTuple):
-    """What the training split fixes before training starts. It is stored in the checkpoint."""
+    """What is computed from the training split before training. It is stored in the checkpoint."""
 
     words: list[str]  # one vocabulary for articles, entities and captions
     image_dim: int  # C, or 0 without images
-    name_pairs: Tensor | None = None  # for --known-names. Checkpoints before 0.6 have none.
+    name_bigrams: Tensor | None = None  # for --name-bigrams. Checkpoints before 0.6 have none.
 
 
 def fit(config: Config, corpus: Corpus) -> Fitted:
+    """The vocabulary is the common part of the lexicon, which is every word of the corpus."""
     counts = data.count_words(corpus, "caption")
     counts += data.count_words(corpus, "article", config.article_length)
     words = data.common_words(corpus.lexicon, counts, config.min_count, config.max_words)
     image_dim = corpus.parts["image_dim"] if config.image else 0
-    return Fitted(words, image_dim, name_pairs(corpus, Vocabulary(words)))
+    return Fitted(words, image_dim, find_name_bigrams(corpus, Vocabulary(words)))
 
 
 class Batch(NamedTuple):
@@ -224,7 +225,7 @@ class Collate:
         self.config = config
         self.vocabulary = vocabulary
         self.corpus = corpus
-        self.table = vocabulary.encode(corpus.lexicon)  # the id of each word of the lexicon
+        self.table = vocabulary.encode(corpus.lexicon)  # from the corpus's word list to our ids
 
     def with_headline(self, index: int) -> Text:
         """A sample's article, after the first `headline_length` tokens of its headline."""
@@ -238,15 +239,15 @@ class Collate:
         return data.tag_unknown_entities(text, ids) if self.config.entity_tags else ids
 
     def places(self, text: Text, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which of an article's tokens are read as the article, and which as the entity set."""
+        """The indices of the tokens that form the encoder's article, and its entity set."""
         every = np.arange(len(text))
-        opening = every[: self.config.article_length]
-        names = data.entity_set(text, every)
-        opening = opening[ids[opening] != PAD]
-        names = names[ids[names] != PAD]
-        return opening, names[: self.config.entity_length]
+        in_article = every[: self.config.article_length]
+        in_set = data.entity_set(text, every)
+        in_article = in_article[ids[in_article] != PAD]
+        in_set = in_set[ids[in_set] != PAD]
+        return in_article, in_set[: self.config.entity_length]
 
-    def read_back(self, index: int, ids: Sequence[int]) -> tuple[list[str], list[Entity]]:
+    def words_and_entities(self, index: int, ids: Sequence[int]) -> tuple[list[str], list[Entity]]:
         """The words that a model wrote, and the article's entities that can fill its tags."""
         entities = data.entities(self.with_headline(index), self.corpus.lexicon)
         return self.vocabulary.decode(ids), entities
@@ -258,9 +259,9 @@ class Collate:
         for index in indices:
             text = self.with_headline(index)
             ids = self.ids(text)
-            opening, names = self.places(text, ids)
-            articles.append(ids[opening])
-            entities.append(ids[names])
+            in_article, in_set = self.places(text, ids)
+            articles.append(ids[in_article])
+            entities.append(ids[in_set])
             target = self.ids(self.corpus.text(index, "caption"))
             target = target[target != PAD][: self.config.max_length]
             captions.append(np.hstack([BOS, target, EOS]))
@@ -298,7 +299,7 @@ class KeysValues(NamedTuple):
     mask: Tensor | None  # true where a query may look; broadcasts to (B, heads, T, S)
 
 
-# A result (B, T, H) and, if asked to `weigh`, the heads' mean weights (B, T, S).
+# A result (B, T, H) and, if `weigh` (PyTorch's need_weights), the heads' mean weights (B, T, S).
 Attended = tuple[Tensor, Tensor | None]
 
 
@@ -327,6 +328,7 @@ class MultiHead(nn.Module):
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, heads, S, H / heads)
 
     def source(self, x: Tensor, mask: Tensor | None = None) -> KeysValues:
+        """Project x, which the queries will attend to, to keys and values."""
         return KeysValues(self._split(self.key(x)), self._split(self.value(x)), mask)
 
     def forward(self, q: Tensor, source: KeysValues, weigh: bool = False) -> Attended:
@@ -339,7 +341,7 @@ class AoA(nn.Module):
     """Eq. 3: attention on attention, σ(W_g [v_att; q]) ⊙ W_a [v_att; q].
 
     Attention returns something even when nothing is relevant. The gate lets the query refuse it.
-    q is the query, which in the encoder is the paper's T'. The q of section 5 is unrelated.
+    q is the query, which in the encoder is the paper's T'. The pointer's q is unrelated.
     """
 
     def __init__(self, hidden: int, heads: int, source_dim: int = 0) -> None:
@@ -382,8 +384,8 @@ class VisualSelective(nn.Module):
         self.gate = nn.Linear(hidden, hidden)  # W_v
 
     def forward(self, w: Tensor, mask: Tensor, image: KeysValues) -> Tensor:
-        share = mask / mask.sum(1, keepdim=True)  # (B, S): `mask` comes from `padding_mask`
-        pooled = share[:, None] @ w  # Eq. 4: (B, 1, H)
+        weights = mask / mask.sum(1, keepdim=True)  # (B, S): `mask` comes from `padding_mask`
+        pooled = weights[:, None] @ w  # Eq. 4: (B, 1, H)
         attended, _ = self.aoa(pooled, image)
         g = self.gate(attended).tanh()  # Eq. 5
         return w * g  # Eq. 6
@@ -430,9 +432,11 @@ class Encoder(nn.Module):
         """From the ids of the article and the entity set to A (B, L, H) and E (B, M, H)."""
         positions = self.embedding.positions(max(text.shape[1] for text in texts))
         embedded = [self.embedding(text, positions) for text in texts]
-        return self.read(embedded, texts, image)
+        return self.apply_layers(embedded, texts, image)
 
-    def read(self, w: list[Tensor], texts: Sequence[Tensor], image: Tensor | None) -> list[Tensor]:
+    def apply_layers(
+        self, w: list[Tensor], texts: Sequence[Tensor], image: Tensor | None
+    ) -> list[Tensor]:
         """Pass each embedded text w through the layers. Its ids tell where its padding is."""
         masks = [padding_mask(text) for text in texts]
         for layer in self.layers:
@@ -463,12 +467,12 @@ class DecoderLayer(nn.Module):
         x: Tensor,
         past: KeysValues | None,
         sources: Sequence[KeysValues],
-        filled: Tensor,
+        nonempty: Tensor,
         last: bool,
     ) -> tuple[Tensor, KeysValues, list[Attended]]:
         """x (B, T, H) is a whole caption, or one new token after the cached `past`. Returns x*,
         the next `past`, and A', E' and V', with their weights if this is the `last` layer.
-        `filled` (B, sources) says which sources have any tokens."""
+        `nonempty` (B, sources) says which sources have any tokens."""
         keys, values, _ = self.masked.source(x)
         if past:
             keys = torch.cat([past.keys, keys], 2)
@@ -478,28 +482,28 @@ class DecoderLayer(nn.Module):
         causal_mask = torch.ones(T, seen, dtype=torch.bool, device=x.device).tril(seen - T)
         attended, _ = self.masked(x, KeysValues(keys, values, causal_mask))  # Eq. 8
         x = self.masked_norm(x + self.dropout(attended))  # x^a
-        reads = []
+        contexts = []
         for i, aoa in enumerate(self.multi_modal):
             vector, weights = aoa(x, sources[i], weigh=last)  # Eq. 9 to 11
-            vector = vector * filled[:, i, None, None]  # 0 for an empty entity set
-            reads.append((vector, weights))
-        context = sum(vector for vector, _ in reads)  # Eq. 12
+            vector = vector * nonempty[:, i, None, None]  # 0 for an empty entity set
+            contexts.append((vector, weights))
+        context = sum(vector for vector, _ in contexts)  # Eq. 12
         x = self.context_norm(x + self.dropout(context))  # Eq. 13
-        return self.feed_forward(x), KeysValues(keys, values, None), reads  # Eq. 14
+        return self.feed_forward(x), KeysValues(keys, values, None), contexts  # Eq. 14
 
 
 # ---- 5. Pointer-generator (§4.3) -------------------------------------------------------------
 
 
-def switch(logits: Tensor, filled: Tensor) -> Tensor:
+def switch(logits: Tensor, nonempty: Tensor) -> Tensor:
     """(1 - p - q, p, q), from the logits (..., 2) of Eq. 16 and 17.
 
-    p is the probability of copying from the article, and q from the entity set. `filled` says which
-    of those two have any tokens.
+    p is the probability of copying from the article, and q from the entity set. `nonempty` says
+    which of those two have any tokens.
     """
     # Differs from the paper: with two sigmoids p + q can pass 1, and Eq. 18 then goes negative.
     # A softmax with 0 for the vocabulary cannot, and with one source it is the paper's sigmoid.
-    logits = logits.float().masked_fill(~filled, -torch.inf)  # an empty source gets nothing
+    logits = logits.float().masked_fill(~nonempty, -torch.inf)  # an empty source gets nothing
     return F.pad(logits, (1, 0)).softmax(-1)  # the vocabulary's 0 goes in front
 
 
@@ -529,7 +533,7 @@ class Memory(NamedTuple):
 
     sources: tuple[tuple[KeysValues, ...], ...]  # for each decoder layer
     tokens: tuple[Tensor, ...]  # the ids of the texts, to copy from
-    filled: Tensor  # (B, sources): false for an empty entity set
+    nonempty: Tensor  # (B, sources): false for an empty entity set
 
 
 Cache = tuple[KeysValues, ...]  # each decoder layer's keys and values for the caption so far
@@ -558,7 +562,7 @@ class VisualNews(nn.Module):
         self.encoder = Encoder(config, W, fitted.image_dim)
         self.resize_image = nn.Linear(fitted.image_dim, H) if images else None  # V to Ṽ
         # Differs from the paper: §4.3 embeds captions with "the encoder", but Table 5's parameter
-        # counts need a second table and position LSTM.
+        # counts need a second embedding matrix and position LSTM.
         self.embedding = Embedding(config, W, config.max_length + 1)
         layers = [DecoderLayer(config, len(texts + images)) for _ in range(config.decoder_layers)]
         self.layers = cast(list[DecoderLayer], nn.ModuleList(layers))
@@ -574,22 +578,22 @@ class VisualNews(nn.Module):
     def encode(self, batch: Batch) -> Memory:
         """Read the article, the entity set and the image, once for the whole caption."""
         texts = (batch.article, batch.entities) if self.config.entity_guide else (batch.article,)
-        return self.remember(batch, self.encoder(texts, batch.image))
+        return self.project_memory(batch, self.encoder(texts, batch.image))
 
-    def remember(self, batch: Batch, inputs: list[Tensor]) -> Memory:
+    def project_memory(self, batch: Batch, inputs: list[Tensor]) -> Memory:
         """Project the `inputs` A and E, and Ṽ, to each layer's keys and values, once for all t."""
         texts = (batch.article, batch.entities)[: len(inputs)]
         masks: list[Tensor | None] = [padding_mask(text)[:, None, None] for text in texts]
-        filled = torch.stack([text[:, 0] != PAD for text in texts], 1)  # (B, texts)
+        nonempty = torch.stack([text[:, 0] != PAD for text in texts], 1)  # (B, texts)
         if self.resize_image:
             inputs = [*inputs, self.resize_image(batch.image)]
             masks.append(None)
-            filled = F.pad(filled, (0, 1), value=True)
+            nonempty = F.pad(nonempty, (0, 1), value=True)
         sources = tuple(
             tuple(aoa.source(inputs[i], masks[i]) for i, aoa in enumerate(layer.multi_modal))
             for layer in self.layers
         )
-        return Memory(sources, texts, filled)
+        return Memory(sources, texts, nonempty)
 
     def decode(self, x_t: Tensor, memory: Memory, cache: Sequence[KeysValues] = ()) -> Decoded:
         """Run the decoder layers and the switches on the embedded tokens x_t (B, T, H)."""
@@ -598,9 +602,9 @@ class VisualNews(nn.Module):
         for i, layer in enumerate(self.layers):
             past = cache[i] if cache else None
             last = i == len(self.layers) - 1
-            x, past, reads = layer(x, past, memory.sources[i], memory.filled, last)
+            x, past, contexts = layer(x, past, memory.sources[i], memory.nonempty, last)
             new_cache.append(past)
-        vectors, weights = zip(*reads, strict=True)  # of the last layer
+        vectors, weights = zip(*contexts, strict=True)  # of the last layer
         switches = None
         if self.config.pointer:
             attended = dict(zip(self.source_names, vectors, strict=True))  # A', E' and V'
@@ -609,7 +613,7 @@ class VisualNews(nn.Module):
             if self.config.entity_guide:
                 q = self.switches[1](torch.cat([x_t, attended["entities"], *image], -1))  # Eq. 17
                 logits = torch.cat([logits, q], -1)  # (B, T, 2)
-            switches = switch(logits, memory.filled[:, None, : len(self.switches)])
+            switches = switch(logits, memory.nonempty[:, None, : len(self.switches)])
         return Decoded(x, switches, list(weights), tuple(new_cache))
 
     def follow(self, words: Tensor, memory: Memory) -> Decoded:
@@ -640,7 +644,7 @@ class VisualNews(nn.Module):
         no_repeat_ngram: int = 0,
         copy_bias: float = 0.0,
         temperature: float = 0.0,
-        known_names: bool = False,
+        name_bigrams: bool = False,
     ) -> list[list[int]]:
         """Each sample's caption as ids, without BOS and EOS. A beam of 1 is greedy decoding."""
         length = self.config.max_length
@@ -650,7 +654,7 @@ class VisualNews(nn.Module):
             x_t = self.embedding(word[:, None], positions[t:])  # (B, 1, H)
             out = self.decode(x_t, memory, cache)
             # Differs from the paper, unless --copy-bias is 0: the likeliest word is often a safe
-            # one that fits any story, so this makes copying likelier.
+            # one that fits any article, so this makes copying likelier.
             if out.switches is not None and copy_bias:
                 logits = out.switches.log()
                 logits[..., 1:] += copy_bias
@@ -659,9 +663,9 @@ class VisualNews(nn.Module):
             log_p[:, [PAD, BOS, UNK]] = -torch.inf  # Differs from the paper: UNK is never written.
             if not self.config.entity_tags:
                 log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf
-            if known_names and (known := self.fitted.name_pairs) is not None:
-                story = torch.cat(memory.tokens, 1)
-                log_p = block_splices(log_p, word, story, known, self.vocabulary.capitalised)
+            if name_bigrams and (known := self.fitted.name_bigrams) is not None:
+                texts = torch.cat(memory.tokens, 1)
+                log_p = block_name_bigrams(log_p, word, texts, known, self.vocabulary.capitalised)
             return log_p, out.cache
 
         memory = self.encode(batch)
@@ -785,7 +789,7 @@ def clean_tags_in_turn(words: Sequence[str], entities: Sequence[Entity]) -> Fill
     used = {name["text"] for name in data.mentioned(written, mentions)}
     unused = [entity for entity in mentions if entity.text not in used]
     filled = []
-    for word in with_a_subject(words, unused):
+    for word in with_fillable_opening(words, unused):  # a first tag may change its type
         [name] = clean_tags([word], unused)
         filled.append(name)
         if isinstance(name, Entity):
@@ -795,7 +799,7 @@ def clean_tags_in_turn(words: Sequence[str], entities: Sequence[Entity]) -> Fill
 
 def to_caption(collate: Collate, index: int, ids: Sequence[int], decoding: Decoding) -> Caption:
     """From the ids that the model wrote for a sample to its finished caption."""
-    words, entities = collate.read_back(index, ids)
+    words, entities = collate.words_and_entities(index, ids)
     clean = clean_tags_in_turn if decoding.tidy_names else clean_tags
     filled = clean(words, entities if decoding.tag_cleaning else [])
     if decoding.close_holes:
@@ -814,7 +818,7 @@ def predict(
     results = []
     for samples, batch in data.eval_batches(model, corpus, indices, decoding.beam):
         with data.autocast(data.device_of(model)):
-            generated = model.generate(batch, *how, decoding.known_names)
+            generated = model.generate(batch, *how, decoding.name_bigrams)
         for index, ids in zip(samples, generated, strict=True):
             results.append(to_caption(collate, index, ids, decoding))
     return results
@@ -828,7 +832,7 @@ def build(config: Config, corpus: Corpus) -> VisualNews:
     model = VisualNews(config, fit(config, corpus))
     if config.glove_init:
         init_from_glove(model, corpus)
-    return training.made_from(model, corpus)  # the same model, which now knows its corpus
+    return training.made_from(model, corpus)  # notes the corpus, for the checkpoint
 
 
 def learning_rate(config: Config, step: int, epoch: int, total_steps: int) -> float:
@@ -855,8 +859,8 @@ def train(model: VisualNews, corpus: Corpus, run: training.Run) -> None:
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(config, run.step, epoch, run.total_steps)
             with data.autocast(run.device):  # bfloat16, on a GPU that has it
-                total = run.record(network(batch))  # logs it, and weights it if GPUs share a batch
-                loss = total / len(batch.caption)  # the mean over captions
+                loss_sum = run.record(network(batch))  # logs the loss, and scales it for multi-GPU
+                loss = loss_sum / len(batch.caption)  # the mean over captions
             loss.backward()
             # Differs from the paper, unless --hold-switches is 0: if p or q falls to 0 early, that
             # pointer gets no gradient and never recovers, so both are frozen at first.
@@ -878,13 +882,13 @@ def restore(config: Config, fitted: Fields) -> VisualNews:
     return VisualNews(config, Fitted(**fitted))
 
 
-def parts_read(model: VisualNews, corpus: Corpus, indices: Indices) -> list[str]:
+def input_texts(model: VisualNews, corpus: Corpus, indices: Indices) -> list[str]:
     """For `eval --errors`: the text of each article's opening, and then of its entity set."""
     collate = model.collate(corpus)
     results = []
     for text in map(collate.with_headline, indices):
-        _, places = collate.places(text, collate.ids(text))
-        starts = set(places.tolist()) if model.config.entity_guide else set()
+        _, in_set = collate.places(text, collate.ids(text))
+        starts = set(in_set.tolist()) if model.config.entity_guide else set()
         names = [text[start:end] for start, end in data.entity_spans(text) if start in starts]
         pieces = [text[: model.config.article_length], *names]
         results.append("\n".join(data.spell(piece, corpus.lexicon) for piece in pieces))
@@ -897,17 +901,17 @@ CAPTIONER = training.Captioner(
     presets=PRESETS,
     decoding=Decoding(),
     paper_decoding=dict(beam=1, no_repeat_ngram=0, copy_bias=0.0, temperature=0.0)
-    | dict(tidy_names=False, close_holes=False, known_names=False),
-    fixed="entity_guide pointer position_lstm entity_tags min_count max_words heads".split(),
+    | dict(tidy_names=False, close_holes=False, name_bigrams=False),
+    init_keeps="entity_guide pointer position_lstm entity_tags min_count max_words heads".split(),
     build=build,
     restore=restore,
     train=train,
     predict=predict,
     reads_headline=lambda model: model.config.headline_length > 0,
-    reads=parts_read,
+    reads=input_texts,
     explain=by_token,
 )
-# The commands, which also work from Python. `training.Captioner` describes each.
+# The commands, from Python: `learn` is `train`. `training.Captioner` describes each.
 learn = CAPTIONER.learn
 load = CAPTIONER.load
 evaluate = CAPTIONER.evaluate

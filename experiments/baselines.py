@@ -182,7 +182,7 @@ class Adaptive(_Attending):
         return context + h, (h, c), (alpha[:, :-1], None)
 
 
-def _parts_read(model: GoodNews, corpus: Corpus, indices: Indices) -> list[str]:
+def _input_texts(model: GoodNews, corpus: Corpus, indices: Indices) -> list[str]:
     """Insertion reads the whole article. Without templates, only BreakingNews reads any of it."""
     end = _WORDS_READ if isinstance(model, BreakingNews) else 0
     limit = None if model.config.templates else end
@@ -203,7 +203,7 @@ def _captioner(name: str, kind: type[GoodNews]) -> training.AnyCaptioner:
         presets=PRESETS,
         build=build,
         restore=restore,
-        reads=_parts_read,
+        reads=_input_texts,
     )
 
 

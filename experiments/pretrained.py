@@ -35,7 +35,7 @@ class Config(training.Settings):
     max_length: int = option(60, "BPE tokens in a caption, at most", high=1000)
     frozen_layers: int = option(3, "lowest encoder layers left as they are, for speed", low=0)
     dropout: float = option(0.0, "for training of several epochs", low=0, high=0.99)
-    batch_size: int = option(8, "samples in a step, over all processes")
+    batch_size: int = option(8, "global batch size, over all GPUs")
     learning_rate: float = option(6e-5, "for AdamW; it decays linearly to 0", low=1e-12)
     warmup: int = option(30, "steps of learning-rate warm-up")
     epochs: int = option(1, "passes over the training split")
@@ -198,7 +198,7 @@ def train(model: Pretrained, corpus: Corpus, run: training.Run) -> None:
             run.save_best()
 
 
-def parts_read(model: Pretrained, corpus: Corpus, indices: Indices) -> list[str]:
+def input_texts(model: Pretrained, corpus: Corpus, indices: Indices) -> list[str]:
     """For `eval --errors`: the opening of each article, as far as the model reads it."""
     articles = make_batch(model.config, corpus, indices).article
     return hub.tokeniser(model.config.bart).batch_decode(articles, skip_special_tokens=True)
@@ -210,13 +210,13 @@ CAPTIONER = training.Captioner(
     presets=dict(demo=Config(train_size=320), small=Config(), medium=Config(), paper=Config()),
     decoding=Decoding(),
     paper_decoding=dict(beam=1, no_repeat_ngram=0, quotations=True),
-    fixed=("bart",),
+    init_keeps=("bart",),
     build=build,
     restore=lambda config, fitted: Pretrained(config, Fitted(**fitted)),
     train=train,
     predict=predict,
     reads_headline=lambda _: True,
-    reads=parts_read,
+    reads=input_texts,
     also_uses=(hub.__file__,),
 )
 

@@ -242,7 +242,7 @@ def _with_its_cut(candidate: Text, corpus: Corpus) -> str:
     return f"{kept} [cut here, before “{rest.strip(', ')}”]"
 
 
-def parts_read(_: Closest, corpus: Corpus, indices: Indices) -> list[str]:
+def input_texts(_: Closest, corpus: Corpus, indices: Indices) -> list[str]:
     return [f"{corpus.spelt(i, 'headline')}\n{corpus.spelt(i, 'article')}" for i in indices]
 
 
@@ -260,7 +260,7 @@ CAPTIONER = training.Captioner(
     needs_vectors=True,
     needs_image=False,
     reads_headline=lambda _: True,
-    reads=parts_read,
+    reads=input_texts,
     explain=explain,
     also_uses=(goodnews.__file__, *(str(Path(__file__).with_name(name)) for name in _FILES)),
     shipped=Path(__file__).with_name("closest.pt"),

@@ -96,7 +96,7 @@ EXERCISES = {  # from easy to hard, then the bugs
         "pointer_mixture_matches_a_worked_example pointer_output_is_a_distribution_for_any_gates "
         "with_one_source_the_switch_is_the_papers_sigmoid pointer_mixes_every_step_at_once",
         "Eq. 16 to 18. The switches (..., 3) are a softmax over 0 and the two logits, in which a "
-        "source that is not `filled` gets nothing. Without the entity guide there is one logit. "
+        "source that is not `nonempty` gets nothing. Without the entity guide there is one logit. "
         "`scatter_add` sums the attention over each word's places in a text.",
     ),
     "cider": Exercise(

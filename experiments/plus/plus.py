@@ -117,7 +117,7 @@ class Decoding(visualnews.Decoding):
     # These three are for Visual News alone, so they are no flags here.
     copy_bias: ClassVar[float] = 0.0  # type: ignore[misc]
     temperature: ClassVar[float] = 0.0  # type: ignore[misc]
-    known_names: ClassVar[bool] = False  # type: ignore[misc]
+    name_bigrams: ClassVar[bool] = False  # type: ignore[misc]
 
 
 class Fitted(NamedTuple):
@@ -299,7 +299,7 @@ class Collate(visualnews.Collate):
         )
         return sample, [self.corpus.lexicon[number] for number in unknown]
 
-    def read_back(self, index: int, ids: Sequence[int]) -> tuple[list[str], list[Entity]]:
+    def words_and_entities(self, index: int, ids: Sequence[int]) -> tuple[list[str], list[Entity]]:
         _, unknown = self._read(index)
         return _spell(ids, self.vocabulary, unknown), self.corpus.entities(index, "article")
 
@@ -394,8 +394,8 @@ class Plus(visualnews.VisualNews):
             w = w + self.glove(batch.vectors[:, : sum(sizes)])
         positions = embedding.positions(max(sizes))
         embedded = [embedding.dropout(x + positions[: x.shape[1]]) for x in w.split(sizes, 1)]
-        encoded = self.encoder.read(embedded, texts, batch.image)
-        return self.remember(batch, encoded), torch.cat(encoded, 1)  # type: ignore[arg-type]
+        encoded = self.encoder.apply_layers(embedded, texts, batch.image)
+        return self.project_memory(batch, encoded), torch.cat(encoded, 1)  # type: ignore[arg-type]
 
     def _shared(self, length: int) -> _Shared:
         tied = self.glove(self.word_vectors) if self.glove else 0
@@ -596,14 +596,14 @@ CAPTIONER = training.Captioner(
     presets=PRESETS,
     decoding=Decoding(),
     paper_decoding=dict(beam=1, tidy_names=False, close_holes=False) | _OURS_OFF,
-    fixed=(*visualnews.CAPTIONER.fixed, "copy_unknown", "photo_match"),
+    init_keeps=(*visualnews.CAPTIONER.fixed_at_init, "copy_unknown", "photo_match"),
     build=build,
     restore=restore,
     train=train,
     predict=predict,
     needs_vectors=True,
     reads_headline=lambda model: model.config.headline,
-    reads=visualnews.parts_read,
+    reads=visualnews.input_texts,
     also_uses=(visualnews.__file__, reranking.__file__, *closest.CAPTIONER.also_uses),
 )
 learn = CAPTIONER.learn

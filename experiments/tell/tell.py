@@ -60,7 +60,7 @@ class Config(training.Settings):
     feed_forward: int = option(4096, "width inside each FFN", high=65536)
     layers: int = option(4, "in the decoder; their kernels are 3, 7, 15, 31, ...", high=8)
     dropout: float = option(0.1, "on embeddings, kernels and residual sums", low=0, high=0.99)
-    batch_size: int = option(16, "samples in a step, over all processes")
+    batch_size: int = option(16, "global batch size, over all GPUs")
     learning_rate: float = option(1e-4, "for Adam, at its peak", low=1e-12)
     warmup_share: float = option(0.05, "of the steps, over which it rises", low=0, high=0.99)
     clip: float = option(0.1, "largest norm of a step's gradient", low=1e-9)
@@ -457,7 +457,7 @@ def train(model: Tell, corpus: Corpus, run: training.Run) -> None:
 # ---- The commands ---------------------------------------------------------------------------
 
 
-def parts_read(model: Tell, corpus: Corpus, indices: Indices) -> list[str]:
+def input_texts(model: Tell, corpus: Corpus, indices: Indices) -> list[str]:
     """For `eval --errors`: the opening of each article, as far as the model reads it."""
     articles = map(model.collate(corpus).article, indices)
     return [hub.spell_out(model.config.roberta, ids[1:-1].tolist()) for ids in articles]
@@ -469,13 +469,13 @@ CAPTIONER = training.Captioner(
     presets=PRESETS,
     decoding=Decoding(),
     paper_decoding=dict(beam=1, no_repeat_ngram=0),
-    fixed=("roberta", "heads", "standardise", "copy_init"),
+    init_keeps=("roberta", "heads", "standardise", "copy_init"),
     build=build,
     restore=lambda config, fitted: Tell(config, Fitted(**fitted)),
     train=train,
     predict=predict,
     reads_headline=lambda _: True,
-    reads=parts_read,
+    reads=input_texts,
     also_uses=(visualnews.__file__, roberta.__file__, hub.__file__),
 )
 learn = CAPTIONER.learn

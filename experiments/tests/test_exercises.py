@@ -204,7 +204,7 @@ WRONG = {  # plausible answers, as changes to ours
         ("[v, q]", "[q, v]"),
     ],
     "visual-gate": [
-        ("share[:, None] @ w", "w.mean(1, keepdim=True)"),
+        ("weights[:, None] @ w", "w.mean(1, keepdim=True)"),
         ("mask.sum(1, keepdim=True)", "mask.sum()"),
         (".tanh()", ".sigmoid()"),
     ],

@@ -41,7 +41,7 @@ def build(corpus=None, indices=range(4), **changes):
 
 
 def spelt(model, corpus, ids):
-    return model.collate(corpus).read_back(0, ids)[0]
+    return model.collate(corpus).words_and_entities(0, ids)[0]
 
 
 def test_a_word_outside_the_vocabulary_is_copied_under_an_id_of_its_own():

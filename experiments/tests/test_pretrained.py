@@ -90,7 +90,7 @@ def test_the_regions_stand_before_the_article_and_padding_changes_nothing():
 def test_the_headline_comes_first_and_the_article_is_cut():
     model, batch = build(article_length=20)
     headline = spell(demo_corpus().text(0, "headline"), demo_corpus().lexicon)
-    [read] = pretrained.parts_read(model, demo_corpus(), np.arange(1))
+    [read] = pretrained.input_texts(model, demo_corpus(), np.arange(1))
     assert batch.article.shape[1] == 20 and read.startswith(f"{headline}\n\n")
 
 

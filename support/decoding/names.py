@@ -60,7 +60,7 @@ def with_full_names(mentions: Sequence[Entity]) -> list[Entity]:
     return result
 
 
-def with_a_subject(template: Sequence[str], mentions: Sequence[Entity]) -> list[str]:
+def with_fillable_opening(template: Sequence[str], mentions: Sequence[Entity]) -> list[str]:
     """A caption that loses its first word is no sentence. So if the article cannot fill an opening
     tag, ask for the type of its first person, organisation or place."""
     tags = [f"{entity.tag}_" for entity in mentions]

@@ -38,7 +38,7 @@ def block_repeats(
     return log_probs.scatter_add(1, words, penalty)
 
 
-def name_pairs(corpus: Corpus, vocabulary: Vocabulary) -> Tensor:
+def find_name_bigrams(corpus: Corpus, vocabulary: Vocabulary) -> Tensor:
     """The ids (P, 2) of the capitalised words that stand side by side in a training caption."""
     table = torch.from_numpy(vocabulary.encode(corpus.lexicon))
     ids = torch.cat([table[text["word"].tolist()] for text in corpus.training_texts("caption")])
@@ -46,7 +46,7 @@ def name_pairs(corpus: Corpus, vocabulary: Vocabulary) -> Tensor:
     return pairs[vocabulary.capitalised[pairs].all(1)].unique(dim=0)
 
 
-def block_splices(
+def block_name_bigrams(
     log_probs: Tensor, word: Tensor, story: Tensor, known: Tensor, capitalised: Tensor
 ) -> Tensor:
     """A model that writes names word by word can make up a person, such as "Ann Lind" from Ann Lee

@@ -184,10 +184,7 @@ def read_folder(folder: Path, token: np.dtype, sample: np.dtype) -> Fields:
     folder = folder.resolve()
     info = read_json(folder / "corpus.json")
     if isinstance(info, dict) and info.get("format", FORMAT) != FORMAT:
-        raise UserError(
-            f"{folder} has format version {info['format']}, and this code reads {FORMAT}. "
-            "Update the code."
-        )
+        raise UserError(f"{folder} has format version {info['format']}. Update the code.")
     needed = {"format", "parts", "digest", "name", "splits", "skipped", "sources", "synthetic"}
     if not isinstance(info, dict) or not needed <= set(info):
         raise _damaged(folder / "corpus.json")

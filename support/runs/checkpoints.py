@@ -58,9 +58,7 @@ def read_checkpoint(path: Path, captioner: Captioner) -> Fields:
         cure = f"Delete it to use {other.name}" if other.exists() else "Copy it again"
         raise UserError(f"{path} is damaged, or is no checkpoint of ours. {cure}.") from None
     if version > FORMAT:
-        raise UserError(
-            f"{path} has format version {version}, and this code reads {FORMAT}. Update the code."
-        )
+        raise UserError(f"{path} has format version {version}, past our {FORMAT}. Update the code.")
     if (theirs := checkpoint["model"]) != captioner.name:
         raise UserError(f"{path} is a {theirs} checkpoint, not {captioner.name}. Use its command.")
     return checkpoint if version == FORMAT else upgraded(checkpoint, path, captioner.decoding)

@@ -125,9 +125,8 @@ def print_results(
     if not len(corpus.split("test")):
         say("The test split is empty, so nothing is scored. Try `eval --split val`.")
         return print(json.dumps({"n": 0}) if args.json else folder)
-    print_report(
-        stored_results(captioner, folder, corpus, args.device or "auto"), corpus, args.json
-    )
+    result = stored_results(captioner, folder, corpus, args.device or "auto")
+    print_report(result, corpus, args.json)
 
 
 def _caption_fields(result: Caption) -> Fields:

@@ -41,7 +41,7 @@ def initial_model(captioner: Captioner, init: Path, config: Config, corpus: Corp
 
     def changes_a_weight(name: str) -> bool:
         changed = replace(before, **{name: getattr(config, name)})
-        return name in captioner.fixed or not shapes(before) <= shapes(changed)
+        return name in captioner.init_keeps or not shapes(before) <= shapes(changed)
 
     with checkpoints.fitting_the_code(path):
         for name, was in asdict(before).items():
