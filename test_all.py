@@ -343,6 +343,18 @@ def test_a_random_crop_is_any_224_pixels_of_the_256():
     assert {top for top, _ in corners} == {left for _, left in corners} == set(range(33))
 
 
+def test_a_model_that_reads_pixels_gets_the_crops():
+    model, _ = build(goodnews)
+    model.reads_pixels = True
+    [image] = one_batch(model, news_corpus(), [1]).image
+    assert image.equal(data.crop(Image.open(news_corpus().photo(1)), 64).float())
+
+
+def test_padding_fills_short_rows_and_gives_empty_ones_a_position():
+    assert data.pad([np.array([7]), np.array([8, 9])]).tolist() == [[7, PAD], [8, 9]]
+    assert data.pad([np.zeros(0, int)] * 2).tolist() == [[PAD], [PAD]]
+
+
 def test_each_sample_gets_its_own_image_unless_they_are_shuffled():
     corpus = random_corpus()
     model, _ = build(goodnews, corpus, batch_size=4)
@@ -377,7 +389,10 @@ def test_records_that_share_an_article_or_a_photo_share_a_split():
 def test_splits_are_91_to_4_to_5_and_given_ones_are_kept():
     groups = [f"{(2 * n + 1) * 2**16 // 200:04x}" for n in range(100)]  # evenly spaced hashes
     assert data.assign_splits(groups, [""] * 100) == ["train"] * 91 + ["val"] * 4 + ["test"] * 5
-    assert data.assign_splits(groups[:3], [""] * 3) == ["train", "val", "test"]
+    for three in (groups[:3], groups[92:95], groups[-3:]):  # no split is left empty,
+        assert data.assign_splits(three, [""] * 3) == ["train", "val", "test"]
+    some_given = data.assign_splits(groups[:5], ["val", "test", "", "", ""])
+    assert some_given[2:] == ["train"] * 3  # but none is added to needlessly
     assert data.assign_splits(["0a", "0a", "ff"], ["test", "", "train"]) == [
         "test",
         "test",
