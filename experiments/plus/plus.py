@@ -596,7 +596,7 @@ CAPTIONER = training.Captioner(
     presets=PRESETS,
     decoding=Decoding(),
     paper_decoding=dict(beam=1, tidy_names=False, close_holes=False) | _OURS_OFF,
-    init_keeps=(*visualnews.CAPTIONER.fixed_at_init, "copy_unknown", "photo_match"),
+    init_keeps=(*visualnews.CAPTIONER.init_keeps, "copy_unknown", "photo_match"),
     build=build,
     restore=restore,
     train=train,
