@@ -382,6 +382,12 @@ def test_an_epoch_has_every_sample_once_in_batches_of_similar_length():
 def test_records_that_share_an_article_or_a_photo_share_a_split():
     keys = [("a", "", "x"), ("b", "", "y"), ("c", "7", "x"), ("d", "7", ""), ("e", "", "")]
     assert data.article_groups(keys) == [0, 1, 0, 0, 4]
+    rng = random.Random(0)
+    for _ in range(50):  # a record may bridge any groups, in any order
+        keys = [rng.sample("abcdefghijklmnopqrst", rng.randint(1, 3)) for _ in range(10)]
+        shares_a_key = np.array([[bool(set(a) & set(b)) for a in keys] for b in keys])
+        connected = np.linalg.matrix_power(shares_a_key, 10)
+        assert data.article_groups(keys) == connected.argmax(1).tolist()
     splits = data.assign_splits(["00", "e8", "e9", "f4", "00", "f4"], [""] * 6)  # of 256 hashes
     assert splits == ["train", "train", "val", "test", "train", "test"]
 
@@ -730,6 +736,20 @@ def test_goodnews_vocabulary_and_batches_by_hand(variant):
         assert caption == [BOS, *ids_of(model, template(b)[:5]), EOS], "§4, the template"
 
 
+def test_the_encoding_is_fitted_on_every_article_of_a_larger_corpus():
+    corpus = random_corpus()
+    corpus.samples = np.resize(corpus.samples[:1], 300)
+    corpus.samples["article"] = np.arange(300)[:, None] + [0, 4]
+    corpus.tokens["sentence"] = True
+    model, _ = build(goodnews, corpus, encoding="wavg", rescale=False, image=False)
+    counts = Counter(w for i in range(300) for w in corpus.spelt(i, "article").lower().split())
+    assert model.fitted.tf == approx({word: count / 1200 for word, count in counts.items()})
+    A = one_batch(model, corpus, range(300)).sentences.flatten(0, 1)
+    fitted, u = goodnews.fit(goodnews.Config(), corpus), torch.linalg.svd(A).Vh[0]
+    check("Eq. 5, u", fitted.component.outer(fitted.component), u.outer(u))
+    check("The scale", fitted.scale, 1 / (A - A @ u.outer(u)).std(correction=0).item())
+
+
 def test_row_55_is_the_mean_of_the_rest():
     sentences = learnable(60, 4)
     limited = goodnews.limit_sentences(sentences)
@@ -800,12 +820,14 @@ def test_random_insertion_picks_every_entity_of_the_tag_and_no_other():
 
 @pytest.mark.parametrize("gold", [False, True])
 @pytest.mark.parametrize("insertion", ["auto", "att", "att-mean", "ctx"])
-def test_goodnews_insertion_by_hand(insertion, gold):
+def test_goodnews_insertion_by_hand(insertion, gold, monkeypatch):
     corpus = random_corpus()
     model, _ = build(goodnews, corpus, hidden=8, max_length=6, sentences=5, batch_size=5)
     with_random_weights(model).output.bias.data[FIRST_TAG : FIRST_TAG + 2] += 3
     how = goodnews.Decoding(insertion, gold, tidy_names=False, close_holes=False)
     batch = one_batch(model, corpus, range(16))
+    fill, given = goodnews.fill, []  # the β that each sample's insertion is given
+    monkeypatch.setattr(goodnews, "fill", lambda *a: given.append(a[4]) or fill(*a))
 
     def mean_vector(words):
         known = [corpus.vectors[corpus.lexicon.index(w)] for w in words if not isinstance(w, Tag)]
@@ -819,6 +841,8 @@ def test_goodnews_insertion_by_hand(insertion, gold):
         I_f, A_f, _ = goodnews_sample(batch, b)
         steps = goodnews_by_hand(model, I_f, A_f, [BOS, *ids_of(model, template)][:-1])
         betas = [beta for _, _, beta in steps]
+        for t, beta in enumerate(betas if insertion != "ctx" else []):
+            check("§4.3, the β_t of the template's own words", given[b][t, : len(beta)], beta)
         article = pieces(corpus, b, "article")
 
         def rank(name, t, article=article, template=template, betas=betas):
@@ -1293,6 +1317,10 @@ def test_two_capitalised_words_are_joined_only_as_the_story_or_a_training_captio
         assert all(
             set(ids) == set(wanted) for ids in model.generate(batch, beam, no_repeat_ngram=1)
         )
+    model.output.bias.data[[ann, bo, lee]] = tensor([0.0, 9.0, 8.0])
+    for text in ("article", "entities"):  # either text may have the pair
+        with_pair = batch._replace(**{text: tensor([[bo, lee]] * 2)})
+        assert model.generate(with_pair, beam, 1, name_bigrams=True) == [[bo, lee]] * 2
 
 
 def test_an_empty_entity_set_gets_no_probability():
@@ -1652,6 +1680,21 @@ def test_our_decoding_splices_no_names(paper, beam):
 
 
 @both_models
+def test_decoding_goes_on_until_every_caption_of_the_batch_has_ended(paper, monkeypatch):
+    script = tensor([[EOS, 30, 30, 30, 30], [31, 32, 33, EOS, 30], [34, EOS, 30, EOS, 30]])
+    steps = []
+
+    def scripted(log_probs, written, **_):
+        steps.append(written)
+        return F.one_hot(script[:, len(steps) - 1], log_probs.shape[1]).log()
+
+    monkeypatch.setattr(paper, "block_repeats", scripted)
+    model, _ = build(paper, random_corpus())
+    assert model.generate(one_batch(model, random_corpus(), range(3))) == [[], [31, 32, 33], [34]]
+    assert steps[-1].equal(script[:, :3])  # it stops there, and blocks by the words without BOS
+
+
+@both_models
 def test_a_model_that_never_ends_a_caption_still_returns_one(paper):
     model, batch = build(paper, max_length=7)
     model.output.bias.data[[EOS, UNK, PAD, BOS]] = tensor([-1e4, 20, 20, 20])
@@ -1727,23 +1770,32 @@ def test_bleu_clips_counts_and_penalises_brevity():
     assert metrics.bleu(pairs)[:3] == approx([brevity * p for p in expected])
 
 
-def test_bleu_pools_the_corpus_and_takes_the_closest_reference_length_and_the_highest_count():
-    references = [["a a b", "a b b c d"], ["e f g h i j k l", "e"]]
-    pairs = metrics.pair_up(references, ["a a b b", "e f g h i x"])
-    assert metrics.bleu_counts(pairs) == [
-        10,
-        3 + 8,
-        9,
-        7,
-        5,
-        2,
-        10,
-        8,
-        6,
-        4,
-    ]  # a tie is the shorter
-    expected = math.exp(1 - 11 / 10) * (9 / 10 * 7 / 8 * 5 / 6 * 2 / 4) ** (1 / 4)
-    assert metrics.bleu(pairs)[3] == approx(expected)
+def random_captions():
+    """Twenty generations with three references each, of so few words that n-grams repeat."""
+    rng = random.Random(0)
+    texts = [" ".join(rng.choices("abcd", k=rng.randint(2, 9))) for _ in range(80)]
+    return [texts[20 + i :: 20] for i in range(20)], texts[:20]
+
+
+def grams(text, n):
+    return [tuple(text.split()[i : i + n]) for i in range(len(text.split()) - n + 1)]
+
+
+def test_bleu_by_hand():
+    c = r = 0
+    found, written = np.zeros((2, 4))
+    for references, generation in zip(*random_captions(), strict=True):
+        length = len(generation.split())
+        c += length
+        r += min((abs(len(one.split()) - length), len(one.split())) for one in references)[1]
+        for n in range(1, 5):
+            for gram, count in Counter(grams(generation, n)).items():
+                found[n - 1] += min(count, max(grams(one, n).count(gram) for one in references))
+                written[n - 1] += count
+    pairs = metrics.pair_up(*random_captions())
+    assert metrics.bleu_counts(pairs) == [c, r, *found, *written]
+    means = np.cumprod(found / written) ** (1 / np.arange(1, 5))
+    assert metrics.bleu(pairs) == approx(min(1, math.exp(1 - r / c)) * means)
     assert metrics.bleu(metrics.pair_up(["a b"], ["a b c d"]))[0] == approx(0.5)  # no bonus
 
 
@@ -1805,25 +1857,20 @@ def test_cider_takes_another_sigma_or_idf_and_a_blank_caption():
 
 
 def test_cider_by_hand():
-    rng = random.Random(0)
-    texts = [" ".join(rng.choices("abcd", k=rng.randint(2, 9))) for _ in range(24)]
-    generations, references = texts[:8], list(zip(texts[8:16], texts[16:], strict=True))
-
-    def grams(text, n):
-        return [tuple(text.split()[i : i + n]) for i in range(len(text.split()) - n + 1)]
+    references, generations = random_captions()
 
     def vector(text, n):
         every = list(itertools.product("abcd", repeat=n))
-        images = Counter(g for two in references for g in {*grams(two[0], n), *grams(two[1], n)})
-        return np.array([grams(text, n).count(g) * math.log(8 / max(1, images[g])) for g in every])
+        images = Counter(g for some in references for g in {g for r in some for g in grams(r, n)})
+        return np.array([grams(text, n).count(g) * math.log(20 / max(1, images[g])) for g in every])
 
-    expected = np.zeros(8)
-    for i, n in itertools.product(range(8), range(1, 5)):
+    expected = np.zeros(20)
+    for i, n in itertools.product(range(20), range(1, 5)):
         for reference in references[i]:
             g, r = vector(generations[i], n), vector(reference, n)
             cosine = np.minimum(g, r) @ r / (np.linalg.norm(g) * np.linalg.norm(r) or 1)
             gap = len(generations[i].split()) - len(reference.split())
-            expected[i] += 10 / 4 / 2 * cosine * math.exp(-(gap**2) / 72)
+            expected[i] += 10 / 4 / 3 * cosine * math.exp(-(gap**2) / 72)
     pairs = metrics.pair_up(references, generations)
     assert metrics.cider_each(pairs) == approx(expected)
     assert metrics.cider(pairs) == approx(expected.mean())
@@ -1911,6 +1958,19 @@ def test_entity_precision_and_recall_have_their_own_denominators_and_tell_counts
     ours, tell = (metrics.entity_counts(reference, generation, name) for name in ("ours", "tell"))
     assert list(ours.values()) == [(2, 5), (2, 4), (4, 5), (4, 4), (1, 2), (1, 2)]
     assert (tell["ne_precision"], tell["ne_recall"]) == ((2, 5), (1, 4))
+
+
+def test_a_name_counts_each_time_that_a_reference_has_it():
+    counts = metrics.entity_counts([("Oslo", "GPE")] * 3, [("Oslo", "GPE")] * 2)
+    assert list(counts.values()) == [(2, 2), (2, 3), (2, 2), (2, 3), (2, 3)]
+
+
+@pytest.mark.parametrize("protocol, precision, bleu", [("tell", 100, 4 / 7), ("coco", 50, 5 / 8)])
+def test_the_protocol_reaches_every_score(protocol, precision, bleu):
+    sides = ["Paris is well-known, isn't it"], ["Paris is well-known, isn't far from Paris"]
+    resampled = metrics.scores_of(metrics.sample_counts(*sides, protocol=protocol))
+    for scores in (metrics.score(*sides, protocol=protocol), resampled):
+        assert (scores["ne_precision"], scores["bleu1"]) == approx((precision, 100 * bleu))
 
 
 def test_partial_matching_takes_whole_tokens():
