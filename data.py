@@ -579,8 +579,8 @@ def prepare(
         corpus = _prepare_source(source, Path(out).resolve() if out else None, how)
     if corpus.info.get("code") != preparing_code():
         say(
-            f"{corpus.folder} was prepared by other code, and keeps the text and splits that it "
-            "has. To get this code's, prepare its source again in a new folder."
+            f"{corpus.folder} was prepared by other code, and is used as it is. For the current "
+            "cleaning and splits, prepare its source again in a new folder."
         )
     if how.images and corpus.parts["resnet"]:
         find_moved_images(corpus, how.images)

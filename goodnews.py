@@ -1,8 +1,8 @@
 """Good News, Everyone! Context driven entity-aware captioning for news images (Biten et al. 2019).
 
 Names are too rare to learn, so a caption is written in two stages. An LSTM that attends to the
-photo's regions and the article's sentences writes a template, with a tag for each name. Then each
-tag is filled with a name from the article, found through the same attention over sentences.
+photo's regions and the article's sentences writes a template, in which each name is a tag: its
+entity type, such as PERSON_ or GPE_ (a place). The same attention then fills each from the article.
 
     photo   -> ResNet -> I_f -> attention -> I_t --+
                                                    +-> LSTM -> PERSON_ taught in ORG_
@@ -80,12 +80,12 @@ class Config(training.Settings):
 
     encoding: str = option(
         "tbb",
-        "how a sentence becomes a vector; with none, the article only supplies names",
+        "a sentence's vector: average, weighted average or tough-to-beat baseline; or none",
         choices=("avg", "wavg", "tbb", "none"),
     )
-    templates: bool = option(True, "write tags for names; without, the paper's No-NE row")
+    templates: bool = option(True, "write tags for names; without, names are ordinary words")
     rescale: bool = option(True, "scale sentence vectors to unit variance; the paper does not")
-    sif_a: float = option(1e-3, "a in the weight a / (a + tf)", low=1e-9)
+    sif_a: float = option(1e-3, "a in a word's weight, a / (a + its frequency)", low=1e-9)
     sentences: int = option(55, "sentence vectors, at most; the last averages all later ones")
     max_length: int = option(31, "tokens in a template, at most", high=5000)
     min_count: int = option(4, "rarer words are left out of the vocabulary")
@@ -115,7 +115,7 @@ class Decoding(training.Options):
 
     insertion: str = option(
         "auto",
-        "how tags are filled; auto is att, or ctx for a model that reads no article",
+        "fill tags at random, by context or by attention; auto is att, or ctx without an encoding",
         choices=("auto", "rand", "ctx", "att", "att-mean", "none"),
     )
     gold_templates: bool = option(False, "fill the ground-truth caption's template")
@@ -176,7 +176,7 @@ def first_component(second_moment: Tensor) -> Tensor:
     A = UΓVᵀ gives AᵀA = VΓ²Vᵀ, so u is the top eigenvector of AᵀA. That is only (D, D), and can
     be summed a few sentences at a time.
     """
-    # Differs from the paper: it says PCA, but as in Arora et al. the mean is not subtracted.
+    # Differs from the paper: it says PCA, but as in Arora et al. 2017 the mean is not subtracted.
     vectors: Tensor = torch.linalg.eigh(second_moment).eigenvectors  # by rising eigenvalue
     return vectors[:, -1]  # (D,)
 
@@ -332,7 +332,7 @@ class AdditiveAttention(nn.Module):
     """Eq. 7: θ_tj = v · tanh(W_f f_j + W_h h_t-1) and β_t = softmax(θ_t). Eq. 6: Σ_j β_tj f_j."""
 
     # Differs from the paper: it says only "a fully connected layer", but that alone would add the
-    # same term in h to every θ_tj, which the softmax ignores. This is Show, Attend and Tell's.
+    # same term in h to every θ_tj, which the softmax ignores. We follow Xu et al. 2015 instead.
     # The sum over j also comes from there. The paper writes A_t = β_t * A_f.
     def __init__(self, feature_dim: int, hidden: int) -> None:
         super().__init__()
@@ -555,7 +555,7 @@ def fill(
         scores = random_scores(entities, random.Random(f"{model.config.seed} {record['id']}"))
     elif how.insertion == "ctx":
         words = model.fitted.word_vectors[model.vocabulary.encode(template)]
-        if how.gold_templates:  # their words (tag 0) may be outside the vocabulary
+        if how.gold_templates:  # their words (tag 0 is no entity) may be outside the vocabulary
             words = corpus.glove(gold[gold["tag"] == 0])
         averages = [average(corpus.glove(one)) for one in data.sentences(article)]
         scores = context_scores(words, torch.stack(averages), entities)
@@ -563,7 +563,7 @@ def fill(
         scores = attention_scores(beta[: len(template)], entities, how.insertion == "att-mean")
     else:
         raise UserError(f"There is no insertion {how.insertion}. Add it to `fill`.")
-    if how.tidy_names:  # a first tag that the article cannot fill changes its type
+    if how.tidy_names:  # if the article cannot fill the first tag, another type of name does
         filled = insert(with_fillable_opening(template, entities), entities, scores)
         filled = without_repeats(filled)
     else:

@@ -18,7 +18,7 @@ K = 49, C = 2048, L = 300 and H = 512. As in the paper, V is the image here, not
     2. Batches          5. Pointer-generator    8. Tag-cleaning
     3. Text encoder     6. The model            9. Training
 
-"§" and "Eq." refer to the paper.
+"§", "Eq.", EG, VS and PE are the paper's. AoA is attention on attention.
 
     python visualnews.py train
     python visualnews.py eval --beam 3
@@ -86,7 +86,7 @@ class Config(training.Settings):
     pointer: bool = option(True, "copy words from the article and the entity set")
     visual_selective: bool = option(True, "VS: gate the text by the image")
     position_lstm: bool = option(True, "PE: pass the position embeddings through an LSTM")
-    entity_tags: bool = option(True, "TC: an unknown name becomes its tag, not UNK")
+    entity_tags: bool = option(True, "for tag-cleaning, an unknown name becomes its tag, not UNK")
     article_length: int = option(300, "tokens read from the article", high=100_000)
     entity_length: int = option(100, "tokens in the entity set, at most", high=100_000)
     max_length: int = option(50, "tokens in a caption, at most", high=5000)
@@ -104,7 +104,7 @@ class Config(training.Settings):
     decay: float = option(1.0, "learning-rate decay: its factor each epoch", low=1e-3, high=1)
     decay_after: int = option(0, "epochs before the decay starts", low=0)
     weight_decay: float = option(0.0, "decoupled, as in AdamW; the paper has none", low=0)
-    hold_switches: int = option(0, "epochs for which the pointer's switches are frozen", low=0)
+    hold_switches: int = option(0, "epochs for which the copy probabilities are frozen", low=0)
     epochs: int = option(200, "passes over the training split, at most")
     patience: int = option(20, "early stopping: epochs with no gain in CIDEr; 0 is off", low=0)
     clip: float = option(0.0, "gradient clipping: the largest norm; 0 is off", low=0)
@@ -181,9 +181,9 @@ class Decoding(training.Options):
     no_repeat_ngram: int = option(2, "repeat no sequence of N words; 0 allows all", low=0)
     tidy_names: bool = option(True, "insert a person's full name, and no name twice")
     close_holes: bool = option(True, "drop the 'in' or 'and' before a tag that stays unfilled")
-    copy_bias: float = option(0.0, "added to the logits of p and q, to favour copying", low=0)
+    copy_bias: float = option(0.0, "added to the logits of the two copy probabilities", low=0)
     temperature: float = option(0.0, "sample each word at this temperature; 0 is greedy", low=0)
-    name_bigrams: bool = option(True, "allow only capitalised bigrams seen in article or captions")
+    name_bigrams: bool = option(True, "join capitalised words only as article or captions do")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -789,7 +789,7 @@ def clean_tags_in_turn(words: Sequence[str], entities: Sequence[Entity]) -> Fill
     used = {name["text"] for name in data.mentioned(written, mentions)}
     unused = [entity for entity in mentions if entity.text not in used]
     filled = []
-    for word in with_fillable_opening(words, unused):  # a first tag may change its type
+    for word in with_fillable_opening(words, unused):  # an unfillable first tag takes another type
         [name] = clean_tags([word], unused)
         filled.append(name)
         if isinstance(name, Entity):

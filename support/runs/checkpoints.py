@@ -87,7 +87,7 @@ def fitting_the_code(path: Path) -> Iterator[None]:
     except (RuntimeError, TypeError) as error:  # weights or settings that the code no longer has
         cause = " ".join(str(error).split())[:200]
         raise UserError(
-            f"{path} does not fit the code ({cause}). Undo the edit, or train with --fresh."
+            f"{path} does not fit the code ({cause}). Use the code that trained it, or --fresh."
         ) from None
 
 
