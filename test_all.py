@@ -159,8 +159,8 @@ def check(what, ours, by_hand):
 
 def with_random_weights(model):
     """An initial weight of 0 or 1 would hide a mistake in what it multiplies."""
-    for weight in model.parameters():
-        weight.data = torch.randn_like(weight) * 0.4
+    for name, weight in model.named_parameters():  # small gains in LayerNorm would hide it too
+        weight.data = torch.randn_like(weight) * 0.4 + name.endswith("norm.weight")
     return model
 
 
@@ -177,14 +177,22 @@ def check_loss(what, model, batch, by_hand):
     check(f"The gradient of {what}", *gradients)
 
 
-def greedy(next_word, length, banned):
-    """The likeliest word at each step, where next_word(ids so far) gives the probabilities."""
-    ids = [BOS]
-    while len(ids) <= length and ids[-1] != EOS:
-        probabilities = next_word(ids).detach().clone()
-        probabilities[[PAD, BOS, UNK, *banned]] = 0
-        ids.append(int(probabilities.argmax()))
-    return [word for word in ids[1:] if word != EOS]
+def decode_along(paper, model, batch, monkeypatch, **how):
+    """The probabilities (B, T, W) that `generate` has at each step, if it is made to write the
+    batch's own captions. Left to itself, an untrained model would repeat one word."""
+    steps = []
+
+    def force(log_probs, written, **_):
+        steps.append(log_probs.exp())
+        return F.one_hot(batch.caption[:, len(steps)], log_probs.shape[1]).log()
+
+    monkeypatch.setattr(paper, "block_repeats", force)
+    model.generate(batch, **how)
+    return torch.stack(steps, 1)
+
+
+def without(banned, P):
+    return P.index_fill(0, tensor([PAD, BOS, UNK, *banned]), 0)
 
 
 @pytest.fixture(autouse=True)
@@ -593,7 +601,7 @@ GOODNEWS_VARIANTS = [{}, {"encoding": "none"}, {"image": False}, {"templates": F
 
 
 @pytest.mark.parametrize("variant", GOODNEWS_VARIANTS, ids=str)
-def test_goodnews_loss_attention_and_greedy_decoding_by_hand(variant, fixed_dropout):
+def test_goodnews_loss_attention_and_decoding_by_hand(variant, fixed_dropout, monkeypatch):
     model, batch = build(goodnews, random_corpus(), hidden=8, max_length=6, dropout=0.25, **variant)
     assert (batch.image is None) == ("image" in variant)
     samples = [goodnews_sample(batch, b) for b in range(6)]
@@ -605,19 +613,17 @@ def test_goodnews_loss_attention_and_greedy_decoding_by_hand(variant, fixed_drop
     check_loss("Eq. 1, the loss", model, batch, loss)
 
     model.eval()
-    model.output.bias.data[[PAD, BOS, UNK, EOS, FIRST_TAG]] += tensor([9, 9, 9, 1.5, 1.5])
     banned = [] if model.config.templates else data.TAG_IDS
-    written = model.generate(batch)
-    attention = model.attention(batch, [model.vocabulary.decode(ids) for ids in written])
-    for b, (I_f, A_f, _) in enumerate(samples):
-        steps = partial(goodnews_by_hand, model, I_f, A_f)
-        expected = greedy(lambda ids, steps=steps: [*steps(ids)][-1][0], 6, banned)
-        assert written[b] == expected, "§4.4, greedy decoding"
-        for t, (_, *by_hand) in enumerate(steps([BOS, *expected])):
+    in_decoding = decode_along(goodnews, model, batch, monkeypatch)
+    attention = model.attention(batch, [model.vocabulary.decode(w[1:-1]) for *_, w in samples])
+    for b, (I_f, A_f, words) in enumerate(samples):
+        for t, (P, *by_hand) in enumerate(goodnews_by_hand(model, I_f, A_f, words[:-1])):
+            if t < 6:
+                check("Eq. 1 in decoding", in_decoding[b, t], without(banned, P))
             for name, ours, weights in zip(["α", "β"], attention, by_hand, strict=True):
                 if weights is not None:
                     check(f"Eq. 2 and 7, {name}_t", ours[b, t, : len(weights)], weights)
-                    assert not ours[b, len(expected) + 1 :].any(), "there is none past the end"
+                    assert not ours[b, len(words) - 1 :].any(), "there is none past the end"
 
 
 def test_without_an_encoding_the_article_is_not_read():
@@ -669,11 +675,12 @@ def test_tf_is_the_relative_frequency_with_each_article_counted_once():
 
 
 def test_tf_ignores_case_as_the_vectors_do():
-    corpus = text_corpus(("The cat saw the dog", "a", "train"), ("THE Cat", "b", "test"))
+    corpus = text_corpus(("The cat saw the dog", "a", "train"), ("THE Cat ran", "b", "test"))
     model, _ = build(goodnews, corpus)
     assert model.fitted.tf == {"the": 0.4, "cat": 0.2, "saw": 0.2, "dog": 0.2}
     tf = dict(zip(corpus.lexicon, model.collate(corpus).tf.tolist(), strict=True))
     assert [tf["the"], tf["The"], tf["THE"], tf["Cat"]] == approx([0.4, 0.4, 0.4, 0.2])
+    assert tf["ran"] == 0  # no training article has it, so its weight is 1
 
 
 def test_first_component_is_the_first_singular_vector():
@@ -1149,25 +1156,15 @@ def test_visualnews_loss_by_hand(ablation, fixed_dropout):
 
 @pytest.mark.parametrize("tags, copy_bias", [(True, 0.0), (True, 1.5), (False, 0.0)])
 @torch.no_grad()
-def test_visualnews_greedy_decoding_by_hand(tags, copy_bias, monkeypatch):
+def test_visualnews_decoding_by_hand(tags, copy_bias, monkeypatch):
     model, batch = small_visualnews(entity_tags=tags, encoder_layers=1)
-    model.output.bias.data[[PAD, BOS, UNK, EOS, FIRST_TAG]] += tensor([3, 3, 3, 2, 3])
-    steps = []
-    monkeypatch.setattr(visualnews, "block_repeats", lambda p, *_, **__: steps.append(p) or p)
-    written = model.generate(batch, copy_bias=copy_bias)
+    ours = decode_along(visualnews, model, batch, monkeypatch, copy_bias=copy_bias)
     for b in range(3):
-        *inputs, _ = visualnews_sample(batch, b)
-
-        def next_word(ids, b=b, inputs=inputs):
-            *_, (_, shares, terms) = visualnews_by_hand(model, *inputs, ids)
+        *inputs, words = visualnews_sample(batch, b)
+        for t, (_, shares, terms) in enumerate(visualnews_by_hand(model, *inputs, words[:-1][:4])):
             odds = shares * tensor([0, copy_bias, copy_bias]).exp()
-            P_star = odds / odds.sum() @ torch.stack(terms)
-            ours = steps[len(ids) - 1][b].exp()
-            check("Eq. 18 in decoding, with the cache", ours[FIRST_WORD:], P_star[FIRST_WORD:])
-            assert not ours[[PAD, BOS, UNK]].any() and ours[FIRST_TAG:FIRST_WORD].any() == tags
-            return P_star
-
-        assert written[b] == greedy(next_word, 4, [] if tags else data.TAG_IDS), "greedy decoding"
+            P_star = without([] if tags else data.TAG_IDS, odds / odds.sum() @ torch.stack(terms))
+            check("Eq. 18 in decoding, with the cache", ours[b, t], P_star)
 
 
 @pytest.mark.parametrize("tags, headline", [(True, 0), (False, 0), (True, 2)])
@@ -1680,13 +1677,13 @@ def test_our_decoding_splices_no_names(paper, beam):
 
 
 @both_models
-def test_decoding_goes_on_until_every_caption_of_the_batch_has_ended(paper, monkeypatch):
+def test_greedy_decoding_goes_on_until_every_caption_of_the_batch_has_ended(paper, monkeypatch):
     script = tensor([[EOS, 30, 30, 30, 30], [31, 32, 33, EOS, 30], [34, EOS, 30, EOS, 30]])
     steps = []
 
     def scripted(log_probs, written, **_):
         steps.append(written)
-        return F.one_hot(script[:, len(steps) - 1], log_probs.shape[1]).log()
+        return F.one_hot(script[:, len(steps) - 1], log_probs.shape[1]) - 5.0  # just the likeliest
 
     monkeypatch.setattr(paper, "block_repeats", scripted)
     model, _ = build(paper, random_corpus())
@@ -1820,6 +1817,9 @@ def test_meteor_aligns_in_few_chunks():
     assert metrics.align(["dog"], ["dogs", "x", "dog"]) == [(0, 2)]  # an exact match comes first
     assert metrics.align(["x", "x", "a"], ["a", "y", "y", "a"]) == [(2, 3)]  # then the nearest
     assert metrics.align(["a", "a"], ["a"]) == [(0, 0)]
+    assert metrics.align(["a", "dog"], ["a", "dogs", "dog"]) == [(0, 0), (1, 2)]  # even over a run
+    for generation, reference in itertools.permutations([["a", "b"], ["a", "b", "c"]]):
+        assert metrics.meteor_counts(generation, reference)[4] == 1  # only a perfect match has none
 
 
 def test_rouge_l_matches_a_worked_example():
