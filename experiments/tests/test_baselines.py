@@ -159,7 +159,6 @@ def test_an_extract_is_scored_on_every_row_of_a_file_that_gives_no_splits(capsys
     assert run_json(capsys, baselines, "eval", *how)["n"] == 30
     in_test = len(prepare("news.jsonl").split("test"))
     assert run_json(capsys, baselines, "eval", *how, "--split", "test")["n"] == in_test < 30
-    assert run_json(capsys, baselines, "train", *how)["n"] == in_test
 
 
 @pytest.mark.parametrize("name, not_read", [("lead", 1), ("headline", 1), ("textrank", 0)])

@@ -22,6 +22,7 @@ from support.runs.jobs import decoding_for
 from support.tests.helpers import (
     demo_corpus,
     in_scratch_folder,  # noqa: F401
+    refusal,
     run,
     run_json,
     text_corpus,
@@ -306,11 +307,10 @@ def test_with_the_photo_match_a_caption_starts_at_the_headline_or_the_best_sente
     assert max(starts()) > 1
 
 
-def test_settings_that_only_visual_news_follows_are_refused():
-    with pytest.raises(UserError, match="Visual News's alone"):
+def test_settings_that_only_visual_news_follows_are_refused(capsys):
+    with pytest.raises(UserError, match="are for Visual News"):
         plus.Config(headline_length=24)
-    with pytest.raises(UserError, match="Visual News's alone"):
-        plus.Decoding(copy_bias=1.0)
+    assert "--copy-bias" in refusal(capsys, plus, "eval", "--copy-bias", 1)
 
 
 def test_no_word_comes_twice_in_a_row_unless_the_decoding_is_the_papers():

@@ -102,7 +102,8 @@ def test_every_table_has_the_papers_rows_with_its_figures_apart(capsys, monkeypa
         ("tbb + att", goodnews, how),
         ("+ position LSTM", visualnews, [*how, "--no-entity-tags"]),
     ]:
-        run_json(capsys, module, "train", *flags)
+        if module is not baselines:
+            run_json(capsys, module, "train", *flags)
         which = flags if module is baselines else []  # the others score their latest run
         cider = run_json(capsys, module, "eval", *which, "--protocol", "coco")["cider"]
         assert rows[row]["CIDEr"]["value"] == pytest.approx(cider) and cider > 0

@@ -142,7 +142,7 @@ def test_flags_out_of_range_get_one_line(capsys, monkeypatch, paper):
     for flag in [*wrong.split(), "--hidden=wide", "--preset=huge", "--device=cuda", "--device=tpu"]:
         assert flag.split("=")[0] in refusal(capsys, paper, "train", flag)
     assert "--beam" in refusal(capsys, paper, "eval", "--beam", 0)
-    assert "Train one" in refusal(capsys, paper, "eval")
+    assert "Train, or give --run" in refusal(capsys, paper, "eval")
     assert "must divide" in refusal(capsys, visualnews, "train", "--heads", 7)
 
 

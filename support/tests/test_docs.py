@@ -142,7 +142,7 @@ def test_the_page_on_extending_works_from_top_to_bottom(capsys):
                     arguments[1:1] = "--data", demo_corpus().folder, *TINY, "--epochs", 1
                 run(modules[file], *arguments)
     every = [torch.load(path)["weights"] for path in Path("runs").glob("*/best.pt")]
-    assert len(every) == 14 and np.load("features.npy").shape == (12, 768)
+    assert len(every) == 17 and np.load("features.npy").shape == (12, 768)
     assert any(one["gate_norm.bias"].any() for one in every if "gate_norm.bias" in one)
     assert "val_coverage" in Path("runs/cover2/history.json").read_text()
     assert not weights("runs/scst0")["output.bias"].equal(weights("runs/base")["output.bias"])

@@ -165,7 +165,7 @@ def test_a_cached_folder_of_eeb0ae2_opens_with_its_own_text(capsys):
     [folder] = (SECOND / "cache").iterdir()
     old = data.prepare(folder)
     assert old.record(0)["caption"] == stored(SECOND, "news.jsonl")["caption"]
-    assert "keeps the text and splits" in capsys.readouterr().err
+    assert "is used as it is" in capsys.readouterr().err
     assert data.prepare(SECOND / "news.jsonl").info["digest"] == old.info["digest"]
 
 

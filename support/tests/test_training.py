@@ -247,7 +247,7 @@ def test_validation_takes_the_decoding_flags_and_eval_then_does_too(capsys, monk
     monkeypatch.setattr(goodnews.GoodNews, "generate", noting)
     run(goodnews, *train_arguments("run", "--no-repeat-ngram", 0, "--beam", 2, epochs=1))
     scores = run_json(capsys, goodnews, "eval", "--protocol", "coco", "--predictions", "p.jsonl")
-    assert used == {(2, 0)}
+    assert used == {(2, 0, 0.0)}  # beam, n-gram size and temperature
     assert scores == run_json(capsys, metrics, "p.jsonl", "--protocol", "coco")
     assert "--beam was 2" in refusal(capsys, goodnews, *train_arguments("run"))
 
