@@ -2,7 +2,7 @@
 
 Names are too rare to learn, so a caption is written in two stages. An LSTM that attends to the
 photo's regions and the article's sentences writes a template, in which each name is a tag: its
-entity type, such as PERSON_ or GPE_ (a place). The same attention then fills each from the article.
+entity type, such as PERSON_ or GPE_ (a place). The sentence attention then picks a name for each.
 
     photo   -> ResNet -> I_f -> attention -> I_t --+
                                                    +-> LSTM -> PERSON_ taught in ORG_
@@ -161,7 +161,7 @@ def encode_sentence(vectors: Tensor, tf: Tensor, config: Config) -> Tensor:
 
 
 def encode_text(text: Text, glove: np.ndarray | Tensor, tf: Tensor, config: Config) -> Tensor:
-    """A row (M, D) for each sentence of a Text, which has a record for each token. `glove` and `tf`
+    """A row (M, D) for each sentence of a Text, a structured array of tokens. `glove` and `tf`
     have a row for each word of the lexicon: all the corpus's words, not only the vocabulary."""
     words = text["word"].astype(np.int64)
     lengths = [len(sentence) for sentence in data.sentences(text)]
@@ -445,7 +445,7 @@ class GoodNews(nn.Module):
         log_probs = self.output(o_t).float().log_softmax(-1)
         log_probs[:, [PAD, BOS, UNK]] = -torch.inf  # Differs from the paper: UNK is never written.
         if not self.config.templates:
-            log_probs[:, FIRST_TAG:FIRST_WORD] = -torch.inf
+            log_probs[:, FIRST_TAG:FIRST_WORD] = -torch.inf  # the ids of all tags
         return log_probs, state
 
     def generate(
@@ -455,6 +455,7 @@ class GoodNews(nn.Module):
         state, memory = self.start(batch)
         length = self.config.max_length
         written = batch.caption[:, :1]  # BOS: (B, 1)
+        # `capitalised` marks the vocabulary's words that may be names.
         block = partial(block_repeats, n=no_repeat_ngram, capitalised=self.vocabulary.capitalised)
         if beam > 1:
             return beam_search(self.next_word, written[:, 0], state, memory, length, beam, block)
@@ -555,8 +556,8 @@ def fill(
         scores = random_scores(entities, random.Random(f"{model.config.seed} {record['id']}"))
     elif how.insertion == "ctx":
         words = model.fitted.word_vectors[model.vocabulary.encode(template)]
-        if how.gold_templates:  # their words (tag 0 is no entity) may be outside the vocabulary
-            words = corpus.glove(gold[gold["tag"] == 0])
+        if how.gold_templates:  # their words may be outside the vocabulary
+            words = corpus.glove(gold[gold["tag"] == 0])  # tag 0: not in an entity
         averages = [average(corpus.glove(one)) for one in data.sentences(article)]
         scores = context_scores(words, torch.stack(averages), entities)
     elif how.insertion in ("att", "att-mean") and beta is not None:
@@ -663,6 +664,7 @@ CAPTIONER = training.Captioner(
     paper_decoding=dict(
         beam=1, no_repeat_ngram=0, tidy_names=False, close_holes=False, temperature=0.0
     ),
+    # The settings that cannot change when training starts from another run, with --init.
     init_keeps="encoding templates rescale sif_a min_count max_words".split(),
     build=build,
     restore=restore,

@@ -78,7 +78,7 @@ from training import Fields, UserError, option, say
 @dataclass(frozen=True, kw_only=True)
 class Config(training.Settings):
     """Each field is a flag of `train`, and Settings adds a few more, such as --seed and --no-image.
-    The heads and the layers' numbers and width are from the paper's code. The vocabulary's limits,
+    The head count, layer counts and FFN width are from the paper's code. The vocabulary's limits,
     the warm-up, the epochs and the lengths of a caption and of the entity set are ours. The other
     defaults are the paper's, as the table in docs/visualnews.md shows."""
 
@@ -173,7 +173,7 @@ PRESETS = {  # `train --data` starts from paper, or from --preset. A flag overri
 class Decoding(training.Options):
     """Each field is a flag of `eval` and `caption`, and of `train` for validation."""
 
-    # Off, tags are dropped. For the paper's rows without tag-cleaning, train with --no-entity-tags.
+    # If off, tags are dropped. The paper's rows without tag-cleaning need train --no-entity-tags.
     tag_cleaning: bool = option(True, "replace the tags that the model writes with names")
     beam: int = option(1, "beam width; 1 is greedy", high=1000)
     # Differs from the paper: the fields below are ours, and `--decoding paper` turns them all off.
@@ -183,7 +183,7 @@ class Decoding(training.Options):
     close_holes: bool = option(True, "drop the 'in' or 'and' before a tag that stays unfilled")
     copy_bias: float = option(0.0, "added to the logits of the two copy probabilities", low=0)
     temperature: float = option(0.0, "sample each word at this temperature; 0 is greedy", low=0)
-    name_bigrams: bool = option(True, "join capitalised words only as article or captions do")
+    name_bigrams: bool = option(True, "allow only capitalised pairs from article or captions")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -207,7 +207,7 @@ def fit(config: Config, corpus: Corpus) -> Fitted:
     counts = data.count_words(corpus, "caption")
     counts += data.count_words(corpus, "article", config.article_length)
     words = data.common_words(corpus.lexicon, counts, config.min_count, config.max_words)
-    image_dim = corpus.parts["image_dim"] if config.image else 0
+    image_dim = corpus.parts["image_dim"] if config.image else 0  # the ResNet's channels
     return Fitted(words, image_dim, find_name_bigrams(corpus, Vocabulary(words)))
 
 
@@ -502,7 +502,7 @@ def switch(logits: Tensor, nonempty: Tensor) -> Tensor:
     which of those two have any tokens.
     """
     # Differs from the paper: with two sigmoids p + q can pass 1, and Eq. 18 then goes negative.
-    # A softmax with 0 for the vocabulary cannot, and with one source it is the paper's sigmoid.
+    # A softmax over 0 and the two logits cannot, and with one source it is the paper's sigmoid.
     logits = logits.float().masked_fill(~nonempty, -torch.inf)  # an empty source gets nothing
     return F.pad(logits, (1, 0)).softmax(-1)  # the vocabulary's 0 goes in front
 
@@ -529,7 +529,7 @@ def safe_log(probabilities: Tensor) -> Tensor:
 
 
 class Memory(NamedTuple):
-    """All that the decoder needs from the encoder. Sources run: article, entities, image."""
+    """All that the decoder needs from the encoder. Source order: article, entities, image."""
 
     sources: tuple[tuple[KeysValues, ...], ...]  # for each decoder layer
     tokens: tuple[Tensor, ...]  # the ids of the texts, to copy from
@@ -662,7 +662,7 @@ class VisualNews(nn.Module):
             log_p = safe_log(self.probabilities(out, memory))[:, 0]  # (B, W)
             log_p[:, [PAD, BOS, UNK]] = -torch.inf  # Differs from the paper: UNK is never written.
             if not self.config.entity_tags:
-                log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf
+                log_p[:, FIRST_TAG:FIRST_WORD] = -torch.inf  # the ids of all tags
             if name_bigrams and (known := self.fitted.name_bigrams) is not None:
                 texts = torch.cat(memory.tokens, 1)
                 log_p = block_name_bigrams(log_p, word, texts, known, self.vocabulary.capitalised)
@@ -671,6 +671,7 @@ class VisualNews(nn.Module):
         memory = self.encode(batch)
         cache: Cache = ()
         written = batch.caption[:, :1]  # BOS: (B, 1)
+        # `capitalised` marks the vocabulary's words that may be names.
         block = partial(block_repeats, n=no_repeat_ngram, capitalised=self.vocabulary.capitalised)
         if beam > 1:
             return beam_search(next_word, written[:, 0], cache, memory, length, beam, block)
@@ -902,13 +903,14 @@ CAPTIONER = training.Captioner(
     decoding=Decoding(),
     paper_decoding=dict(beam=1, no_repeat_ngram=0, copy_bias=0.0, temperature=0.0)
     | dict(tidy_names=False, close_holes=False, name_bigrams=False),
+    # The settings that cannot change when training starts from another run, with --init.
     init_keeps="entity_guide pointer position_lstm entity_tags min_count max_words heads".split(),
     build=build,
     restore=restore,
     train=train,
     predict=predict,
     reads_headline=lambda model: model.config.headline_length > 0,
-    reads=input_texts,
+    reads=input_texts,  # the text that the model saw, for eval --errors
     explain=by_token,
 )
 # The commands, from Python: `learn` is `train`. `training.Captioner` describes each.
