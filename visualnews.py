@@ -637,6 +637,7 @@ class VisualNews(nn.Module):
         log_p = safe_log(self.probabilities(out, memory).gather(2, targets))  # (B, T, 1)
         return -log_p.masked_fill(targets == PAD, 0).sum()
 
+    @torch.no_grad()
     def generate(
         self,
         batch: Batch,
@@ -808,7 +809,6 @@ def to_caption(collate: Collate, index: int, ids: Sequence[int], decoding: Decod
     return data.finish(words, filled, entities, collate.corpus.record(index)["caption"])
 
 
-@torch.no_grad()
 def predict(
     model: VisualNews, corpus: Corpus, indices: Indices, decoding: Decoding = Decoding()
 ) -> list[Caption]:

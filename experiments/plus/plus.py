@@ -2,8 +2,7 @@
 
 With ten thousand captions there is little to learn about the world, and much about what to copy.
 So these ideas make copying easy, tell the model which words matter, and keep what it copies in
-whole clauses. Shapes are those of visualnews.py, with S = L + M places to copy from and R captions
-being written.
+whole clauses. Shapes are as in visualnews.py, with S = L + M places to copy from and R outputs.
 
 CIDEr rewards names that are spliced together anyhow, and a model that is paid in CIDEr learns to
 write them. The splice cost keeps captions readable. It is free to start at any sentence, to go on
@@ -501,6 +500,7 @@ class Plus(visualnews.VisualNews):
         search = partial(beam_search, length_penalty=how.length_penalty, rerank=rerank)
         return search(step, bos, state, (memory, breaks), config.max_length, beam, block)
 
+    @torch.no_grad()
     def generate(  # type: ignore[override]
         self, batch: Batch, beam: int = 1, no_repeat_ngram: int = 0, *_: object
     ) -> list[list[int]]:
