@@ -90,6 +90,7 @@ def test_eval_scores_every_split_and_shows_a_bounded_gallery(capsys, monkeypatch
 
 
 @needs_chromium
+@pytest.mark.slow
 def test_the_gallery_finds_filters_sorts_and_opens():
     captions = [Caption(f"Boat {n} sails", "", [], f"Boat {n} sails far") for n in range(30)]
     captions[7] = Caption("José O’Neill", "PERSON_", [], "Nothing alike")
@@ -139,6 +140,7 @@ def test_the_gallery_finds_filters_sorts_and_opens():
 
 
 @needs_chromium
+@pytest.mark.slow
 def test_a_card_shows_each_cause_and_marks_its_names_even_in_a_long_article(monkeypatch):
     monkeypatch.setattr(gallery, "LONGEST_ARTICLE", 600)
     rain = "It rained on the fair. " * 60

@@ -43,6 +43,7 @@ def test_it_starts_from_the_best_weights_and_settings_with_a_new_optimiser(paper
     assert snapshot(trained(paper)) == before
 
 
+@pytest.mark.slow
 def test_it_resumes_and_is_used_after_its_base_is_deleted(capsys):
     shutil.copytree(trained(goodnews), "base")
     goodnews.learn(init="base", out="unbroken", epochs=3)

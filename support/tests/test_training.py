@@ -73,6 +73,7 @@ def test_more_epochs_go_on_to_the_weights_of_an_unbroken_run(paper):
 
 
 @pytest.mark.parametrize("paper, kind", [(goodnews, signal.SIGINT), (visualnews, signal.SIGTERM)])
+@pytest.mark.slow
 def test_a_signal_saves_part_way_and_the_same_command_goes_on(monkeypatch, paper, kind):
     record, unbroken = training.Run.record, trained(paper)
 
