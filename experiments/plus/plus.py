@@ -2,7 +2,7 @@
 
 With ten thousand captions there is little to learn about the world, and much about what to copy.
 So these ideas make copying easy, tell the model which words matter, and keep what it copies in
-whole clauses. Shapes are as in visualnews.py, with S = L + M places to copy from and R outputs.
+whole clauses. Shapes are as in visualnews.py, with S = L + M places to copy from and R captions.
 
 CIDEr rewards names that are spliced together anyhow, and a model that is paid in CIDEr learns to
 write them. The splice cost keeps captions readable. It is free to start at any sentence, to go on
